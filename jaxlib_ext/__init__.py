@@ -1,0 +1,1 @@
+"""The runtime: loads compiled kernels, runs them under XLA, and holds uneven arrays."""

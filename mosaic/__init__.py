@@ -1,0 +1,1 @@
+"""The tile IR, its passes and LLVM emission. Imports nothing of JAX."""

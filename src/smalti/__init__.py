@@ -1,0 +1,1 @@
+"""Smalti: an open compiler stack for Pallas."""

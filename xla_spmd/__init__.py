@@ -1,0 +1,1 @@
+"""Automatic partitioning of JAX functions, in uneven shards too."""
