@@ -135,6 +135,7 @@ class Function:
 
   def __str__(self) -> str:
     linkage, attributes = ("", "") if self.exported else ("internal ", " noinline")
+    attributes += ' "denormal-fp-math-f32"="preserve-sign"'  # As the runtime sets the processor.
     parameters = ", ".join(map(str, self.parameters))
     head = f"define {linkage}{self.result} @{self.name}({parameters}) nounwind{attributes} {{"
     return "\n".join([head, *self._entry, *self._lines, "}"])
