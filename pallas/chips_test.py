@@ -1,0 +1,55 @@
+"""Tests of the chip table, against what JAX knows of each chip."""
+
+from absl.testing import absltest, parameterized
+from jax.experimental.pallas import tpu as pltpu
+
+import smalti
+from smalti.pallas import chips
+
+
+class ChipsTest(parameterized.TestCase):
+  @parameterized.parameters(
+    ("tpu-v5e", "tpu-v5e"),
+    ("TPU-v5e", "tpu-v5e"),
+    ("v5e", "tpu-v5e"),
+    (" tpu_v6e ", "tpu-v6e"),
+    ("TPU v4", "tpu-v4"),
+    ("tpu7x", "tpu-7x"),
+    ("v7x", "tpu-7x"),
+    ("H100", "h100"),
+    ("nvidia-b200", "b200"),
+  )
+  def test_spelling(self, spelling, name):
+    self.assertEqual(chips.lookup(spelling).name, name)
+
+  @parameterized.parameters((None,), ("host",), ("HOST",))
+  def test_host(self, name):
+    self.assertIsNone(chips.lookup(name))
+
+  @parameterized.parameters("tpu-v9", "tpu", "", "v5", "a100")
+  def test_unknown_chip_lists_the_choices(self, name):
+    with self.assertRaisesRegex(ValueError, f"Unknown chip {name!r}.*tpu-v4, tpu-v5e.*b200.*host"):
+      chips.lookup(name)
+
+  def test_suggests_a_near_name(self):
+    with self.assertRaisesRegex(ValueError, "Did you mean 'h100'"):
+      chips.lookup("h10")
+
+  def test_wrong_type(self):
+    with self.assertRaisesRegex(TypeError, "string, not True"):
+      chips.lookup(True)
+
+  @parameterized.parameters(n for n, c in chips.CHIPS.items() if c.platform == "tpu")
+  def test_tpu_agrees_with_jax(self, name):
+    chip = chips.CHIPS[name]
+    with smalti.enabled(name):
+      info = pltpu.get_tpu_info()
+    self.assertEqual(f"tpu-{info.chip_version}", name)
+    self.assertEqual(info.generation, chip.generation)
+    self.assertEqual(chip.cores, 2 if info.chip_version.supports_megacore else 1)
+    self.assertEqual(info.vmem_capacity_bytes, chip.vmem_bytes)
+    self.assertEqual(info.smem_capacity_bytes, chip.smem_bytes)
+
+
+if __name__ == "__main__":
+  absltest.main()

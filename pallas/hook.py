@@ -1,0 +1,5 @@
+"""Registers Smalti's CPU lowering rules with JAX."""
+
+
+def install() -> None:
+  """Registers the rules, once."""

@@ -1,0 +1,44 @@
+"""The settings in force. They are part of `jit`'s cache key, so a change retraces."""
+
+import dataclasses
+
+import jax
+
+from smalti.pallas.chips import Chip
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+  """How kernels are compiled while Smalti is on."""
+
+  chip: Chip | None = None
+  sanitize: bool = False
+  fallback: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Misconfigured:
+  """Smalti was asked for, wrongly, at a point where nothing could be raised."""
+
+  error_type: type[Exception]
+  message: str
+
+
+type State = Settings | Misconfigured | None
+
+# The plugin can start in the middle of a trace, whose result is then cached under the initial
+# value. That value is no State, so no later state can reuse the result.
+_context = jax.make_user_context("initial")
+
+
+def current() -> Settings | None:
+  """The settings in force, or None if Smalti is off. Raises a deferred configuration error."""
+  state = _context.value
+  if isinstance(state, Misconfigured):
+    raise state.error_type(state.message)
+  return state if isinstance(state, Settings) else None
+
+
+def publish(state: State) -> None:
+  """Sets the state for every thread. For `activation` alone, which keeps the chip in step."""
+  _context.set_global(state)

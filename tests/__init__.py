@@ -1,0 +1,1 @@
+"""Suites that cross components, and their harness."""
