@@ -1,0 +1,1 @@
+"""The native runtime that compiled kernels call; abi.h is the contract."""

@@ -1,0 +1,189 @@
+// The functions that generated code calls, but for the copies.
+
+#include "jaxlib_ext/runtime/abi.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "jaxlib_ext/runtime/context.h"
+#include "jaxlib_ext/runtime/format.h"
+
+namespace smalti::runtime {
+namespace {
+
+// For a call that is stopping. The reason is on record when this returns.
+Status GiveUp(Context& context) {
+  Call& call = context.worker.call;
+  if (call.interrupted()) call.Fail(INT64_MIN, Interrupted(call.kernel()));
+  context.worker.scheduler.Stop();
+  return kStop;
+}
+
+// A null `format` keeps the wait out of a deadlock's report.
+[[gnu::noinline]] Status Block(Context& context, int64_t* cell,
+                               int64_t at_least, int64_t decrement,
+                               const char* format, const int64_t* values) {
+  if (const Status status = smalti_poll(&context)) return status;
+  Worker& worker = context.worker;
+  const auto wake = worker.scheduler.Wait(cell, at_least, decrement);
+  if (wake == Scheduler::Wake::kAcquired) return 0;
+  if (wake == Scheduler::Wake::kDeadlocked) {
+    worker.deadlocked_task =
+        std::min(worker.deadlocked_task.value_or(INT64_MAX), context.task);
+    if (format) {
+      worker.stuck.push_back(context.DevicePrefix() + Format(format, values) +
+                             " (holds " + std::to_string(*cell) + ", needs " +
+                             std::to_string(at_least) + ")");
+    }
+  }
+  return kStop;
+}
+
+// Null if `address` is in neither the arena nor a buffer of `from`.
+char* Translate(const char* address, const Device& from, const Device& to,
+                int64_t arena_bytes) {
+  // The nearest start wins, since one buffer's end may be the next one's start,
+  // and an empty buffer may start anywhere.
+  char* result = nullptr;
+  uintptr_t nearest = UINTPTR_MAX;
+  const auto consider = [&](const void* mine, void* theirs, uintptr_t size) {
+    const uintptr_t offset = reinterpret_cast<uintptr_t>(address) -
+                             reinterpret_cast<uintptr_t>(mine);
+    if (offset > size || offset > nearest) return;
+    if (offset == nearest && size == 0) return;
+    nearest = offset;
+    result = static_cast<char*>(theirs) + offset;
+  };
+  consider(from.arena, to.arena, arena_bytes);
+  for (size_t i = 0; i < from.operands->buffers.size(); ++i) {
+    consider(from.operands->buffers[i], to.operands->buffers[i],
+             from.operands->sizes[i]);
+  }
+  return result;
+}
+
+}  // namespace
+
+int64_t smalti_next_task(Context* context) {
+  if (context->worker.call.stopping()) {
+    GiveUp(*context);
+    return INT64_MAX;
+  }
+  return context->task =
+             context->device.next_task.fetch_add(1, std::memory_order_relaxed);
+}
+
+void smalti_fail(Context* context, const char* format, const int64_t* values) {
+  context->Fail(Failure::kKernel, Format(format, values));
+}
+
+void smalti_print(Context* context, const char* format, const int64_t* values) {
+  context->printed += Format(format, values);
+  context->FlushLines();
+}
+
+Status smalti_poll(Context* context) {
+  const Worker& worker = context->worker;
+  if (worker.scheduler.stopped()) return kStop;
+  if (worker.call.stopping() && worker.call.Abandons(context->task)) {
+    return GiveUp(*context);
+  }
+  return 0;
+}
+
+Status smalti_yield(Context* context) {
+  context->worker.scheduler.Yield();
+  return smalti_poll(context);
+}
+
+Status smalti_fork(Context* context, Member member, void* env, int64_t count,
+                   char* arena, int64_t arena_stride) {
+  const auto run = [&](int64_t index) {
+    Context child{context->worker, context->device, context->task};
+    child.Finish(member(&child, env, arena + index * arena_stride, index));
+  };
+  context->worker.scheduler.Fork(count, std::cref(run));
+  return smalti_poll(context);
+}
+
+void smalti_signal(Context* context, int64_t* cell, int64_t amount) {
+  context->worker.scheduler.Signal(cell, amount);
+}
+
+Status smalti_wait(Context* context, int64_t* cell, int64_t at_least,
+                   int64_t decrement, const char* format,
+                   const int64_t* values) {
+  if (*cell < at_least) {
+    return Block(*context, cell, at_least, decrement, format, values);
+  }
+  *cell -= decrement;
+  return 0;
+}
+
+int64_t smalti_read(Context*, const int64_t* cell) { return *cell; }
+
+int64_t smalti_device(Context* context) { return context->device.id; }
+
+int64_t smalti_device_count(Context* context) {
+  return context->worker.device_count;
+}
+
+char* smalti_peer(Context* context, const char* address, int64_t device,
+                  const char* format, const int64_t* values) {
+  if (device == context->device.id) return const_cast<char*>(address);
+  const Worker& worker = context->worker;
+  const auto fail = [&](const std::string& problem) {
+    context->Fail(Failure::kKernel, Format(format, values) + ": " + problem);
+    return nullptr;
+  };
+  if (device < 0 || device >= worker.device_count) {
+    return fail("device id " + std::to_string(device) +
+                " is out of bounds for a mesh of size " +
+                std::to_string(worker.device_count));
+  }
+  const Device& peer = worker.devices[device];
+  if (!peer.operands) {
+    return fail("deadlock: device " + std::to_string(device) +
+                " never reached this kernel");
+  }
+  char* result = Translate(address, context->device, peer,
+                           worker.call.kernel().arena_bytes);
+  return result ? result : fail("the remote address is out of bounds");
+}
+
+Status smalti_meet(Context* context) {
+  Worker& worker = context->worker;
+  const int64_t present =
+      std::count_if(worker.devices, worker.devices + worker.device_count,
+                    [](const Device& device) { return device.operands; });
+  if (present == 1) return 0;
+  smalti_signal(context, &worker.meets, 1);
+  return smalti_wait(context, &worker.meets, ++context->device.meets * present,
+                     0, nullptr, nullptr);
+}
+
+void smalti_bind_barrier(Context* context, int64_t* cell, int64_t collective_id,
+                         int64_t core) {
+  const BarrierId id{collective_id, context->device.operands->ordinal, core};
+  smalti_signal(context, cell, context->worker.barriers.Bind(id, cell));
+}
+
+std::map<std::string, uintptr_t> AbiSymbols() {
+#define SMALTI_SYMBOL(name)                   \
+  {                                           \
+    #name, reinterpret_cast<uintptr_t>(&name) \
+  }
+  return {
+      SMALTI_SYMBOL(smalti_next_task),    SMALTI_SYMBOL(smalti_fail),
+      SMALTI_SYMBOL(smalti_print),        SMALTI_SYMBOL(smalti_poll),
+      SMALTI_SYMBOL(smalti_yield),        SMALTI_SYMBOL(smalti_copy),
+      SMALTI_SYMBOL(smalti_copy_clipped), SMALTI_SYMBOL(smalti_fork),
+      SMALTI_SYMBOL(smalti_signal),       SMALTI_SYMBOL(smalti_wait),
+      SMALTI_SYMBOL(smalti_read),         SMALTI_SYMBOL(smalti_device),
+      SMALTI_SYMBOL(smalti_device_count), SMALTI_SYMBOL(smalti_peer),
+      SMALTI_SYMBOL(smalti_meet),         SMALTI_SYMBOL(smalti_bind_barrier),
+  };
+#undef SMALTI_SYMBOL
+}
+
+}  // namespace smalti::runtime

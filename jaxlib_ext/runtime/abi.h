@@ -1,0 +1,118 @@
+// The contract between generated code and the runtime.
+//
+// A nonzero Status means "stop": the code that gets one returns it at once.
+//
+// In a format, `{}` takes the next of `values` as a signed integer, `{u}` as an
+// unsigned one, `{f}` as the bits of a double and `{b}` as a bool. `{{` and
+// `}}` are braces.
+
+#ifndef JAXLIB_EXT_RUNTIME_ABI_H_
+#define JAXLIB_EXT_RUNTIME_ABI_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace smalti::runtime {
+
+// One thread of control: a worker, or a member of a fork. Opaque to kernels,
+// and not to be shared between members.
+struct Context;
+
+using Status = int32_t;
+
+// `smalti_main`, a kernel's one entry, called once on each worker with
+// denormals flushed. `buffers` holds the call's operands, then its results.
+// `arena` is the worker's own and page-aligned; it starts with the kernel's
+// `zeroed_bytes` of zeros, and the rest is left over from earlier calls.
+using Main = Status (*)(Context*, void** buffers, char* arena);
+
+using Member = Status (*)(Context*, void* env, char* arena, int64_t index);
+
+extern "C" {
+
+// Work and errors.
+
+// 0, 1, 2, ... across the workers; INT64_MAX once failed or interrupted.
+int64_t smalti_next_task(Context* context);
+
+// Records the call's error. Of several, the lowest task's is kept.
+void smalti_fail(Context* context, const char* format, const int64_t* values);
+
+// Writes to file descriptor 1, whole lines at a time.
+void smalti_print(Context* context, const char* format, const int64_t* values);
+
+// Nonzero after Ctrl-C or a failure. A task below the one that failed is given
+// a moment to fail too, so that the error does not depend on timing.
+Status smalti_poll(Context* context);
+
+// As smalti_poll, and lets other members run: for loops that watch memory.
+Status smalti_yield(Context* context);
+
+// Copies. `geometry` is the shape, then the destination's strides, then the
+// source's, in bytes. A size of zero or less copies nothing. The two sides may
+// overlap: the source is read before the destination is written.
+
+void smalti_copy(char* dst, const char* src, int64_t rank, int64_t itemsize,
+                 const int64_t* geometry);
+
+// Reads only the elements that lie within [lo, hi); the others become zero.
+void smalti_copy_clipped(char* dst, const char* src, int64_t rank,
+                         int64_t itemsize, const int64_t* geometry,
+                         const char* lo, const char* hi);
+
+// Members and semaphores. The members of a worker's forks share its thread,
+// and change places only in smalti_fork, _wait, _yield and _meet. A semaphore
+// is an int64 in kernel memory, used by one worker or by the devices of a
+// collective call.
+
+// Runs members 0 to count - 1 and returns when all are done. Member i gets
+// `arena + i * arena_stride`, and a stack of 512 KiB. Forks nest.
+Status smalti_fork(Context* context, Member member, void* env, int64_t count,
+                   char* arena, int64_t arena_stride);
+
+void smalti_signal(Context* context, int64_t* cell, int64_t amount);
+
+// Waits until `*cell >= at_least`, then subtracts `decrement`. The format says
+// who waits on what; a deadlock error adds the device and both counts.
+Status smalti_wait(Context* context, int64_t* cell, int64_t at_least,
+                   int64_t decrement, const char* format,
+                   const int64_t* values);
+
+// The same as loading the cell.
+int64_t smalti_read(Context* context, const int64_t* cell);
+
+// Devices. A collective call starts when every device has reached it, and ends
+// on all of them at once, so each one's buffers and arena are valid throughout.
+// Each device has one worker. Any other call is device 0 of 1.
+
+// The logical id: the row-major position in the mesh.
+int64_t smalti_device(Context* context);
+int64_t smalti_device_count(Context* context);
+
+// Given an address within one of this device's buffers or its arena, the same
+// place on logical device `device`. Null if there is no such device, with the
+// error recorded: the format says who asks. To reach another member's arena,
+// add a multiple of the fork's stride.
+char* smalti_peer(Context* context, const char* address, int64_t device,
+                  const char* format, const int64_t* values);
+
+// Waits until every device has called it as often. One call goes after set-up
+// that a peer's write must not precede. A semaphore that passes between kernels
+// is loaded into the arena before a first call, and stored after a second.
+Status smalti_meet(Context* context);
+
+// Makes `cell`, in the zeroed part of the arena, the barrier semaphore
+// `collective_id` of this device's `core`: it gains what earlier calls left,
+// and what it holds when this call succeeds is kept. Binding again is harmless.
+void smalti_bind_barrier(Context* context, int64_t* cell, int64_t collective_id,
+                         int64_t core);
+
+}  // extern "C"
+
+// The addresses of the functions above, by name.
+std::map<std::string, uintptr_t> AbiSymbols();
+
+}  // namespace smalti::runtime
+
+#endif  // JAXLIB_EXT_RUNTIME_ABI_H_

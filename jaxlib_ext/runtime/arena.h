@@ -1,0 +1,33 @@
+// Workers' scratch memory, pooled so that a call maps no pages.
+
+#ifndef JAXLIB_EXT_RUNTIME_ARENA_H_
+#define JAXLIB_EXT_RUNTIME_ARENA_H_
+
+#include <cstddef>
+
+namespace smalti::runtime {
+
+// The most memory that the pool holds for later calls.
+inline constexpr size_t kMaxPooledArenaBytes = size_t{256} << 20;
+
+// A page-aligned block, borrowed from the pool for the object's lifetime.
+class Arena {
+ public:
+  Arena(size_t bytes, size_t zeroed_bytes);
+  ~Arena();
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+
+  // Null if the system had no memory.
+  char* data() const { return data_; }
+
+ private:
+  char* data_ = nullptr;
+  size_t capacity_ = 0;
+};
+
+size_t PooledArenaBytes();
+
+}  // namespace smalti::runtime
+
+#endif  // JAXLIB_EXT_RUNTIME_ARENA_H_

@@ -1,0 +1,94 @@
+#include "jaxlib_ext/runtime/context.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+namespace smalti::runtime {
+namespace {
+
+// How long earlier tasks may go on after a failure. It has an end because they
+// may be spinning on a lock that the failed task holds.
+constexpr std::chrono::seconds kGrace{1};
+
+std::string DescribeDeadlock(const std::string& kernel,
+                             const std::vector<std::string>& stuck) {
+  constexpr size_t kMaxListed = 64;
+  std::string text = "deadlock in kernel " + kernel + ": ";
+  if (stuck.empty()) return text + "some devices ended while others wait";
+  text += "nothing is left running that could end these waits:";
+  for (size_t i = 0; i < std::min(stuck.size(), kMaxListed); ++i) {
+    text += "\n  " + stuck[i];
+  }
+  if (stuck.size() > kMaxListed) {
+    text += "\n  and " + std::to_string(stuck.size() - kMaxListed) + " more";
+  }
+  return text;
+}
+
+}  // namespace
+
+void Call::Fail(int64_t task, Failure failure) {
+  std::lock_guard lock(mutex_);
+  if (outcome_ && task >= failed_task_) return;
+  if (!outcome_) grace_end_ = Clock::now() + kGrace;
+  outcome_ = std::move(failure);
+  failed_task_ = task;
+}
+
+bool Call::Abandons(int64_t task) const {
+  return interrupted() || task >= failed_task_ ||
+         Clock::now() > grace_end_.load();
+}
+
+void Worker::Finish() {
+  const std::string& name = call.kernel().name;
+  if (deadlocked_task) {
+    call.Fail(*deadlocked_task,
+              {Failure::kKernel, DescribeDeadlock(name, stuck)});
+  } else if (scheduler.out_of_stacks()) {
+    call.Fail(-1, {Failure::kOutOfMemory,
+                   "kernel " + name +
+                       " has more cores or threads waiting at once than the "
+                       "system has stacks for"});
+  }
+  if (!scheduler.stopped()) barriers.Keep();
+}
+
+void Context::Fail(Failure::Kind kind, const std::string& message) {
+  worker.call.Fail(task, {kind, DevicePrefix() + message});
+  worker.scheduler.Stop();
+}
+
+void Context::Finish(Status status) {
+  if (!printed.empty()) {
+    printed += '\n';
+    FlushLines();
+  }
+  if (status == 0 || worker.scheduler.stopped()) return;
+  Fail(Failure::kKernel, "kernel " + worker.call.kernel().name +
+                             " stopped with status " + std::to_string(status) +
+                             " and gave no reason");
+}
+
+void Context::FlushLines() {
+  const size_t end = printed.rfind('\n') + 1;  // Zero if there is none.
+  if (end == 0) return;
+  static std::mutex& mutex = *new std::mutex;
+  std::lock_guard lock(mutex);
+  for (size_t done = 0; done < end;) {
+    const ssize_t n = write(STDOUT_FILENO, &printed[done], end - done);
+    if (n < 0 && errno != EINTR) break;
+    if (n > 0) done += n;
+  }
+  printed.erase(0, end);
+}
+
+std::string Context::DevicePrefix() const {
+  if (worker.device_count == 1) return "";
+  return "device " + std::to_string(device.id) + ": ";
+}
+
+}  // namespace smalti::runtime

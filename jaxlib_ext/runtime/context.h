@@ -1,0 +1,109 @@
+// The state of a running kernel, from the outside in: a call, its devices, its
+// workers, and a context for each worker and member.
+
+#ifndef JAXLIB_EXT_RUNTIME_CONTEXT_H_
+#define JAXLIB_EXT_RUNTIME_CONTEXT_H_
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "jaxlib_ext/runtime/abi.h"
+#include "jaxlib_ext/runtime/barriers.h"
+#include "jaxlib_ext/runtime/interrupt.h"
+#include "jaxlib_ext/runtime/kernel.h"
+#include "jaxlib_ext/runtime/launch.h"
+#include "jaxlib_ext/runtime/scheduler.h"
+
+namespace smalti::runtime {
+
+inline constexpr Status kStop = 1;
+
+// What the workers of one call share. Thread-safe.
+class Call {
+ public:
+  explicit Call(const Kernel& kernel) : kernel_(kernel) {}
+
+  const Kernel& kernel() const { return kernel_; }
+
+  void Fail(int64_t task, Failure failure);
+  bool interrupted() const { return interrupt_.fired(); }
+  bool stopping() const {
+    return failed_task_.load(std::memory_order_relaxed) != kNone ||
+           interrupted();
+  }
+
+  // Once stopping: whether `task` should give up now.
+  bool Abandons(int64_t task) const;
+
+  // Once the workers are done.
+  Outcome TakeOutcome() { return std::move(outcome_); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr int64_t kNone = INT64_MAX;
+
+  const Kernel& kernel_;
+  InterruptWatch interrupt_;
+  std::atomic<int64_t> failed_task_{kNone};
+  std::atomic<Clock::time_point> grace_end_{};
+  std::mutex mutex_;
+  Outcome outcome_;
+};
+
+// One device's part in a call.
+struct Device {
+  const Operands* operands = nullptr;  // Null if it never reached the call.
+  int64_t id = 0;
+  int64_t meets = 0;
+  char* arena = nullptr;  // Set in a collective call only.
+  // On a cache line of its own, since every worker writes it.
+  alignas(64) std::atomic<int64_t> next_task{0};
+};
+
+// One thread's part in a call. It runs all of `devices`.
+struct Worker {
+  Worker(Call& call, Device* devices, int64_t device_count)
+      : call(call), devices(devices), device_count(device_count) {}
+
+  // Records why the scheduler stopped, if it did so of its own accord, and
+  // keeps the barrier semaphores of a call that went well.
+  void Finish();
+
+  Call& call;
+  Device* const devices;
+  const int64_t device_count;
+  Scheduler scheduler;
+  BoundBarriers barriers;
+  int64_t meets = 0;  // The semaphore behind smalti_meet.
+  // Set by a deadlock: its task, and a line for each wait on a semaphore.
+  std::optional<int64_t> deadlocked_task;
+  std::vector<std::string> stuck;
+};
+
+struct Context {
+  // Records an error, and stops the worker's other members.
+  void Fail(Failure::Kind kind, const std::string& message);
+
+  // To be called with what the worker's or member's function returned.
+  void Finish(Status status);
+
+  // Writes out the complete lines of `printed`.
+  void FlushLines();
+
+  // "device 3: " where there are several.
+  std::string DevicePrefix() const;
+
+  Worker& worker;
+  Device& device;
+  int64_t task = -1;  // Before the first task.
+  std::string printed = {};
+};
+
+}  // namespace smalti::runtime
+
+#endif  // JAXLIB_EXT_RUNTIME_CONTEXT_H_

@@ -1,0 +1,37 @@
+// Loaded kernels, found by key for as long as something can still run them.
+
+#ifndef JAXLIB_EXT_RUNTIME_KERNEL_H_
+#define JAXLIB_EXT_RUNTIME_KERNEL_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "jaxlib_ext/runtime/abi.h"
+
+namespace smalti::runtime {
+
+struct Kernel {
+  std::string key;
+  std::string name;
+  Main main = nullptr;
+  int64_t arena_bytes = 0;
+  int64_t zeroed_bytes = 0;
+  int64_t max_workers = 1;
+  bool collective = false;
+};
+
+// Python's lowerings and XLA's executables share the result.
+std::shared_ptr<Kernel> RegisterKernel(Kernel kernel);
+
+// Null if no such kernel is alive.
+std::shared_ptr<Kernel> FindKernel(const std::string& key);
+
+// The entries of the kernels that have died since the last call. A kernel may
+// die on any thread, so its code is unloaded later, by whoever loaded it.
+std::vector<uintptr_t> TakeDeadEntries();
+
+}  // namespace smalti::runtime
+
+#endif  // JAXLIB_EXT_RUNTIME_KERNEL_H_

@@ -1,0 +1,120 @@
+#include "jaxlib_ext/runtime/launch.h"
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "jaxlib_ext/runtime/arena.h"
+#include "jaxlib_ext/runtime/context.h"
+#include "jaxlib_ext/runtime/denormals.h"
+
+namespace smalti::runtime {
+namespace {
+
+Failure NoArena(const Kernel& kernel) {
+  return {Failure::kOutOfMemory,
+          "out of memory: kernel " + kernel.name + " needs " +
+              std::to_string(kernel.arena_bytes) + " bytes of scratch"};
+}
+
+void RunMain(Worker& worker, Device& device, char* arena) {
+  const FlushDenormals flush;
+  Context context{worker, device};
+  void** buffers = const_cast<void**>(device.operands->buffers.data());
+  context.Finish(worker.call.kernel().main(&context, buffers, arena));
+}
+
+void RunWorker(Call& call, Device& device, const Arena& arena) {
+  Worker worker(call, &device, 1);
+  RunMain(worker, device, arena.data());
+  worker.Finish();
+}
+
+// Lets helpers into a call until it closes. It outlives the call, for the sake
+// of those that start too late.
+class Gate {
+ public:
+  bool Enter() {
+    std::lock_guard lock(mutex_);
+    if (!closed_) ++inside_;
+    return !closed_;
+  }
+
+  void Leave() {
+    std::lock_guard lock(mutex_);
+    if (--inside_ == 0) empty_.notify_one();
+  }
+
+  void CloseAndWait() {
+    std::unique_lock lock(mutex_);
+    closed_ = true;
+    lock.unlock();
+    // Helpers are on their last task: often done sooner than a sleeper wakes.
+    using Clock = std::chrono::steady_clock;
+    const auto end = Clock::now() + std::chrono::microseconds(100);
+    while (inside_ > 0 && Clock::now() < end) std::this_thread::yield();
+    lock.lock();
+    empty_.wait(lock, [&] { return inside_ == 0; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable empty_;
+  std::atomic<int64_t> inside_{0};
+  bool closed_ = false;
+};
+
+}  // namespace
+
+Failure Interrupted(const Kernel& kernel) {
+  return {Failure::kInterrupted, "kernel " + kernel.name + " was interrupted"};
+}
+
+Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
+               const Schedule& schedule) {
+  const Arena arena(kernel.arena_bytes, kernel.zeroed_bytes);
+  if (!arena.data()) return NoArena(kernel);
+  Call call(kernel);
+  Device device{&operands};
+  const auto gate = workers > 1 ? std::make_shared<Gate>() : nullptr;
+  for (int64_t i = 1; i < workers; ++i) {
+    schedule([gate, &call, &device] {
+      if (!gate->Enter()) return;
+      {
+        // A helper that gets no memory leaves its share to the others.
+        const Arena own(call.kernel().arena_bytes, call.kernel().zeroed_bytes);
+        if (own.data()) RunWorker(call, device, own);
+      }
+      gate->Leave();
+    });
+  }
+  RunWorker(call, device, arena);
+  if (gate) gate->CloseAndWait();
+  return call.TakeOutcome();
+}
+
+Outcome LaunchCollective(const Kernel& kernel,
+                         const std::vector<const Operands*>& operands) {
+  std::vector<Device> devices(operands.size());
+  std::deque<Arena> arenas;
+  for (size_t id = 0; id < devices.size(); ++id) {
+    devices[id].id = id;
+    devices[id].operands = operands[id];
+    if (!operands[id]) continue;
+    devices[id].arena =
+        arenas.emplace_back(kernel.arena_bytes, kernel.zeroed_bytes).data();
+    if (!devices[id].arena) return NoArena(kernel);
+  }
+  Call call(kernel);
+  Worker worker(call, devices.data(), devices.size());
+  worker.scheduler.Fork(devices.size(), [&](int64_t id) {
+    if (operands[id]) RunMain(worker, devices[id], devices[id].arena);
+  });
+  worker.Finish();
+  return call.TakeOutcome();
+}
+
+}  // namespace smalti::runtime

@@ -1,0 +1,49 @@
+// Runs one call of a kernel to its end, on threads or on devices.
+
+#ifndef JAXLIB_EXT_RUNTIME_LAUNCH_H_
+#define JAXLIB_EXT_RUNTIME_LAUNCH_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "jaxlib_ext/runtime/kernel.h"
+
+namespace smalti::runtime {
+
+struct Failure {
+  enum Kind { kKernel, kInterrupted, kOutOfMemory };
+  Kind kind;
+  std::string message;
+};
+
+// Empty if the call went well.
+using Outcome = std::optional<Failure>;
+
+Failure Interrupted(const Kernel& kernel);
+
+// What one device brings to a call.
+struct Operands {
+  std::vector<void*> buffers;  // The operands, then the results.
+  std::vector<int64_t> sizes;  // In bytes; only a collective call needs them.
+  int64_t ordinal = 0;         // Names the device within the process.
+};
+
+// Has a function run on another thread, at any later time.
+using Schedule = std::function<void(std::function<void()>)>;
+
+// Runs on the calling thread and on up to `workers - 1` others. It never waits
+// for one that has not started, so a busy or nested pool cannot stall it.
+Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
+               const Schedule& schedule);
+
+// Runs every device as a member on the calling thread. `devices` is indexed by
+// logical id, and is null for a device that takes no part.
+Outcome LaunchCollective(const Kernel& kernel,
+                         const std::vector<const Operands*>& devices);
+
+}  // namespace smalti::runtime
+
+#endif  // JAXLIB_EXT_RUNTIME_LAUNCH_H_

@@ -1,0 +1,63 @@
+"""For the runtime's tests: turns a little LLVM IR into a JAX function."""
+
+import hashlib
+
+import jax
+import jax.extend
+from jax.interpreters import mlir
+from llvmlite import binding as llvm
+
+from smalti.jaxlib_ext import call, jit
+
+_DECLARATIONS = """
+declare i64 @smalti_next_task(ptr)
+declare void @smalti_fail(ptr, ptr, ptr)
+declare void @smalti_print(ptr, ptr, ptr)
+declare i32 @smalti_poll(ptr)
+declare void @smalti_signal(ptr, ptr, i64)
+declare i32 @smalti_wait(ptr, ptr, i64, i64, ptr, ptr)
+declare i64 @smalti_device(ptr)
+declare i64 @smalti_device_count(ptr)
+declare ptr @smalti_peer(ptr, ptr, i64, ptr, ptr)
+"""
+
+
+def program(body: str, *, text: str = "", extra: str = "", **fields) -> jit.Program:
+  """Compiles the body of a `smalti_main` with one operand `%x`, one result `%y`, and `@text`."""
+  encoded = "".join(f"\\{byte:02x}" for byte in text.encode() + b"\0")
+  source = f"""
+    {_DECLARATIONS}
+    {extra}
+    @text = private constant [{len(encoded) // 3} x i8] c"{encoded}"
+    define i32 @smalti_main(ptr %ctx, ptr %buffers, ptr %arena) {{
+    entry:
+      %x = load ptr, ptr %buffers
+      %second = getelementptr ptr, ptr %buffers, i64 1
+      %y = load ptr, ptr %second
+      {body}
+    }}"""
+  llvm.initialize_native_target()
+  llvm.initialize_native_asmprinter()
+  machine = llvm.Target.from_default_triple().create_target_machine(
+    opt=0, reloc="pic", codemodel="small"
+  )
+  return jit.Program(machine.emit_object(llvm.parse_assembly(source)), **fields)
+
+
+def key(code: jit.Program) -> str:
+  return hashlib.sha256(code.to_bytes()).hexdigest()
+
+
+def run(code: jit.Program, x: jax.Array, *, in_place: bool = False) -> jax.Array:
+  """Runs `code` under `jit`, with a result of the operand's type."""
+  return _run_p.bind(x, code=code, in_place=in_place)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, x, *, code: jit.Program, in_place: bool):
+  kernel = jit.load(key(code), lambda: code)
+  return call.lower(ctx, kernel, [x], aliases={0: 0} if in_place else None)
+
+
+_run_p = jax.extend.core.Primitive("run_program")
+_run_p.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(_run_p, _lower, platform="cpu")
