@@ -41,6 +41,7 @@ OPS: dict[str, Signature] = {
   "sub": Signature(2, _NUMBER, 1),
   "mul": Signature(2, _ANY, 1),
   "mulhi": Signature(2, _INTEGER, 6),
+  "fma": Signature(3, _FLOAT, 1),  # a * b + c, rounded once.
   "div": Signature(2, _NUMBER, 8),
   "rem": Signature(2, _NUMBER, 20),
   "neg": Signature(1, _NUMBER, 1),

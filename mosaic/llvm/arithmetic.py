@@ -20,6 +20,7 @@ _EXACT: dict[str, Callable[..., Expr]] = {
   "add": operator.add,
   "sub": operator.sub,
   "mul": operator.mul,
+  "fma": lambda a, b, c: a.intrinsic("fma", b, c),
   "div": operator.truediv,
   "rem": lambda a, b: libm.call("fmod", a, b),
   "neg": operator.neg,
@@ -57,6 +58,11 @@ def constant(dtype: DType, value: Any, lanes: int = 0) -> Val:
   return Val(type, f"splat ({type.scalar} {literal})" if lanes else literal)
 
 
+def _flush(x: Expr) -> Expr:
+  """Keeps subnormals from libm, which is not written for a processor that reads them as zero."""
+  return where(conversions.is_zero(x), x.like(0).with_sign_of(x), x)
+
+
 def _extremum(target: Target, name: str, a: Expr, b: Expr) -> Expr:
   """min or max, which give NaN if either operand is, and put -0 below +0."""
   if not target.is_x86 or a.is_constant or b.is_constant:
@@ -68,22 +74,31 @@ def _extremum(target: Target, name: str, a: Expr, b: Expr) -> Expr:
   return a.at_least(b).mul_add(2**-100, b.at_least(a))
 
 
+def _logistic(target: Target, dtype: DType, x: Expr) -> Expr:
+  """As in JAX, each step rounds to the type, and f16 avoids an exponential that would overflow."""
+
+  def op(name: str, *operands: Expr) -> Expr:
+    return _float_op(target, name, dtype, *operands)
+
+  one = Expr(x.fn, constant(dtype, 1, x.val.type.lanes))
+  decay = op("exp", op("neg", op("abs", x) if dtype is F16 else x))
+  return op("div", where(x < 0, decay, one) if dtype is F16 else one, op("add", one, decay))
+
+
 def _float_op(target: Target, name: str, dtype: DType, *operands: Expr) -> Expr:
   if dtype is F32 and name in ("add", "sub", "mul"):
     return operands[0].binary(f"f{name} contract", operands[1])
   if dtype in (BF16, F16) and name in ("neg", "abs"):
     return operands[0] ^ 0x8000 if name == "neg" else operands[0] & 0x7FFF
-  if name == "logistic":  # As in JAX, each step rounds to the type.
-    one = Expr(operands[0].fn, constant(dtype, 1, operands[0].val.type.lanes))
-    decay = _float_op(target, "exp", dtype, _float_op(target, "neg", dtype, *operands))
-    return _float_op(target, "div", dtype, one, _float_op(target, "add", dtype, one, decay))
+  if name == "logistic":
+    return _logistic(target, dtype, *operands)
   wide = [conversions.widen(target, x, dtype) for x in operands]
   if name in ("min", "max"):
     result = _extremum(target, name, *wide)
   elif name in _EXACT:
     result = _EXACT[name](*wide)
   elif dtype is F64:
-    result = libm.call(name, *wide)
+    result = libm.call(name, *map(_flush, wide))
   else:
     result = transcendentals.FUNCTIONS[name](*wide)
   return conversions.narrow(target, result, dtype) if result.is_float else result

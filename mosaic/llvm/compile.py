@@ -19,17 +19,24 @@ def _machine(target: Target) -> llvm.TargetMachine:
   )
 
 
+@functools.cache
+def _passes() -> llvm.ModulePassManager:
+  """Made once, because llvmlite never frees a pass manager."""
+  passes = llvm.create_new_module_pass_manager()
+  passes.add_sroa_pass()
+  passes.add_instruction_combine_pass()
+  passes.add_simplify_cfg_pass()
+  passes.add_new_gvn_pass()
+  return passes
+
+
 def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+  # A builder keeps pointers into the run that used it, so it cannot be used again.
   with (
     llvm.create_pipeline_tuning_options(speed_level=1) as options,
     llvm.create_pass_builder(machine, options) as builder,
-    llvm.create_new_module_pass_manager() as passes,
   ):
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_new_gvn_pass()
-    passes.run(module, builder)
+    _passes().run(module, builder)
 
 
 @contextlib.contextmanager

@@ -87,6 +87,11 @@ def widen(target: Target, x: Expr, dtype: DType) -> Expr:
   return (value.bits() | (code & form.sign) << 32 - dtype.bits).as_float()
 
 
+def is_zero(x: Expr) -> Expr:
+  """Zero or subnormal. LLVM may turn a plain comparison with 0 into a test of the bits."""
+  return (x.bits() & x.like(math.inf).bits()).equals(0)
+
+
 def _round_off(bits: Expr, count: int) -> Expr:
   """Adds what makes dropping the low `count` bits round to nearest, ties to even."""
   return bits + ((1 << count - 1) - 1) + (bits >> count & 1)
@@ -113,7 +118,8 @@ def _encode(x: Expr, dtype: DType) -> Expr:
 def _encode_power_of_two(x: Expr) -> Expr:
   source = _format(F32 if x.width == 32 else F64)
   exponent = (x.bits() + (1 << source.mantissa - 1) >> source.mantissa) - (source.bias - 127)
-  return where(x.bits() > 0, exponent.intrinsic("smax", 0).intrinsic("smin", 255), 255)
+  code = where(x.bits() < x.like(1.5 * 2**-127).bits(), 0, exponent.intrinsic("smin", 255))
+  return where(x.bits() > 0, code, 255)
 
 
 def narrow(target: Target, x: Expr, dtype: DType) -> Expr:
@@ -133,8 +139,12 @@ def narrow(target: Target, x: Expr, dtype: DType) -> Expr:
   return code.resize(8 * dtype.itemsize)
 
 
-def _saturate(x: Expr, dtype: DType) -> Expr:
-  """Truncates a float to an integer type; NaN gives 0. `llvm.fptosi.sat` would go lane by lane."""
+def _saturate(target: Target, x: Expr, dtype: DType) -> Expr:
+  """Truncates a float to an integer type; NaN gives 0."""
+  if target.is_aarch64 and dtype.bits == x.width:  # Elsewhere this would go lane by lane.
+    type = x.val.type.of(f"i{dtype.bits}")
+    name = f"llvm.fpto{'s' if dtype.kind == 'int' else 'u'}i.sat.{type.suffix}.{x.val.type.suffix}"
+    return Expr(x.fn, x.fn.call(name, type, x.val))
   low, high = dtype.limits
   unrepresentable = max(0, high.bit_length() - (24 if x.width == 32 else 53))
   clamped = where(x.is_nan(), 0, x).at_least(low).at_most(high & -1 << unrepresentable)
@@ -151,8 +161,8 @@ def convert(target: Target, x: Expr, source: DType, result: DType) -> Expr:
   if source.is_float:
     x = widen(target, x, source)
     if result is BOOL:
-      return x.compare("une", 0)
-    return narrow(target, x, result) if result.is_float else _saturate(x, result)
+      return ~is_zero(x)
+    return narrow(target, x, result) if result.is_float else _saturate(target, x, result)
   signed = source.kind == "int"
   if result is BOOL:
     return x.compare("ne", 0)

@@ -131,13 +131,14 @@ def _positive_power(x: Expr, y: Expr | float) -> Expr:
 
 def power(x: Expr, y: Expr) -> Expr:
   base = abs(x)
-  magnitude = where(y.equals(0) | base.equals(1) & ~y.is_nan(), 1, _positive_power(base, y))
+  is_one = y.equals(0) | x.equals(1) | base.equals(1) & ~y.is_nan()
+  magnitude = where(is_one, 1, _positive_power(base, y))
   # Every float from 2^24 up is an even integer. NaN lands there too, so the cast is defined.
   bounded = where(abs(y) < 2**24, y, 2**24)
   whole = bounded.cast("fptosi", "i32")
   signed = (magnitude.bits() | x.bits() & whole << 31).as_float()
-  is_complex = (x < 0) & (x > -math.inf) & ~whole.cast("sitofp", "float").equals(bounded)
-  return where(x.equals(1), 1, where(is_complex, math.nan, signed))
+  real = where((x < 0) & (x > -math.inf), math.nan, magnitude)
+  return where(whole.cast("sitofp", "float").equals(bounded), signed, real)
 
 
 def cbrt(x: Expr) -> Expr:
@@ -182,7 +183,7 @@ def atan2(y: Expr, x: Expr) -> Expr:
 
 def erf(x: Expr) -> Expr:
   size = abs(x).at_most(4)
-  small = size.mul_add((size * size).polynomial(_ERF_SMALL), size)
+  small = size * ((size * size).polynomial(_ERF_SMALL) + 1)
   large = 1 - exp2((size - 1).polynomial(_ERF_LARGE))
   return where(size < 1, small, large).with_sign_of(x)
 
