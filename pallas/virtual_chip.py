@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from smalti.pallas.chips import Chip
-from smalti.pallas.jax_internals import jax_lib, xla_bridge
+from smalti.pallas.jax_internals import jax_lib, tpu_info, xla_bridge
 
 CUDA_RUNTIME_VERSION = 13000
 
@@ -30,6 +30,9 @@ _SEE_THE_CHIP = (
   "jax.experimental.mosaic.",
   "jax.experimental.pallas.",
   "jax.pallas.",
+)
+_ASK_FOR_THEIR_CALLER = tuple(
+  f.__code__ for f in (xla_bridge.default_backend, tpu_info.is_tpu_device, tpu_info.get_device_kind)
 )
 
 _CLIENT_PLATFORM = vars(jax_lib.xla_client.Client)["platform"]
@@ -62,8 +65,8 @@ def _sees_chip(module: str) -> bool:
 
 
 def _asker_sees_chip(frame: types.FrameType) -> bool:
-  if frame.f_code is xla_bridge.default_backend.__code__ and frame.f_back is not None:
-    frame = frame.f_back  # It asks on its caller's behalf.
+  while frame.f_code in _ASK_FOR_THEIR_CALLER and frame.f_back is not None:
+    frame = frame.f_back
   return _sees_chip(frame.f_globals.get("__name__", ""))
 
 

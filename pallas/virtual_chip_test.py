@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
-from jax.experimental import mesh_utils
+from jax.experimental import layout, mesh_utils
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend import backend
 from jax.sharding import PartitionSpec as P
@@ -98,6 +98,7 @@ class JaxStillSeesACpuTest(parameterized.TestCase):
       np.testing.assert_allclose(jnp.linalg.inv(a), a / 4)
       np.testing.assert_array_equal(np.from_dlpack(jnp.asarray(a)), a)
       np.testing.assert_array_equal(jnp.asarray(memoryview(a)), a)
+      self.assertEqual(layout.Layout.for_array(jnp.asarray(a)).tiling, ())
       self.assertEqual(jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: 2), 1)
       self.assertEqual(jax.export.export(jax.jit(jnp.sin))(a).platforms, ("cpu",))
       with jax.default_device(jax.default_backend()), jax.set_mesh(jax.make_mesh((8,), ("x",))):

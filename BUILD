@@ -1,0 +1,73 @@
+load("//tools:wheel.bzl", "wheel")
+
+# The runfiles root is the package `smalti`, so the package's own files are copied there.
+[
+    genrule(
+        name = "copy_" + file,
+        srcs = ["src/smalti/" + file],
+        outs = [file],
+        cmd = "cp $< $@",
+    )
+    for file in [
+        "__init__.py",
+        "py.typed",
+    ]
+]
+
+py_library(
+    name = "package",
+    srcs = ["__init__.py"],
+    data = ["py.typed"],
+    visibility = ["//:__subpackages__"],
+    deps = ["@python//:packages"],
+)
+
+py_library(
+    name = "components",
+    deps = [
+        "//cli",
+        "//jaxlib_ext",
+        "//mosaic",
+        "//pallas",
+        "//xla_spmd",
+    ],
+)
+
+# What an installation records, so that JAX finds the plugin under Bazel too.
+genrule(
+    name = "entry_points",
+    outs = [
+        "smalti.dist-info/METADATA",
+        "smalti.dist-info/entry_points.txt",
+    ],
+    cmd = """
+        echo 'Name: smalti' > $(location smalti.dist-info/METADATA)
+        printf '[jax_plugins]\\nsmalti = smalti.pallas.plugin\\n' \
+            > $(location smalti.dist-info/entry_points.txt)
+    """,
+)
+
+py_library(
+    name = "smalti",
+    data = [":entry_points"],
+    visibility = [
+        "//benchmarks:__pkg__",
+        "//cli:__pkg__",
+        "//examples:__pkg__",
+        "//tests:__pkg__",
+        "//tools:__pkg__",
+    ],
+    deps = [":components"],
+)
+
+wheel(
+    name = "wheel",
+    library = ":components",
+    metadata = [
+        "LICENSE",
+        "README.md",
+        "pyproject.toml",
+    ],
+    version = "0.1.0",
+    visibility = ["//tools:__pkg__"],
+)

@@ -1,0 +1,6 @@
+load("//tools:defs.bzl", "scripts")
+
+scripts(
+    name = "benchmarks",
+    deps = ["//:smalti"],
+)

@@ -1,0 +1,54 @@
+load("//tools:defs.bzl", "suite")
+
+py_library(
+    name = "harness",
+    srcs = glob(
+        ["**/*.py"],
+        exclude = ["**/*_test.py"],
+    ),
+    deps = [
+        "//:smalti",
+        "//jaxlib_ext:test_util",
+        "//mosaic:test_util",
+        "//pallas:test_util",
+        "//xla_spmd:test_util",
+    ],
+)
+
+suite(
+    name = "cpu",
+    deps = [":harness"],
+)
+
+suite(
+    name = "tpu",
+    hardware = "tpu",
+    deps = [":harness"],
+)
+
+suite(
+    name = "gpu",
+    hardware = "gpu",
+    deps = [":harness"],
+)
+
+suite(
+    name = "spmd",
+    deps = [":harness"],
+)
+
+# These need large packages, which are fetched only when the suite is asked for by name.
+[
+    suite(
+        name = name,
+        tags = ["manual"],
+        deps = [
+            ":harness",
+            "@%s//:packages" % name,
+        ],
+    )
+    for name in [
+        "libtpu",
+        "tokamax",
+    ]
+]

@@ -1,0 +1,70 @@
+package(default_visibility = ["//:__subpackages__"])
+
+cc_library(
+    name = "testing",
+    testonly = True,
+    hdrs = ["testing.h"],
+)
+
+py_library(
+    name = "test_site",
+    testonly = True,
+    srcs = ["test_site/sitecustomize.py"],
+    imports = ["test_site"],
+)
+
+sh_binary(
+    name = "sanitized",
+    srcs = ["sanitized.sh"],
+)
+
+[
+    config_setting(
+        name = hardware,
+        define_values = {"hardware": hardware},
+    )
+    for hardware in [
+        "gpu",
+        "tpu",
+    ]
+]
+
+py_library(
+    name = "hardware_plugin",
+    deps = select({
+        ":gpu": ["@cuda//:packages"],
+        ":tpu": ["@libtpu//:packages"],
+        "//conditions:default": [],
+    }),
+)
+
+py_binary(
+    name = "build_wheel",
+    srcs = ["build_wheel.py"],
+    deps = ["@python//:packages"],
+)
+
+py_binary(
+    name = "check_install",
+    srcs = ["check_install.py"],
+    args = ["$(rootpath //:wheel)"],
+    data = ["//:wheel"],
+    tags = ["manual"],
+)
+
+py_binary(
+    name = "lint",
+    srcs = ["lint.py"],
+    tags = ["manual"],
+    deps = ["@lint//:packages"],
+)
+
+py_test(
+    name = "count_tests_test",
+    size = "small",
+    srcs = [
+        "count_tests.py",
+        "count_tests_test.py",
+    ],
+    deps = ["@python//:packages"],
+)

@@ -1,0 +1,44 @@
+"""Packs files that Bazel built into a wheel. setuptools does it, so pyproject.toml holds for both.
+
+Usage: build_wheel.py LAYOUT WHEEL, where LAYOUT maps paths in the project to files, as JSON.
+"""
+
+import contextlib
+import json
+import os
+import pathlib
+import shutil
+import sys
+import tempfile
+
+import setuptools
+
+
+class _BinaryDistribution(setuptools.Distribution):
+  def has_ext_modules(self) -> bool:
+    return True
+
+
+def build(layout: dict[str, str], wheel: pathlib.Path) -> None:
+  os.environ["SOURCE_DATE_EPOCH"] = "315532800"  # The same inputs give the same bytes.
+  with tempfile.TemporaryDirectory() as folder:
+    project = pathlib.Path(folder)
+    for path, source in layout.items():
+      (project / path).parent.mkdir(parents=True, exist_ok=True)
+      shutil.copyfile(source, project / path)
+    with contextlib.chdir(project):
+      setuptools.setup(
+        script_args=["--quiet", "bdist_wheel"],
+        distclass=_BinaryDistribution,
+        package_dir={"": "src"},
+        packages=setuptools.find_namespace_packages("src"),
+        package_data={"": ["*"]},
+      )
+    (built,) = project.glob("dist/*.whl")
+    if built.name != wheel.name:
+      sys.exit(f"Built {built.name}, but BUILD expects {wheel.name}. Update its version.")
+    shutil.copyfile(built, wheel)
+
+
+if __name__ == "__main__":
+  build(json.loads(sys.argv[1]), pathlib.Path(sys.argv[2]))

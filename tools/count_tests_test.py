@@ -1,0 +1,32 @@
+"""Tests of the count that CI ends with."""
+
+import pathlib
+
+from absl.testing import absltest
+
+from smalti.tools import count_tests
+
+
+class CountTest(absltest.TestCase):
+  def result(self, status, cases):
+    xml = self.create_tempfile(content=f"<testsuites><testsuite>{cases}</testsuite></testsuites>")
+    output = {"name": "test.xml", "uri": pathlib.Path(xml.full_path).as_uri()}
+    return {"testResult": {"status": status, "testActionOutput": [output]}}
+
+  def test_counts_cases(self):
+    events = [
+      {"completed": {"success": True}},
+      self.result("PASSED", '<testcase/><testcase/><testcase status="notrun"/>'),
+      self.result(
+        "FAILED", "<testcase/><testcase><failure/></testcase><testcase><error/></testcase>"
+      ),
+    ]
+    self.assertEqual(count_tests.summary(events), "3 passed, 2 failed, 1 skipped")
+
+  def test_a_crash_or_broken_build_is_a_failure(self):
+    events = [self.result("FAILED", "<testcase/>"), {"completed": {}}]
+    self.assertEqual(count_tests.summary(events), "1 passed, 2 failed")
+
+
+if __name__ == "__main__":
+  absltest.main()

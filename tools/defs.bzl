@@ -1,0 +1,137 @@
+"""Macros that make a folder's targets from its file names. setup.py follows the same rules."""
+
+_COPTS = ["-std=c++17", "-fvisibility=hidden", "-Wall", "-Wno-sign-compare"]
+_DATA = ["**/*.css", "**/*.html", "**/*.js", "**/*.json", "**/*.pyi"]
+
+def _glob(include, exclude = []):
+    return native.glob(include, exclude = exclude, allow_empty = True)
+
+def _folder(path):
+    """The folder of a path, with its slash; empty at the top of the package."""
+    return path[:path.rfind("/") + 1]
+
+def _py_test(name, src, deps, env = {"JAX_PLATFORMS": "cpu"}, **kwargs):
+    native.py_test(
+        name = name,
+        srcs = [src],
+        main = src,
+        timeout = "long",
+        # libtpu would otherwise ask a cloud metadata server.
+        env = env | {"TPU_SKIP_MDS_QUERY": "1"},
+        deps = deps + ["//tools:test_site"],
+        **kwargs
+    )
+
+def _py_tests(pattern, deps, **kwargs):
+    tests = {src.removesuffix(".py"): src for src in _glob([pattern])}
+    for name, src in tests.items():
+        _py_test(name, src, deps, **kwargs)
+    return tests
+
+def _cc_targets(deps):
+    """Declares the package's C++ libraries, tests and extensions, and returns the last."""
+    bindings = [src for src in _glob(["**/_*.cc"]) if not src.endswith("_test.cc")]
+
+    # A source belongs to the nearest folder above it that has bindings.
+    folders = sorted({_folder(src): None for src in bindings} | {"": None}, reverse = True)
+    owner = {src: [f for f in folders if src.startswith(f)][0] for src in _glob(["**/*.cc"])}
+    for folder in {f: None for f in owner.values()}:
+        native.cc_library(
+            name = folder + "cc",
+            srcs = [
+                src
+                for src in owner
+                if owner[src] == folder and src not in bindings and not src.endswith("_test.cc")
+            ],
+            hdrs = _glob(["**/*.h"]),
+            copts = _COPTS,
+            linkopts = ["-pthread"],
+            linkstatic = True,
+            alwayslink = True,
+            deps = deps,
+        )
+    for src in _glob(["**/*_test.cc"]):
+        native.cc_test(
+            name = src.removesuffix("_test.cc") + "_cc_test",  # foo_test may be Python's.
+            srcs = [src],
+            copts = _COPTS,
+            deps = [owner[src] + "cc", "//tools:testing"],
+        )
+    extensions = {src.removesuffix(".cc") + ".so": src for src in bindings}
+    for name, src in extensions.items():
+        native.cc_binary(
+            name = name,
+            srcs = [src],
+            copts = _COPTS,
+            linkopts = select({
+                "@platforms//os:macos": ["-undefined", "dynamic_lookup"],
+                "//conditions:default": [],
+            }),
+            linkshared = True,
+            deps = [owner[src] + "cc", "@python//:pybind11"],
+        )
+    return list(extensions)
+
+def component(name, visibility, deps = [], cc_deps = [], test_deps = []):
+    """A component: its Python library, its extensions, and a test for each `*_test.{py,cc}`.
+
+    Args:
+      name: the library's name.
+      visibility: who may import it.
+      deps: the components that it imports.
+      cc_deps: the headers that its C++ may include, beyond its own.
+      test_deps: what its Python tests import, beyond the library.
+    """
+    native.py_library(
+        name = name,
+        srcs = _glob(["**/*.py"], exclude = ["**/*_test.py", "**/*_test_util.py"]),
+        data = _glob(_DATA) + _cc_targets(cc_deps),
+        visibility = visibility,
+        deps = deps + ["//:package"],
+    )
+    native.py_library(
+        name = "test_util",
+        srcs = _glob(["**/*_test_util.py"]),
+        visibility = visibility,
+        deps = [name] + test_deps,
+    )
+    _py_tests("**/*_test.py", ["test_util"])
+
+def suite(name, deps, hardware = None, tags = []):
+    """The tests in the folder `name`, and a test suite of that name.
+
+    Args:
+      name: the folder.
+      deps: what the tests import.
+      hardware: "tpu" or "gpu" gives each test a twin, from the same source, that needs the device.
+      tags: for the suite and each test.
+    """
+    tests = _py_tests(name + "/**/*_test.py", deps, tags = tags)
+    twins = {test + "_on_" + hardware: src for test, src in tests.items()} if hardware else {}
+    for twin, src in twins.items():
+        _py_test(
+            twin,
+            src,
+            deps + ["//tools:hardware_plugin"],
+            env = {"SMALTI_TEST_HARDWARE": "1"},
+            # A device serves one process at a time, and its presence is no input to the cache.
+            tags = tags + ["requires-" + hardware, "exclusive", "external", "local"],
+        )
+
+    # Bazel takes an empty suite to mean every test of the package.
+    if tests:
+        native.test_suite(name = name, tests = list(tests) + list(twins), tags = tags)
+
+def scripts(name, deps):
+    """A binary for each script of the package, a test for each `*_test.py`, and a library of all.
+
+    Args:
+      name: the library's name.
+      deps: what the scripts import.
+    """
+    sources = _glob(["**/*.py"], exclude = ["**/*_test.py"])
+    native.py_library(name = name, srcs = sources, deps = deps)
+    for src in sources:
+        if not src.endswith("__init__.py"):
+            native.py_binary(name = src.removesuffix(".py"), srcs = [src], main = src, deps = [name])
+    _py_tests("**/*_test.py", [name])

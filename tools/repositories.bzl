@@ -1,0 +1,111 @@
+"""The external repositories: Python, its locked packages, and what Bazel itself expects."""
+
+_PIP_INSTALL = ["-m", "pip", "install", "--require-hashes", "--no-deps", "--only-binary=:all:"]
+
+_DESCRIBE_PYTHON = """
+import json, sys, sysconfig
+abi = "cp%d%d" % sys.version_info[:2]
+platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+print(json.dumps({**sysconfig.get_paths(), "wheel_tag": "-".join([abi, abi, platform])}))
+"""
+
+def _run(ctx, arguments):
+    # The caller's own packages must not pass for installed.
+    result = ctx.execute(arguments, timeout = 3600, environment = {"PYTHONPATH": ""})
+    if result.return_code:
+        fail("%s failed:\n%s%s" % (arguments[0], result.stdout, result.stderr))
+    return result.stdout.strip()
+
+def _python_environment(ctx):
+    lock = ctx.read(ctx.attr.lock)
+    ctx.template("BUILD", ctx.attr._build, {"%{python}": str(ctx.path("venv/bin/python"))})
+    ctx.report_progress("Finding Python 3.12 or newer")
+    _run(ctx, [_run(ctx, [ctx.path(ctx.attr._find_python)]), "-m", "venv", "venv"])
+    python = ctx.path("venv/bin/python")
+    ctx.report_progress("Installing the locked packages")
+    _run(ctx, [python] + _PIP_INSTALL + ["-r", ctx.path(ctx.attr.lock)])
+
+    paths = json.decode(_run(ctx, [python, "-c", _DESCRIBE_PYTHON]))
+    ctx.symlink(paths["include"], "include/python")
+    ctx.symlink(paths["purelib"] + "/pybind11/include", "include/pybind11")
+    ctx.symlink(paths["purelib"] + "/jaxlib/include", "include/jaxlib")
+    ctx.file("defs.bzl", "WHEEL_TAG = %r\n" % paths["wheel_tag"])
+
+    # Every Python target depends on this file, so a changed environment reruns its tests.
+    ctx.file("contents.txt", _run(ctx, [python, "-VV"]) + "\n" + lock, executable = False)
+
+python_environment = repository_rule(
+    doc = "A virtual environment from a lock file: the toolchain, and headers for extensions.",
+    implementation = _python_environment,
+    environ = ["SMALTI_PYTHON"],
+    attrs = {
+        "lock": attr.label(mandatory = True),
+        "_build": attr.label(default = "//tools:python.BUILD"),
+        "_find_python": attr.label(default = "//tools:find_python.sh"),
+    },
+)
+
+_PACKAGES_BUILD = """
+py_library(
+    name = "packages",
+    data = ["contents.txt", "site"],
+    imports = ["site"],
+    visibility = ["//visibility:public"],
+)
+"""
+
+def _python_packages(ctx):
+    base = ctx.path(ctx.attr._base)
+    ctx.file("contents.txt", ctx.read(ctx.attr._base) + ctx.read(ctx.attr.lock), executable = False)
+    python = base.dirname.get_child("venv/bin/python")
+    ctx.report_progress("Installing the locked packages")
+    _run(ctx, [python] + _PIP_INSTALL + ["--target", "site", "-r", ctx.path(ctx.attr.lock)])
+    ctx.file("BUILD", _PACKAGES_BUILD)
+
+python_packages = repository_rule(
+    doc = "More locked packages, as `:packages`. Fetched only for a target that depends on them.",
+    implementation = _python_packages,
+    attrs = {
+        "lock": attr.label(mandatory = True),
+        "_base": attr.label(default = "@python//:contents.txt"),
+    },
+)
+
+def _files(ctx):
+    ctx.file("BUILD")
+    for path, content in ctx.attr.files.items():
+        ctx.file(path, content)
+
+files_repository = repository_rule(
+    doc = "A repository of the given files.",
+    implementation = _files,
+    attrs = {"files": attr.string_dict()},
+)
+
+def _forward(*rules):
+    return "".join(["def %s(**kwargs):\n    native.%s(**kwargs)\n" % (r, r) for r in rules])
+
+def smalti_repositories():
+    """Declares every external repository."""
+    python_environment(name = "python", lock = "//tools:requirements/base.txt")
+    for name in ["cuda", "libtpu", "lint", "tokamax"]:
+        python_packages(name = name, lock = "//tools:requirements/%s.txt" % name)
+
+    # Bazel's built-in rules load these four, and would otherwise download them.
+    files_repository(name = "rules_cc", files = {
+        "cc/BUILD": "",
+        "cc/defs.bzl": _forward("cc_library", "cc_toolchain", "cc_toolchain_suite"),
+    })
+    files_repository(name = "rules_python", files = {
+        "python/BUILD": "",
+        "python/defs.bzl": _forward("py_binary", "py_test"),
+    })
+    files_repository(name = "bazel_skylib", files = {
+        "bzl_library.bzl": "def bzl_library(**kwargs):\n    pass\n",
+    })
+    files_repository(name = "remote_coverage_tools", files = {
+        "BUILD": """package(default_visibility = ["//visibility:public"])
+filegroup(name = "coverage_report_generator")
+filegroup(name = "lcov_merger")
+""",
+    })
