@@ -83,6 +83,7 @@ class Module:
     self.functions: list[Function] = []
     self._declarations: dict[str, str] = {}
     self._data: dict[bytes, str] = {}
+    self._interned: dict[str, Function] = {}
 
   def function(
     self, name: str, result: Type, parameters: Sequence[Type], *, exported: bool = False
@@ -92,6 +93,13 @@ class Module:
       name = f"{name}.{len(self.functions)}"
     self.functions.append(Function(self, name, result, parameters, exported))
     return self.functions[-1]
+
+  def intern(self, function: "Function") -> str:
+    """Drops a finished function if an earlier one has the same code. Returns the name to call."""
+    first = self._interned.setdefault(str(function).replace(f"@{function.name}(", "(", 1), function)
+    if first is not function:
+      function.dropped = True
+    return first.name
 
   def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
     if name not in self._declarations and all(f.name != name for f in self.functions):
@@ -106,7 +114,8 @@ class Module:
     for content, name in self._data.items():
       text = "\\" + content.hex("\\") if content else ""
       lines.append(f'{name} = private constant [{len(content)} x i8] c"{text}", align 16')
-    return "\n".join([*lines, *self._declarations.values(), *map(str, self.functions), ""])
+    definitions = (str(f) for f in self.functions if not f.dropped)
+    return "\n".join([*lines, *self._declarations.values(), *definitions, ""])
 
 
 class Variable(NamedTuple):
@@ -129,6 +138,7 @@ class Function:
   ) -> None:
     self.module, self.name, self.result, self.exported = module, name, result, exported
     self.parameters = [Val(t, f"%p{i}") for i, t in enumerate(parameters)]
+    self.dropped = False
     self._entry: list[str] = []
     self._lines: list[str] = []
     self._ids = itertools.count()
@@ -198,6 +208,19 @@ class Function:
 
   def insert(self, vector: Val, value: Val, lane: int | Val) -> Val:
     return self.emit(vector.type, f"insertelement {vector}, {value}, {i64(lane)}")
+
+  def sum(self, a: int | Val, b: int | Val) -> int | Val:
+    """Adds 64-bit integers, now if both are known. So does `product` multiply."""
+    if isinstance(a, int) and isinstance(b, int):
+      return a + b
+    return b if a == 0 else a if b == 0 else self.binary("add", i64(a), i64(b))
+
+  def product(self, a: int | Val, b: int | Val) -> int | Val:
+    if isinstance(a, int) and isinstance(b, int):
+      return a * b
+    if 0 in (a, b):
+      return 0
+    return b if a == 1 else a if b == 1 else self.binary("mul", i64(a), i64(b))
 
   def offset(self, address: Val, count: int | Val, itemsize: int = 1) -> Val:
     """`address` moved by `count` items; a vector of counts gives a vector of addresses."""

@@ -1,0 +1,214 @@
+"""Emits a fully lowered kernel as the LLVM function `smalti_main` that the runtime calls."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from smalti.mosaic import elementwise, ir, ops
+from smalti.mosaic.llvm import builder, matmul, nest, refs, views
+from smalti.mosaic.llvm import frame as frames
+from smalti.mosaic.llvm.builder import I32, I64, PTR, VOID, Val, Variable, i64
+from smalti.mosaic.llvm.frame import Emitted, Frame
+from smalti.mosaic.llvm.target import Target
+
+_OK, _FAILED = builder.const(I32, 0), builder.const(I32, 1)
+_SCALAR_TRIPS_BETWEEN_POLLS = 4096
+
+
+def emit(kernel: ir.Kernel, target: Target) -> str:
+  module = builder.Module()
+  fn = module.function("smalti_main", I32, [PTR, PTR, PTR], exported=True)
+  context, buffers, arena = fn.parameters
+  _Emitter(Frame(fn, target), context, arena, buffers).region(kernel.body)
+  fn.ret(_OK)
+  return str(module)
+
+
+class _Emitter:
+  """Has a method `_<name>` for each operation, which returns what its results are."""
+
+  def __init__(self, frame: Frame, context: Val, arena: Val, buffers: Val | None = None) -> None:
+    self.frame, self.fn = frame, frame.fn
+    self.context, self.arena, self.buffers = context, arena, buffers
+
+  def region(self, region: ir.Region, args: Sequence[Val] = ()) -> list[Val]:
+    values = self.frame.values
+    values.update(zip(region.args, args, strict=True))
+    for op in region.ops:
+      computes = op.name in elementwise.OPS or op.name == "constant"
+      method: Callable[[ir.Op], Emitted | list[Val] | None]
+      method = self._compute if computes else getattr(self, f"_{op.name}")
+      results = method(op)
+      if op.results and results is not None:
+        values.update(zip(op.results, results if isinstance(results, list) else [results]))
+    return self.scalars(region.yields)
+
+  def scalars(self, values: Sequence[ir.Value]) -> list[Val]:
+    return [self.frame.scalar(v) for v in values]
+
+  def runtime(self, function: str, result: builder.Type, *arguments: Val) -> Val:
+    return self.fn.call(function, result, self.context, *arguments)
+
+  def stop_on(self, status: Val) -> None:
+    self.fn.return_if(self.fn.compare("ne", status, 0), status)
+
+  def message(self, op: ir.Op) -> list[Val]:
+    """The format and the values of the op's message, if it has one."""
+    if "message" not in op.attrs:
+      return []
+    values = [self.frame.index(v) for v in ops.message_values(op)]
+    return [frames.constant_string(self.fn, op["message"]), frames.integers(self.fn, values)]
+
+  def arguments(self, op: ir.Op) -> list[Val]:
+    """The operands of a call to the runtime: addresses and 64-bit integers, then its message."""
+    passed = op.operands[: len(op.operands) - len(ops.message_values(op))]
+    frame = self.frame
+    return [
+      frame.view(x).address if x.is_ref else i64(frame.index(x)) for x in passed
+    ] + self.message(op)
+
+  # Refs.
+
+  def _operand(self, op: ir.Op) -> Emitted:
+    assert self.buffers is not None
+    return refs.at(self.fn.load(PTR, self.fn.offset(self.buffers, op["index"], 8)), op.result)
+
+  def _alloc(self, op: ir.Op) -> Emitted:
+    return refs.at(self.fn.offset(self.arena, op["offset"]), op.result)
+
+  def _table(self, op: ir.Op) -> Emitted:
+    return refs.at(self.fn.module.data(op["data"]), op.result)
+
+  def _view(self, op: ir.Op) -> Emitted:
+    return refs.view(self.frame, op)
+
+  def _regroup(self, op: ir.Op) -> Emitted:
+    return refs.at(self.frame.view(op.operands[0]).address, op.result)
+
+  def _choose(self, op: ir.Op) -> Emitted:
+    a, b = map(self.frame.view, op.operands[1:])
+    return refs.choose(self.fn, self.frame.scalar(op.operands[0]), a, b, op.result)
+
+  def _guard(self, op: ir.Op) -> Emitted:
+    return refs.guard(self.frame, op, self.fn.offset(self.arena, op["offset"]))
+
+  def _peer(self, op: ir.Op) -> Emitted:
+    address = self.runtime(op["function"], PTR, *self.arguments(op))
+    self.fn.return_if(self.fn.compare("eq", address, Val(PTR, "null")), _FAILED)
+    return dataclasses.replace(self.frame.view(op.operands[0]), address=address)
+
+  # Scalars and memory.
+
+  def _compute(self, op: ir.Op) -> Emitted:
+    return self.frame.compute(op, self.scalars(op.operands))
+
+  def _load(self, op: ir.Op) -> Emitted:
+    return views.load_scalar(self.fn, self.frame.view(op.operands[0]))
+
+  def _store(self, op: ir.Op) -> None:
+    views.store_scalar(self.fn, self.frame.view(op.operands[0]), *self.scalars(op.operands[1:]))
+
+  def _gather(self, op: ir.Op) -> Emitted:
+    view = self.frame.view(op.operands[0])
+    return nest.emit_indexed(self.frame, op, view, self.scalars(op.operands[1:]), 1)
+
+  _scatter = _gather
+
+  def _copy(self, op: ir.Op) -> None:
+    dst, src = map(self.frame.view, op.operands[:2])
+    refs.copy(self.fn, dst, src, [self.frame.index(size) for size in op.operands[2:]])
+
+  def _nest(self, op: ir.Op) -> None:
+    nest.emit(self.frame, op)
+
+  def _matmul(self, op: ir.Op) -> None:
+    matmul.emit(self.frame, op)
+
+  # Control.
+
+  def _check(self, op: ir.Op) -> None:
+    fn = self.fn
+    holds = fn.intrinsic("expect", self.frame.scalar(op.operands[0]), builder.const(builder.I1, 1))
+    passed = fn.label()
+    fn.branch(fn.binary("xor", holds, 1), fn.label(), passed)
+    self.runtime("smalti_fail", VOID, *self.message(op))
+    fn.ret(_FAILED)
+    fn.start(passed)
+
+  def _call(self, op: ir.Op) -> Emitted:
+    fallible = op.attrs.get("fallible")
+    type = I32 if fallible else I64 if op.results else VOID
+    result = self.runtime(op["function"], type, *self.arguments(op))
+    if fallible:
+      self.stop_on(result)
+    return result
+
+  def _variables(self, op: ir.Op, inits: Sequence[ir.Value] = ()) -> list[Variable]:
+    variables = [self.fn.variable(builder.register_type(v.dtype)) for v in op.results]
+    _assign(variables, self.scalars(inits))
+    return variables
+
+  def _if(self, op: ir.Op) -> list[Val]:
+    fn, results = self.fn, self._variables(op)
+    otherwise, end = fn.label(), fn.label()
+    fn.branch(self.frame.scalar(op.operands[0]), fn.label(), otherwise)
+    for region, following in zip(op.regions, (otherwise, end)):
+      _assign(results, self.region(region))
+      fn.jump(end, then_start=following)
+    return _read(results)
+
+  def _for(self, op: ir.Op) -> list[Val]:
+    fn, (body,), carried = self.fn, op.regions, self._variables(op, op.operands[2:])
+    slow = any(o.name in ("nest", "matmul", "copy", "for", "call") for o in body.walk())
+    with fn.loop(*map(self.frame.index, op.operands[:2])) as i:
+      _assign(carried, self.region(body, [i, *_read(carried)]))
+      period = 1 if slow else _SCALAR_TRIPS_BETWEEN_POLLS
+      with fn.when(fn.compare("eq", fn.binary("and", i, period - 1), period - 1)):
+        self.stop_on(self.runtime("smalti_poll", I32))
+    return _read(carried)
+
+  def _while(self, op: ir.Op) -> list[Val]:
+    fn, (test, body), carried = self.fn, op.regions, self._variables(op, op.operands)
+    head, end = fn.label(), fn.label()
+    fn.jump(head, then_start=head)
+    (again,) = self.region(test, _read(carried))
+    fn.branch(again, fn.label(), end)
+    _assign(carried, self.region(body, _read(carried)))
+    self.stop_on(self.runtime("smalti_yield", I32))  # It may be waiting for another member.
+    fn.jump(head, then_start=end)
+    return _read(carried)
+
+  def _tasks(self, op: ir.Op) -> None:
+    fn = self.fn
+    head, end = fn.label(), fn.label()
+    fn.jump(head, then_start=head)
+    task = self.runtime("smalti_next_task", I64)
+    fn.branch(fn.compare("slt", task, self.frame.scalar(op.operands[0])), fn.label(), end)
+    self.region(op.regions[0], [task])
+    fn.jump(head, then_start=end)
+
+  def _fork(self, op: ir.Op) -> None:
+    (body,), captured = op.regions, op.regions[0].captures()
+    shared = self.frame.registers(captured)
+    member = self.fn.module.function("member", I32, [PTR, PTR, PTR, I64])
+    context, environment, arena, index = member.parameters
+    received = [member.load(x.type, member.offset(environment, i, 8)) for i, x in enumerate(shared)]
+    frame = self.frame.passed_to(member, captured, iter(received))
+    _Emitter(frame, context, arena).region(body, [index])
+    member.ret(_OK)
+    arguments = (
+      Val(PTR, f"@{member.name}"),
+      self.fn.array(shared),
+      self.frame.scalar(op.operands[0]),
+      self.fn.offset(self.arena, op["offset"]),
+      i64(op["frame_bytes"]),
+    )
+    self.stop_on(self.runtime("smalti_fork", I32, *arguments))
+
+
+def _assign(variables: Sequence[Variable], values: Sequence[Val]) -> None:
+  for variable, value in zip(variables, values):
+    variable.set(value)
+
+
+def _read(variables: Sequence[Variable]) -> list[Val]:
+  return [variable.get() for variable in variables]

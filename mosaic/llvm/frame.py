@@ -1,0 +1,93 @@
+"""One LLVM function being emitted: what each IR value is in it, and how to hand values to another."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+from smalti.mosaic import dtypes, ir
+from smalti.mosaic.llvm import arithmetic, builder
+from smalti.mosaic.llvm.builder import VOID, Function, Val
+from smalti.mosaic.llvm.target import Target
+from smalti.mosaic.llvm.views import Int, View
+
+Emitted = Val | View
+
+
+@dataclasses.dataclass
+class Frame:
+  fn: Function
+  target: Target
+  values: dict[ir.Value, Emitted] = dataclasses.field(default_factory=dict)
+
+  def scalar(self, value: ir.Value) -> Val:
+    emitted = self.values[value]
+    assert isinstance(emitted, Val)
+    return emitted
+
+  def view(self, value: ir.Value) -> View:
+    emitted = self.values[value]
+    assert isinstance(emitted, View)
+    return emitted
+
+  def index(self, value: ir.Value) -> Int:
+    return self.widened(self.scalar(value), value.dtype) if value.known is None else value.known
+
+  def widened(self, x: Val, dtype: dtypes.DType) -> Val:
+    """An integer as 64 bits."""
+    return self.fn.cast("sext" if dtype.kind == "int" else "zext", x, x.type.of("i64"))
+
+  def compute(self, op: ir.Op, operands: Sequence[Val]) -> Val:
+    """An elementwise operation or constant, on scalars or on vectors."""
+    if op.name == "constant":
+      return arithmetic.constant(op.result.dtype, op["value"])
+    types = [x.dtype for x in op.operands]
+    return arithmetic.emit(self.fn, self.target, op.name, operands, types, op.result.dtype)
+
+  def registers(self, values: Sequence[ir.Value]) -> list[Val]:
+    """What another function must be given to know `values`."""
+    parts: list[Int] = []
+    for emitted in (self.values[v] for v in values):
+      parts += [emitted.address, *emitted.strides] if isinstance(emitted, View) else [emitted]
+    return [part for part in parts if _is_register(part) and isinstance(part, Val)]
+
+  def passed_to(self, fn: Function, values: Sequence[ir.Value], received: Iterator[Val]) -> Frame:
+    """The frame of `fn`, which has `received` the `registers` of `values`."""
+
+    def moved[T: Int](part: T) -> T | Val:
+      return next(received) if _is_register(part) else part
+
+    frame = Frame(fn, self.target)
+    for value in values:
+      emitted = self.values[value]
+      if isinstance(emitted, View):
+        address = moved(emitted.address)
+        strides = tuple(map(moved, emitted.strides))
+        frame.values[value] = dataclasses.replace(emitted, address=address, strides=strides)
+      else:
+        frame.values[value] = moved(emitted)
+    return frame
+
+  def outline(self, name: str, values: Sequence[ir.Value], emit: Callable[[Frame], None]) -> None:
+    """Emits code that uses `values` as a function, and calls it.
+
+    LLVM's time grows faster than a function's size, and kernels that Python has unrolled repeat
+    the same nests, which are then compiled once.
+    """
+    arguments, module = self.registers(values), self.fn.module
+    fn = module.function(name, VOID, [x.type for x in arguments])
+    emit(self.passed_to(fn, values, iter(fn.parameters)))
+    fn.ret()
+    self.fn.call(module.intern(fn), VOID, *arguments)
+
+
+def _is_register(part: Int) -> bool:
+  return isinstance(part, Val) and part.name.startswith("%")
+
+
+def constant_string(fn: Function, text: str) -> Val:
+  return fn.module.data(text.encode(errors="replace") + b"\0")
+
+
+def integers(fn: Function, values: Sequence[Int]) -> Val:
+  return fn.array([builder.i64(v) for v in values])

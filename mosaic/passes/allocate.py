@@ -1,0 +1,90 @@
+"""Gives each allocation an offset in its thread's arena, reusing memory that is no longer live.
+
+Each member of a fork has a frame of its own, laid out the same way. Semaphores come first and are
+never reused, since the runtime zeroes them once and peers may signal them at any time.
+"""
+
+import collections
+
+from smalti.mosaic import ir, memory
+
+_ALIGNMENT = 64
+
+
+def run(kernel: ir.Kernel) -> None:
+  kernel.attrs["arena_bytes"], kernel.attrs["zeroed_bytes"] = _lay_out(kernel.body)
+
+
+def _aligned(size: int) -> int:
+  return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _own_ops(region: ir.Region) -> list[ir.Op]:
+  """The operations that run in this frame."""
+  found = []
+  for op in region.ops:
+    found.append(op)
+    if op.name != "fork":
+      found += (inner for r in op.regions for inner in _own_ops(r))
+  return found
+
+
+def _lay_out(frame: ir.Region) -> tuple[int, int]:
+  """Returns the frame's size, and how much of its start must be zero."""
+  sizes, fixed = {}, 0
+  for op in _own_ops(frame):
+    if op.name == "alloc":
+      strides = op.attrs.get("strides") or memory.dense_strides(op.result.shape)
+      size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
+      permanent = op["space"] == "semaphore"
+    elif op.name == "guard":
+      strides = memory.guard_strides(op.result.shape, memory.strides(op.operands[0]))
+      size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
+      permanent = False
+    elif op.name == "fork":
+      op.attrs["frame_bytes"], zeroed = _lay_out(op.regions[0])
+      size, permanent = op["frame_bytes"] * (op.operands[0].known or 0), zeroed > 0
+    else:
+      continue
+    if permanent:
+      op.attrs["offset"] = fixed
+      fixed += size
+    else:
+      sizes[op] = size
+  return _place(frame, sizes, [(0, fixed)]), fixed
+
+
+def _holders(ref: ir.Value) -> list[ir.Op]:
+  """The operations whose memory `ref` may be."""
+  op = memory.definition(ref)
+  return [op, *(holder for x in op.operands if x.is_ref for holder in _holders(x))]
+
+
+def _place(region: ir.Region, sizes: dict[ir.Op, int], taken: list[tuple[int, int]]) -> int:
+  """First fit, beside the ranges that are `taken` throughout. Returns the highest end."""
+  last_use: dict[ir.Op, ir.Op] = {}
+  for op in region.ops:
+    last_use[op] = op
+    for ref in {x for x in op.uses() if x.is_ref}:
+      last_use.update(dict.fromkeys(_holders(ref), op))
+  dying = collections.defaultdict(list)
+  for holder, op in last_use.items():
+    dying[op].append(holder)
+
+  top = max(end for _, end in taken)
+  live: dict[ir.Op, tuple[int, int]] = {}
+  for op in region.ops:
+    if op in sizes:
+      offset = 0
+      for start, end in sorted([*taken, *live.values()]):
+        if offset + sizes[op] > start:
+          offset = max(offset, end)
+      op.attrs["offset"] = offset
+      live[op] = offset, offset + sizes[op]
+      top = max(top, offset + sizes[op])
+    if op.name not in ("fork", "nest"):
+      for inner in op.regions:
+        top = max(top, _place(inner, sizes, [*taken, *live.values()]))
+    for holder in dying[op]:
+      live.pop(holder, None)
+  return top

@@ -1,0 +1,116 @@
+"""Proves which grid axes have independent steps. What the kernel claims is never taken on trust.
+
+Sets the grid's `independent` attribute, and `ordered_because`, which has a reason for each other
+axis.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from smalti.mosaic import ir, memory
+from smalti.mosaic.affine import IndexMap, Linear
+from smalti.mosaic.passes import carried_scratch
+
+
+def run(kernel: ir.Kernel) -> None:
+  for grid in kernel.body.ops:
+    if grid.name == "grid":
+      reasons: dict[int, str] = {}
+      for axis, reason in _dependences(grid):
+        if grid.operands[axis].known != 1:
+          reasons.setdefault(axis, reason)
+      axes = range(len(grid.operands))
+      grid.attrs["independent"] = tuple(axis not in reasons for axis in axes)
+      grid.attrs["ordered_because"] = tuple(reasons.get(axis) for axis in axes)
+
+
+def _name(root: ir.Value) -> str:
+  return f"`{memory.definition(root)['name']}`"
+
+
+def _dependences(grid: ir.Op) -> Iterator[tuple[int, str]]:
+  """Each axis whose steps may depend on each other, with a reason. Axes may come up repeatedly."""
+  (step,) = grid.regions
+  axes = [axis for axis, size in enumerate(grid.operands) if size.known != 1]
+  if not axes:
+    return
+  walk = list(step.walk())
+  for op in walk:
+    if reason := op.attrs.get("ordered"):
+      yield from ((axis, f"{reason} at {op.loc}") for axis in axes)
+      return
+
+  written = memory.written_roots(walk)
+  outside = [v for v in step.captures() if v.is_ref]
+  shared = list(dict.fromkeys(root for ref in outside for root in memory.roots(ref)))
+  ordered: set[int] = set()
+  refetched = None
+  for array in (root for root in shared if root.made_by("operand")):
+    blocks = [op for op in walk if op.name == "block" and array in memory.roots(op.operands[0])]
+    if array not in written and not any(op["output"] or op.result in written for op in blocks):
+      continue
+    refetched = next((op.result for op in blocks if not op["output"]), refetched)
+    apart = _separating_values(_windows(array, walk), array.rank, step)
+    for axis in axes:
+      if step.args[axis] not in apart:
+        ordered.add(axis)
+        yield axis, f"two of its steps may touch the same part of {_name(array)}"
+
+  scratch = [root for root in shared if root.made_by("alloc") and root in written]
+  for axis in axes:
+    if scratch and axis not in ordered:
+      for ref in carried_scratch.carriers(step, axis, scratch):
+        ordered.add(axis)
+        yield axis, f"{_name(ref)} may carry data from one step to the next"
+
+  # An input's block is fetched anew only when its index changes. Where the kernel could tell,
+  # no independent axis may move outside an ordered one.
+  if refetched is not None and ordered:
+    for axis in (axis for axis in axes if axis > min(ordered)):
+      yield axis, f"the order of steps decides what {_name(refetched)} holds"
+
+
+def _windows(array: ir.Value, walk: Sequence[ir.Op]) -> list[IndexMap | None]:
+  """Where a step touches `array`; None for a place that is no window of it."""
+  windows = []
+  for op in walk:
+    if op.name == "block" and array in memory.roots(op.operands[0]):
+      windows.append(IndexMap.of(op) if op.operands[0] is array else None)
+    for ref in (*memory.refs_read(op), *memory.refs_written(op)):
+      if array in memory.roots(ref):
+        base, where = memory.locate(ref)
+        windows.append(where if base is array else None)
+  return windows
+
+
+def _separating_values(
+  candidates: Sequence[IndexMap | None], rank: int, step: ir.Region
+) -> set[ir.Value]:
+  """Values on which two steps must agree for their windows to overlap."""
+  windows = list(filter(None, candidates))
+  if len(windows) < len(candidates):
+    return set()
+  agreed = set(step.captures())
+  while True:
+    found = {
+      index
+      for index in step.args
+      if index not in agreed and any(_separates(index, d, windows, agreed) for d in range(rank))
+    }
+    if not found:
+      return agreed
+    agreed |= found
+
+
+def _separates(
+  index: ir.Value, dim: int, windows: Sequence[IndexMap], agreed: set[ir.Value]
+) -> bool:
+  """Whether one step of `index` moves the windows along `dim` by more than their joint extent."""
+  first = windows[0].starts[dim]
+  stride = first.factor(index)
+  if stride == 0 or any(w.starts[dim].factor(index) != stride for w in windows):
+    return False
+  common = Linear(0, frozenset(t for t in first.terms if t[0] is index or t[0] in agreed))
+  ends = [((w.starts[dim] + common * -1).bounds, w.reach(dim)) for w in windows]
+  low = min(start[0] + reach[0] for start, reach in ends)
+  high = max(start[1] + reach[1] for start, reach in ends)
+  return high - low < abs(stride)

@@ -1,0 +1,78 @@
+"""Gives each nest its register tile and its order of loops, now that all strides are known.
+
+A nest that walks memory against its grain takes a square tile of registers, to transpose it. That
+multiplies its code, so a long nest has the transpose done for it by a nest that only copies.
+"""
+
+import math
+
+from smalti.mosaic import cost, ir, layout, memory, rewrite
+from smalti.mosaic.builder import Builder
+from smalti.mosaic.passes.infer_layouts import accesses
+
+_LONG = 12  # The work of a nest that is not worth repeating for each row of a square tile.
+_WORTH_UNROLLING = 4096  # Elements.
+
+
+def run(kernel: ir.Kernel) -> None:
+  def visit(b: Builder, op: ir.Op) -> None:
+    if op.name == "nest":
+      if cost.work(op.regions[0]) > _LONG:
+        for access in accesses(op):
+          if access.name == "read" and _cross_dim(op, access) is not None:
+            access.operands[0] = _transposed_copy(b, op, access.operands[0])
+      _tile(op)
+
+  rewrite.rewrite(kernel.body, visit)
+
+
+def _cross_dim(nest: ir.Op, access: ir.Op) -> int | None:
+  """The dimension along which an access is contiguous, if it is not so along the lanes."""
+  lane_dim, strides = nest["layout"].lane_dim, memory.strides(access.operands[0])
+  if lane_dim is None or strides[lane_dim] in (0, 1) or access.name == "accumulate":
+    return None
+  if len(access.operands) == 3:  # Masked.
+    return None
+  return next((d for d, s in enumerate(strides) if s == 1 and nest["shape"][d] > 1), None)
+
+
+def _transposed_copy(b: Builder, nest: ir.Op, ref: ir.Value) -> ir.Value:
+  lane_dim = nest["layout"].lane_dim
+  shape = tuple(1 if s == 0 else n for n, s in zip(ref.shape, memory.strides(ref)))
+  order = [*(d for d in range(ref.rank) if d != lane_dim), lane_dim]
+  dense = dict(zip(order, memory.dense_strides([shape[d] for d in order])))
+  copy = b.alloc(shape, ref.dtype, strides=tuple(dense[d] for d in range(ref.rank)))
+  source = b.slice(ref, [0] * ref.rank, shape)
+  with b.inside(ir.Region()) as body:
+    b.op("write", [copy, b.value("read", [source], ir.Tile((), ref.dtype))])
+  _tile(b.op("nest", [], [], [body], shape=shape, layout=nest["layout"]))
+  axes = tuple((d, 1) if n > 1 else (None, 0) for d, n in enumerate(shape))
+  return b.slice(copy, [0] * ref.rank, ref.shape, axes)
+
+
+def _tile(nest: ir.Op) -> None:
+  shape, (body,) = nest["shape"], nest.regions
+  lane_dim, lanes = nest["layout"].lane_dim, nest["layout"].lanes
+  reduced = next((op["dims"] for op in body.ops if op.name == "accumulate"), ())
+  scatters = any(op.name == "scatter" for op in body.ops)
+  tile, work = [1] * len(shape), cost.work(body)
+  crossed = [d for op in accesses(nest) if (d := _cross_dim(nest, op)) is not None]
+  if crossed and work <= 2 * _LONG and not scatters:
+    lanes = min(lanes, 16)
+    tile[crossed[0]] = lanes
+  elif lane_dim is not None and math.prod(shape) >= _WORTH_UNROLLING:
+    # Several registers at once hide the latency of a reduction or of a long expression.
+    unroll = 4 if work <= _LONG else 2 if work <= 4 * _LONG else 1
+    tile[lane_dim] = math.gcd(unroll, max(1, shape[lane_dim] // lanes))
+
+  # The loops follow the memory that is least likely to be in the cache.
+  refs = [op.operands[0] for op in accesses(nest)]
+  leading = [memory.strides(ref) for ref in sorted(refs, key=memory.is_temporary)]
+  leading.sort(key=lambda strides: strides.count(0) > shape.count(1))
+
+  def depth(d: int) -> tuple[float, ...]:
+    stride = 0 if scatters or not leading else leading[0][d]
+    return d in reduced, d == lane_dim, -math.inf if stride is None else -abs(stride)
+
+  nest.attrs["layout"] = layout.simd(len(shape), lane_dim, lanes, tile)
+  nest.attrs["order"] = tuple(sorted(range(len(shape)), key=depth))

@@ -1,0 +1,90 @@
+"""The passes in their order: from the frontend's tile IR to LLVM IR."""
+
+import functools
+import os
+import pathlib
+import re
+import time
+from collections.abc import Callable
+
+from smalti.mosaic import errors, ir, printer, verifier
+from smalti.mosaic.llvm import compile, emit
+from smalti.mosaic.llvm.target import Target
+from smalti.mosaic.passes import (
+  allocate,
+  bound_accesses,
+  buffer_carries,
+  expose_buffers,
+  fuse,
+  infer_layouts,
+  lower_dots,
+  lower_grid,
+  place_blocks,
+  schedule_grid,
+  simplify,
+  tile_nests,
+)
+
+Pass = Callable[[ir.Kernel], None]
+
+
+def passes(target: Target) -> list[tuple[str, Pass]]:
+  return [
+    # The kernel as written: blocks are copies, and accesses may be out of range.
+    ("simplify", simplify.run),
+    ("schedule_grid", schedule_grid.run),  # Before checks and staging add effects of their own.
+    ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
+    ("place_blocks", place_blocks.run),
+    ("lower_grid", lower_grid.run),
+    # From tiles to buffers.
+    ("buffer_carries", buffer_carries.run),  # Before dots, so that they accumulate in a carry.
+    ("lower_dots", functools.partial(lower_dots.run, target=target)),
+    ("expose_buffers", expose_buffers.run),
+    ("simplify", simplify.run),
+    ("fuse", fuse.run),
+    # From buffers to registers.
+    ("simplify", simplify.run),
+    ("infer_layouts", functools.partial(infer_layouts.run, target=target)),
+    ("tile_nests", tile_nests.run),
+    ("allocate", allocate.run),
+  ]
+
+
+def to_llvm(kernel: ir.Kernel, target: Target, label: str = "") -> str:
+  """Lowers `kernel` in place, leaving what the runtime must know in its attributes.
+
+  If SMALTI_DUMP names a folder, the IR after each pass goes to a folder in it, named for the
+  kernel and `label`.
+  """
+  dump = _Dump(f"{kernel.name}-{label}" if label else kernel.name)
+  careful = dump.folder is not None or bool(os.environ.get("SMALTI_VERIFY"))
+  verifier.verify(kernel)
+  dump.write("frontend.ir", lambda: printer.to_text(kernel, locations=True))
+  for name, run in passes(target):
+    run(kernel)
+    dump.write(f"{name}.ir", lambda: printer.to_text(kernel, locations=True))
+    try:
+      if careful:
+        verifier.verify(kernel)
+    except errors.CompilerBug as bug:
+      raise errors.CompilerBug(f"After the pass {name}: {bug}") from None
+  text = emit.emit(kernel, target)
+  dump.write("emit.ll", lambda: text)
+  dump.write("machine.s", lambda: compile.to_assembly(text, target))
+  return text
+
+
+class _Dump:
+  def __init__(self, name: str) -> None:
+    root = os.environ.get("SMALTI_DUMP")
+    self.folder = pathlib.Path(root, re.sub(r"[^\w.-]", "_", name)) if root else None
+    self.count, self.since = 0, time.perf_counter()
+
+  def write(self, file: str, text: Callable[[], str]) -> None:
+    if self.folder is None:
+      return
+    comment = ";" if file.endswith(".ll") else "#"
+    heading = f"{comment} {(time.perf_counter() - self.since) * 1e3:.2f} ms\n"
+    self.folder.mkdir(parents=True, exist_ok=True)
+    (self.folder / f"{self.count:02}-{file}").write_text(heading + text())
+    self.count, self.since = self.count + 1, time.perf_counter()
