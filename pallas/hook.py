@@ -1,5 +1,53 @@
-"""Registers Smalti's CPU lowering rules with JAX."""
+"""Registers Smalti's CPU lowering of kernels with JAX. While Smalti is off, JAX's own runs."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from smalti.mosaic import errors
+from smalti.pallas import avals, custom_call, grid_call, lowering, rules, settings  # noqa: F401
+from smalti.pallas.interface import Interface
+from smalti.pallas.jax_internals import mlir, pallas_call, pallas_core
+
+Frontend = Callable[[Sequence[avals.Aval], Sequence[avals.Aval], Mapping[str, Any]], Interface]
+
+# How each primitive that launches a kernel becomes tile IR.
+FRONTENDS: dict[Any, Frontend] = {pallas_call.pallas_call_p: grid_call.lower}
 
 
+@functools.cache
 def install() -> None:
-  """Registers the rules, once."""
+  for primitive, frontend in FRONTENDS.items():
+    original = mlir._lowerings[primitive].rule
+    mlir.register_lowering(primitive, functools.partial(_lower, frontend, original), platform="cpu")
+
+  # JAX's simulators order their calls with a token, through which one kernel's error would fail
+  # every later call. Compiled kernels need none.
+  simulator_effects = pallas_core.get_interpret_effects
+
+  def effects(interpret: Any) -> Any:
+    return simulator_effects(interpret if settings.current() is None else False)
+
+  pallas_core.get_interpret_effects = effects
+
+
+def _lower(
+  frontend: Frontend, original: Callable[..., Any], ctx: Any, *operands: Any, **params: Any
+) -> Sequence[Any]:
+  current = settings.current()
+  if current is None:
+    return original(ctx, *operands, **params)
+  try:
+    try:
+      interface = frontend(ctx.avals_in, ctx.avals_out, params)
+    except avals.Unsupported as reason:
+      kernel = grid_call.new_kernel(params.get("jaxpr") or params["jaxprs"][0], params["name"])
+      raise lowering.unsupported(f"kernel `{kernel.name}`", kernel.loc, str(reason)) from None
+  except errors.UnsupportedError as error:
+    if not current.fallback:
+      raise
+    reason_given = str(error).partition(" `smalti.enable")[0]
+    warnings.warn(f"{reason_given} Running it in JAX's interpreter instead.", stacklevel=1)
+    return original(ctx, *operands, **{**params, "interpret": True})
+  return custom_call.lower(ctx, interface, operands)

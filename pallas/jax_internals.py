@@ -1,9 +1,9 @@
 """The one module of this component that imports JAX's private modules."""
 
-from jax._src import lib as jax_lib
-from jax._src import tpu_info, xla_bridge
 from jax._src import core as jax_core
 from jax._src import dtypes as jax_dtypes
+from jax._src import lib as jax_lib
+from jax._src import tpu_info, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lax import special as lax_special
 from jax._src.pallas import core as pallas_core

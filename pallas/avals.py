@@ -1,0 +1,52 @@
+"""JAX's types as the tile IR sees them."""
+
+from typing import Any
+
+import jax
+
+from smalti.mosaic import dtypes, ir
+from smalti.pallas.jax_internals import jax_core, jax_dtypes, pallas_core, state_types
+
+Aval = Any  # JAX's abstract values have no public base class that says what they hold.
+
+
+class Unsupported(Exception):
+  """Says what cannot be compiled. The driver adds the primitive and the user's line."""
+
+
+def is_ref(aval: Aval) -> bool:
+  return isinstance(aval, state_types.AbstractRef)
+
+
+def is_semaphore(dtype: Any) -> bool:
+  return jax.dtypes.issubdtype(dtype, pallas_core.semaphore_dtype)
+
+
+def element_type(dtype: Any) -> dtypes.DType:
+  try:
+    return dtypes.from_numpy(dtype)
+  except (KeyError, TypeError):
+    raise Unsupported(f"values of type {dtype} are not supported") from None
+
+
+def tile_type(aval: Aval) -> ir.Tile:
+  """The type of an array, or of a ref's contents. A key's words make trailing dimensions."""
+  aval = aval.inner_aval if is_ref(aval) else aval
+  if not isinstance(aval, jax_core.ShapedArray):
+    raise Unsupported(f"values of type {aval} are not supported")
+  if not all(isinstance(n, int) for n in aval.shape):
+    raise Unsupported(f"the shape {aval.shape} is not static")
+  if not isinstance(aval.dtype, jax_dtypes.ExtendedDType):
+    return ir.Tile(aval.shape, element_type(aval.dtype))
+  if is_semaphore(aval.dtype):
+    return ir.Tile(aval.shape, dtypes.I64)
+  return tile_type(jax_core.physical_aval(aval))
+
+
+def memory_space(aval: Aval) -> str:
+  """The space of a ref in lower case: 'vmem', 'smem', 'hbm', 'any', 'semaphore' and so on."""
+  if is_semaphore(aval.dtype):
+    return "semaphore"
+  space = aval.memory_space
+  space = getattr(space, "memory_space", space)  # Some spaces also name a kind of core.
+  return "default" if space is None else str(getattr(space, "name", space)).lower()

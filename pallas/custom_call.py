@@ -1,0 +1,75 @@
+"""Calls a compiled kernel from a JAX lowering rule, giving it arrays in the form it expects."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax import lax
+
+from smalti.jaxlib_ext import call, jit
+from smalti.pallas import avals, compiler
+from smalti.pallas.interface import Interface
+from smalti.pallas.jax_internals import jax_core, mlir
+
+_call_p = jax.extend.core.Primitive("smalti_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(lambda *_, out_avals, **__: out_avals)
+
+
+def _lower_call(
+  ctx: Any, *operands: Any, kernel: jit.Kernel, aliases: Any, has_side_effect: bool, **_: Any
+) -> Sequence[Any]:
+  return call.lower(ctx, kernel, operands, aliases=dict(aliases), has_side_effect=has_side_effect)
+
+
+mlir.register_lowering(_call_p, _lower_call, cacheable=False)
+
+
+def _stored_aval(aval: avals.Aval) -> avals.Aval:
+  """XLA packs types narrower than a byte, and the tile IR gives each element a whole one."""
+  type = avals.tile_type(aval)
+  narrow = type.dtype.kind != "bool" and type.dtype.bits < 8
+  dtype = (jnp.int8 if type.dtype.kind == "int" else jnp.uint8) if narrow else type.dtype.numpy
+  return jax_core.ShapedArray(type.shape, jnp.dtype(dtype))
+
+
+def _to_stored(x: jax.Array) -> jax.Array:
+  if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    return jax.random.key_data(x)
+  stored = _stored_aval(jax.typeof(x)).dtype
+  if x.dtype != stored and jnp.issubdtype(x.dtype, jnp.floating):
+    x = lax.bitcast_convert_type(x, f"uint{jnp.finfo(x.dtype).bits}")
+  return x if x.dtype == stored else x.astype(stored)
+
+
+def _from_stored(x: jax.Array, aval: avals.Aval) -> jax.Array:
+  """A key is left as its words, which is how XLA holds it too."""
+  dtype = avals.tile_type(aval).dtype
+  if x.dtype == dtype.numpy:
+    return x
+  if dtype.is_float:
+    return lax.bitcast_convert_type(x.astype(f"uint{dtype.bits}"), dtype.numpy)
+  return x.astype(dtype.numpy)
+
+
+def lower(ctx: Any, interface: Interface, operands: Sequence[Any]) -> Sequence[Any]:
+  aliases, results = dict(interface.aliases), list(interface.out_avals)
+  # The caller's arrays never change: aliasing one to an unused result makes XLA copy it.
+  for index in interface.written_inputs():
+    aliases[index] = len(results)
+    results.append(interface.in_avals[index])
+  params = {
+    "out_avals": tuple(map(_stored_aval, results)),
+    "aliases": tuple(aliases.items()),
+    "has_side_effect": interface.has_side_effect,
+    "kernel": compiler.load(interface.kernel),
+  }
+
+  def with_conversions(*args: jax.Array) -> list[jax.Array]:
+    extras = [make() for make in interface.extra_inputs.values()]
+    stored = _call_p.bind(*map(_to_stored, (*args, *extras)), **params)
+    return [_from_stored(x, aval) for x, aval in zip(stored, interface.out_avals)]
+
+  return mlir.lower_fun(with_conversions)(ctx, *operands)

@@ -1,0 +1,117 @@
+"""Lowers a `pallas_call`: its grid, blocks, scratch and body."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from smalti.mosaic import dtypes, ir
+from smalti.mosaic.builder import Builder, Index
+from smalti.pallas import avals, locations, lowering, refs
+from smalti.pallas.interface import Interface
+from smalti.pallas.jax_internals import pallas_core
+
+# Refs in these spaces are the arrays themselves. In any other they are copies of a block.
+_DIRECT_SPACES = ("any", "hbm", "host", "gmem", "semaphore")
+
+
+def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
+  return ir.Kernel(name or jaxpr.debug_info.func_name, locations.of_function(jaxpr))
+
+
+def ref_names(jaxpr: Any) -> list[str]:
+  """What the author calls each argument of `jaxpr`."""
+  names = jaxpr.debug_info.arg_names or ()
+  count = len(jaxpr.invars)
+  return [(names[i] if len(names) == count else "") or f"ref {i}" for i in range(count)]
+
+
+def allocate(b: Builder, aval: avals.Aval, name: str) -> refs.Ref:
+  type = avals.tile_type(aval)
+  return refs.Strided(b.alloc(type.shape, type.dtype, name, avals.memory_space(aval)))
+
+
+def lower(
+  in_avals: Sequence[avals.Aval], out_avals: Sequence[avals.Aval], params: Mapping[str, Any]
+) -> Interface:
+  jaxpr, mapping = params["jaxpr"], params["grid_mapping"]
+  kernel = new_kernel(jaxpr, params["name"])
+  first = mapping.num_dynamic_grid_bounds
+  aliases = {first + i: j for i, j in params["input_output_aliases"]}
+  interface = Interface(kernel, list(in_avals), out_avals, aliases)
+  interface.has_side_effect = _has_side_effect(params["compiler_params"])
+  b = Builder(kernel.body, kernel.loc)
+  arguments = list(zip((v.aval for v in jaxpr.invars), ref_names(jaxpr)))
+
+  bounds = (b.load(interface.input(i, "a grid size", "smem")) for i in range(first))
+  sizes = [b.index(n if isinstance(n, int) else next(bounds)) for n in mapping.grid]
+  scalars = [
+    refs.Strided(interface.input(first + i, name, "smem"))
+    for i, (_, name) in enumerate(arguments[: mapping.num_index_operands])
+  ]
+  windowed = arguments[mapping.slice_block_ops]
+  scratch = [allocate(b, aval, name) for aval, name in arguments[len(scalars) + len(windowed) :]]
+
+  with b.grid(sizes, declared=_declared_semantics(params["compiler_params"], mapping)) as steps:
+    ids = [b.convert(i, dtypes.I32) for i in steps]
+    own_axes = [axis for axis in range(len(ids)) if axis not in mapping.vmapped_dims]
+    ctx = lowering.Context(
+      b,
+      interface,
+      program_ids=[ids[axis] for axis in own_axes],
+      num_programs=[b.convert(sizes[axis], dtypes.I32) for axis in own_axes],
+      axis_indices=dict(zip(mapping.grid_names or (), ids)),
+    )
+    blocks = []
+    for i, ((aval, name), block) in enumerate(zip(windowed, mapping.block_mappings)):
+      output, space = i >= mapping.num_inputs, avals.memory_space(aval)
+      if output:
+        array = interface.output(i - mapping.num_inputs, name, space)
+      else:
+        array = interface.input(first + len(scalars) + i, name, space)
+      place = locations.of_function(block.index_map_jaxpr)
+      b.loc = kernel.loc if locations.is_library(place.file) else place
+      indices = ctx.lower(block.index_map_jaxpr, *ids, *scalars)
+      blocks.append(_block(b, array, block, indices, name=name, space=space, output=output))
+    b.loc = kernel.loc
+    ctx.lower(jaxpr, *scalars, *blocks, *scratch)
+  interface.finish()
+  return interface
+
+
+def _has_side_effect(compiler_params: Any) -> bool:
+  declared = getattr(compiler_params, "has_side_effects", False)
+  return declared if isinstance(declared, bool) else declared.name == "SIDE_EFFECTING"
+
+
+def _declared_semantics(compiler_params: Any, mapping: Any) -> tuple[str | None, ...]:
+  """What the author claims of each grid axis: 'parallel', 'arbitrary', or nothing."""
+  claims = iter(getattr(compiler_params, "dimension_semantics", None) or ())
+  declared = [
+    None if a in mapping.vmapped_dims else next(claims, None) for a in range(len(mapping.grid))
+  ]
+  return tuple(claim and str(getattr(claim, "value", claim)).lower() for claim in declared)
+
+
+def _block(
+  b: Builder, array: ir.Value, mapping: Any, indices: Sequence[ir.Value], **attrs: Any
+) -> refs.Ref:
+  starts: list[Index] = [0] * array.rank
+  padding = [(0, 0)] * array.rank
+  sizes: list[int | None] = list(array.shape)  # None where squeezed.
+  for d, (dim, index) in enumerate(zip(mapping.block_shape, indices)):
+    index = refs.as_index(b, index)
+    match dim:
+      case pallas_core.Squeezed():
+        starts[d], sizes[d] = index, None
+      case pallas_core.Blocked(block_size=size):
+        starts[d], sizes[d] = b.mul(index, size), size
+      case pallas_core.Element(block_size=size):
+        starts[d], sizes[d], padding[d] = b.sub(index, dim.padding[0]), size, tuple(dim.padding)
+      case _:
+        reason = "such a block dimension is for `emit_pipeline`, and not for `pallas_call`"
+        raise lowering.unsupported(f"the block {dim} of `{attrs['name']}`", b.loc, reason)
+  shape = tuple(n for n in sizes if n is not None)
+  axes = tuple((d, 1) for d, n in enumerate(sizes) if n is not None)
+  if attrs["space"] in _DIRECT_SPACES:
+    return refs.Strided(b.slice(array, starts, shape, axes))
+  operands, type = [array, *map(b.index, starts)], ir.Ref(shape, array.dtype)
+  return refs.Strided(b.value("block", operands, type, axes=axes, padding=tuple(padding), **attrs))

@@ -1,0 +1,62 @@
+"""The buffers that pass between XLA and a kernel, and how the kernel must be called."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+
+from smalti.mosaic import ir, memory
+from smalti.mosaic.builder import Builder
+from smalti.pallas import avals
+
+
+@dataclasses.dataclass
+class Interface:
+  """Makes the kernel's `operand` refs on demand. An aliased input and output are one ref."""
+
+  kernel: ir.Kernel
+  in_avals: list[avals.Aval]
+  out_avals: Sequence[avals.Aval]
+  aliases: dict[int, int]  # From input to output.
+  has_side_effect: bool = False
+  # Each computes, outside the kernel, one more input after those of the call.
+  extra_inputs: dict[Hashable, Callable[[], jax.Array]] = dataclasses.field(default_factory=dict)
+  _operands: dict[tuple[str, int], ir.Value] = dataclasses.field(default_factory=dict)
+
+  def input(self, index: int, name: str, space: str) -> ir.Value:
+    return self._operand(("input", index), self.in_avals[index], name, space)
+
+  def output(self, index: int, name: str, space: str) -> ir.Value:
+    source = next((i for i, j in self.aliases.items() if j == index), None)
+    key = ("output", index) if source is None else ("input", source)
+    return self._operand(key, self.out_avals[index], name, space)
+
+  def extra_input(self, name: str, aval: avals.Aval, make: Callable[[], jax.Array]) -> ir.Value:
+    """An input that the kernel's author did not pass, such as the device's place in a mesh."""
+    if name not in self.extra_inputs:
+      self.extra_inputs[name] = make
+      self.in_avals.append(aval)
+    from_end = len(self.extra_inputs) - list(self.extra_inputs).index(name)
+    return self.input(len(self.in_avals) - from_end, name, "smem")
+
+  def _operand(self, key: tuple[str, int], aval: avals.Aval, name: str, space: str) -> ir.Value:
+    if key not in self._operands:
+      type, b = avals.tile_type(aval), Builder(ir.Region(), self.kernel.loc)
+      ref = ir.Ref(type.shape, type.dtype)
+      self._operands[key] = b.value("operand", [], ref, name=name, space=space, role=key[0])
+    return self._operands[key]
+
+  def finish(self) -> None:
+    """Puts the operands at the head of the kernel, numbered as the runtime will pass them."""
+    for (role, index), ref in self._operands.items():
+      memory.definition(ref).attrs["index"] = index + len(self.in_avals) * (role == "output")
+    self.kernel.body.ops[:0] = map(memory.definition, self._operands.values())
+
+  def written_inputs(self) -> list[int]:
+    """The inputs that the kernel writes in place though no output aliases them."""
+    written = memory.written_roots(self.kernel.body.walk())
+    return [
+      index
+      for (role, index), ref in self._operands.items()
+      if role == "input" and ref in written and index not in self.aliases
+    ]

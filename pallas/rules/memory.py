@@ -1,0 +1,67 @@
+"""Rules that allocate, load and store."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.pallas import avals, grid_call, refs, transforms
+from smalti.pallas.lowering import Context, Lowered, rule
+
+
+def _target(ctx: Context, ref: Any, applied: Sequence[Any]) -> refs.Ref:
+  target = transforms.resolve(ctx.b, ref, applied)
+  if target.sizes != target.shape:
+    raise avals.Unsupported("only a copy can take a slice whose size is not static")
+  return target
+
+
+@rule("get")
+def _get(ctx: Context, ref: refs.Ref, *leaves: Lowered, tree: Any) -> ir.Value:
+  return _target(ctx, ref, tree.unflatten(leaves)).load(ctx.b)
+
+
+@rule("swap")
+def _swap(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any) -> ir.Value:
+  target = _target(ctx, ref, tree.unflatten(leaves))
+  old = target.load(ctx.b)
+  target.store(ctx.b, x)
+  return old
+
+
+@rule("addupdate")
+def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any) -> list[Any]:
+  target = _target(ctx, ref, tree.unflatten(leaves))
+  target.store(ctx.b, ctx.b.add(target.load(ctx.b), x))
+  return []
+
+
+@rule("masked_load")
+def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
+  ref, applied, mask, other = args_tree.unflatten(leaves)
+  x = _target(ctx, ref, applied).load(ctx.b)
+  if mask is None:
+    return x
+  return ctx.b.select(mask, x, 0 if other is None else ctx.b.convert(other, x.dtype))
+
+
+@rule("masked_swap")
+def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
+  ref, applied, x, mask = args_tree.unflatten(leaves)
+  b, target = ctx.b, _target(ctx, ref, applied)
+  old = target.load(b)
+  target.store(b, b.broadcast(x, old.shape), mask and b.broadcast(mask, old.shape))
+  return old if mask is None else b.select(mask, old, x)
+
+
+@rule("run_scoped")
+def _run_scoped(ctx: Context, *consts: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
+  count = len(jaxpr.constvars) + len(jaxpr.invars) - len(consts)
+  scoped = list(zip(jaxpr.invars, grid_call.ref_names(jaxpr)))[len(jaxpr.invars) - count :]
+  return ctx.lower(jaxpr, *consts, *(grid_call.allocate(ctx.b, v.aval, n) for v, n in scoped))
+
+
+@rule("multiple_of")
+def _multiple_of(ctx: Context, x: ir.Value, *, values: tuple[int, ...]) -> ir.Value:
+  claimed = ctx.b.value("annotate", [x], x.type, multiple_of=values)
+  claimed.bounds = x.bounds
+  return claimed
