@@ -81,6 +81,7 @@ OPS: dict[str, Signature] = {
   "logistic": Signature(1, _FLOAT, 24),
   "erf": Signature(1, _FLOAT, 36),
   "erfc": Signature(1, _FLOAT, 45),
+  "lgamma": Signature(1, _FLOAT, 500),
   "sin": Signature(1, _FLOAT, 36),
   "cos": Signature(1, _FLOAT, 36),
   "tan": Signature(1, _FLOAT, 44),

@@ -97,7 +97,7 @@ def _float_op(target: Target, name: str, dtype: DType, *operands: Expr) -> Expr:
     result = _extremum(target, name, *wide)
   elif name in _EXACT:
     result = _EXACT[name](*wide)
-  elif dtype is F64:
+  elif dtype is F64 or name not in transcendentals.FUNCTIONS:
     result = libm.call(name, *map(_flush, wide))
   else:
     result = transcendentals.FUNCTIONS[name](*wide)

@@ -52,7 +52,7 @@ def nextafter(x: jax.Array, toward: jax.Array) -> jax.Array:
   x, toward = jnp.broadcast_arrays(x, toward)
   here, there = _bits(x), _bits(toward)
   zero, one, sign = np.array([0, 1, 1 << jnp.finfo(x.dtype).bits - 1], here.dtype)
-  size, goal = here & ~sign, there & ~sign
+  size, goal = here ^ here & sign, there ^ there & sign
   shrinks = (goal < size) | ((here ^ there) >= sign)
   moved = jnp.where(size == zero, there & sign | one, jnp.where(shrinks, here - one, here + one))
   if x.dtype.name.endswith("fnuz"):  # The code of -0 is NaN.
@@ -156,10 +156,10 @@ def zeta(s: jax.Array, q: jax.Array) -> jax.Array:
     rising *= (s + 2 * k + 1) * (s + 2 * k + 2) / (a * a)
   first = a**-s
   total = head + jnp.where(first == 0, a ** (1 - s) / (s - 1), first * series)
+  total = jnp.where((s < 1) | (q <= 0) & (s != lax.floor(s)), np.nan, total)
   at_pole = (q <= 0) & (q == lax.floor(q))
   total = jnp.where(at_pole, jnp.where(s % 2 == 0, np.inf, np.nan), total)
-  undefined = (s < 1) | (q <= 0) & (s != lax.floor(s))
-  return jnp.where(s == 1, np.inf, jnp.where(undefined, np.nan, total))
+  return jnp.where(s == 1, np.inf, total)
 
 
 @at_least_f32

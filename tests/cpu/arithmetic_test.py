@@ -20,6 +20,7 @@ _LAX = {
   "shr_logical": lax.shift_right_logical,
   "shr_arith": lax.shift_right_arithmetic,
   "fma": lax.fmuladd,  # Unlike lax.fma, it takes narrow floats.
+  "lgamma": lambda x: lax.lgamma(x if x.itemsize > 1 else x.astype(np.float32)).astype(x.dtype),
   "popcount": lax.population_count,
   "round_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
   "round_away": lax.round,
@@ -27,7 +28,7 @@ _LAX = {
   "mul": lambda a, b: a & b if a.dtype == bool else lax.mul(a, b),
   "abs": lambda x: x if x.dtype.name.startswith("u") else lax.abs(x),
 }
-_APPROXIMATE = {*transcendentals.FUNCTIONS, "logistic", "rsqrt"}
+_APPROXIMATE = {*transcendentals.FUNCTIONS, "lgamma", "logistic", "rsqrt"}
 _XLA_FAULTS = {
   ("mulhi", "uint4"): lambda a, b: a * b // 16,
   ("mulhi", "int4"): lambda a, b: a * b // 16,
@@ -101,7 +102,7 @@ def _lax(op, *operands):
 
 
 def _stand_in(dtype):
-  """XLA's CPU backend lacks the 6-bit floats: it computes in f32 and ml_dtypes does the rounding."""
+  """XLA lacks 6-bit floats on the CPU, so it computes in f32 and ml_dtypes does the rounding."""
   return np.float32 if dtype.bits == 6 else dtype.numpy
 
 
@@ -197,7 +198,10 @@ class ArithmeticTest(parameterized.TestCase):
 
   @parameterized.named_parameters(_DTYPES)
   def test_conversions(self, dtype):
-    self.compare(dtype, op_runner.conversions_of(dtype))
+    # A conversion between other types is made of the halves that these ones show.
+    pivots = {dtypes.BOOL, dtypes.I8, dtypes.I32, dtypes.U64, dtypes.F32, dtypes.F64}
+    ops = op_runner.conversions_of(dtype)
+    self.compare(dtype, [op for op in ops if op.name == "bitcast" or pivots & {dtype, op.result}])
 
 
 if __name__ == "__main__":

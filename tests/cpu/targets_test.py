@@ -10,7 +10,7 @@ from smalti.tests.cpu import op_runner
 
 _LIBM = re.compile(
   "(exp|exp2|expm1|log|log2|log1p|pow|cbrt|tanh|erfc?|sin|cos|tan|atan2|fmod|fma"
-  "|floor|ceil|trunc|round|nearbyint)f?"
+  "|floor|ceil|trunc|round|nearbyint|lgamma)f?"
 )
 # One of each class of type that has its own code.
 _DTYPES = ("bool", "int8", "uint32", "int64", "float8_e5m2", "bfloat16", "float16", "float64")

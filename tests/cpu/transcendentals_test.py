@@ -15,25 +15,25 @@ from smalti.tests.cpu import op_runner
 
 _STRIDE = flags.DEFINE_integer("ulp_stride", 20011, "The distance between the bit patterns tried.")
 
-# The reference in f64, and the bound in ulp with and without fused multiply-add.
+# The reference in f64, and the bound in ulp, which holds with and without fused multiply-add.
 _FUNCTIONS = {
-  "exp": (np.exp, 9, 9),
-  "exp2": (np.exp2, 9, 9),
-  "expm1": (np.expm1, 9, 9),
-  "log": (np.log, 9, 9),
-  "log2": (np.log2, 9, 9),
-  "log1p": (np.log1p, 9, 9),
-  "pow": (np.power, 9, 9),
-  "cbrt": (np.cbrt, 9, 9),
-  "rsqrt": (lambda x: 1 / np.sqrt(x), 9, 9),
-  "tanh": (np.tanh, 9, 9),
-  "logistic": (scipy.special.expit, 9, 9),
-  "erf": (scipy.special.erf, 9, 9),
-  "erfc": (scipy.special.erfc, 9, 9),
-  "sin": (np.sin, 9, 9),
-  "cos": (np.cos, 9, 9),
-  "tan": (np.tan, 9, 9),
-  "atan2": (np.arctan2, 9, 9),
+  "exp": (np.exp, 4),
+  "exp2": (np.exp2, 4),
+  "expm1": (np.expm1, 2),
+  "log": (np.log, 1),
+  "log2": (np.log2, 2),
+  "log1p": (np.log1p, 1),
+  "pow": (np.power, 0.51),
+  "cbrt": (np.cbrt, 0.51),
+  "rsqrt": (lambda x: 1 / np.sqrt(x), 1.5),
+  "tanh": (np.tanh, 3),
+  "logistic": (scipy.special.expit, 3),
+  "erf": (scipy.special.erf, 2),
+  "erfc": (scipy.special.erfc, 7.5),
+  "sin": (np.sin, 2),
+  "cos": (np.cos, 2),
+  "tan": (np.tan, 4),
+  "atan2": (np.arctan2, 2.5),
 }
 _TINY = np.finfo(np.float32).tiny
 
@@ -83,7 +83,7 @@ def _runner(name, target):
 
 class TranscendentalsTest(parameterized.TestCase):
   @parameterized.named_parameters((name, name, *row) for name, row in _FUNCTIONS.items())
-  def test_error(self, name, reference, fused_bound, unfused_bound):
+  def test_error(self, name, reference, bound):
     self.enter_context(np.errstate(all="ignore"))
     variants = [targets.host(), targets.host().without("fma")]
     runs = [_runner(name, target) for target in variants]
@@ -94,9 +94,8 @@ class TranscendentalsTest(parameterized.TestCase):
         error = _ulps(run(*operands), exact)
         worst[i] = max(worst[i], (error.max(), [x[error.argmax()].item() for x in operands]))
     logging.info("%s: %.2f ulp at %s; unfused, %.2f at %s", name, *worst[0], *worst[1])
-    for target, (error, operands) in zip(variants, worst):
-      fused = target.has("fma") or target.is_aarch64
-      self.assertLessEqual(error, fused_bound if fused else unfused_bound, operands)
+    for error, operands in worst:
+      self.assertLessEqual(error, bound, operands)
 
   def test_exact_cases(self):
     n = np.arange(-126, 128, dtype=np.float32)
