@@ -14,7 +14,7 @@ namespace {
 constexpr int kMessageSweeps = 8;
 constexpr int kImprovementRounds = 3;
 // Satisfying the hard edges is NP-hard in general, and must not hang.
-constexpr int kMaxDeadEnds = 100000;
+constexpr int kMaxBacktracks = 100000;
 
 Score Evaluate(const Network& network, const Assignment& assignment) {
   Score score;
@@ -115,7 +115,7 @@ bool Search(const Network& network, const Messages& messages, Domains& domains,
     std::vector<int> untried;
   };
   std::vector<Level> levels;
-  int dead_ends = 0;
+  int backtracks = 0;
   for (int v = 0; v < network.size();) {
     if (v == static_cast<int>(levels.size())) {
       levels.push_back(
@@ -125,16 +125,12 @@ bool Search(const Network& network, const Messages& messages, Domains& domains,
     domains.Undo(level.mark);
     if (level.untried.empty()) {
       levels.pop_back();
-      if (--v < 0) return false;
+      if (--v < 0 || ++backtracks > kMaxBacktracks) return false;
       continue;
     }
     assignment[v] = level.untried.back();
     level.untried.pop_back();
-    if (domains.Choose(v, assignment[v])) {
-      ++v;
-    } else if (++dead_ends > kMaxDeadEnds) {
-      return false;
-    }
+    if (domains.Choose(v, assignment[v])) ++v;
   }
   return true;
 }
