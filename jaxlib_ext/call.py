@@ -15,8 +15,13 @@ from jaxlib.mlir.dialects import stablehlo
 from smalti.jaxlib_ext import jit
 from smalti.jaxlib_ext.runtime import _runtime
 
-_TARGET = "smalti_kernel"
-_COLLECTIVE_TARGET = "smalti_collective_kernel"
+# Each target's handler; runtime/handlers.h says how they differ.
+_HANDLERS = {
+  "smalti_kernel": "execute",
+  "smalti_sharded_kernel": "execute_sharded",
+  "smalti_collective_kernel": "execute_collective",
+}
+_WORD = jax.core.ShapedArray((), np.dtype(np.uint32))
 
 _registration_lock = threading.Lock()
 
@@ -42,12 +47,28 @@ def lower(
   with _registration_lock:
     _register()
   ctx.module_context.add_keepalive(kernel)
-  target, devices = _TARGET, _device_count(ctx)
-  if kernel.handle.collective and devices > 1:
-    _check_devices_can_meet(ctx, kernel, devices)
-    target, has_side_effect = _COLLECTIVE_TARGET, True
-    operands = [*operands, stablehlo.partition_id()]
-    ctx = ctx.replace(avals_in=[*ctx.avals_in, jax.core.ShapedArray((), np.uint32)])
+  axes: Any = ctx.module_context.axis_context
+  in_shard_map = hasattr(axes, "mesh")
+  devices = axes.mesh.size if in_shard_map else axes.num_devices
+  target = "smalti_kernel"
+  if devices > 1 and in_shard_map and axes.manual_axes == set(axes.mesh.axis_names):
+    if kernel.handle.collective:
+      _check_one_process(kernel, devices)
+      target, has_side_effect = "smalti_collective_kernel", True
+      operands = [*operands, stablehlo.partition_id()]
+      ctx = ctx.replace(avals_in=[*ctx.avals_in, _WORD])
+    elif not _spans_processes(devices):
+      target = "smalti_sharded_kernel"
+  elif devices > 1:
+    if kernel.handle.collective:
+      raise ValueError(
+        f"Kernel {kernel.handle.name} reaches other devices, so it must be called in a shard_map "
+        "over all the axes of the mesh."
+      )
+    # XLA replicates the call, which it refuses to do to a side effect. Results keep it alive.
+    if has_side_effect and not ctx.avals_out and not in_shard_map:
+      return _lower_replicated_effect(ctx, kernel, operands, devices)
+    has_side_effect = False
   rule = jax.ffi.ffi_lowering(
     target, operand_output_aliases=dict(aliases or {}), has_side_effect=has_side_effect
   )
@@ -78,25 +99,31 @@ def _register() -> None:
   jax.ffi.register_ffi_type(
     "smalti_site", {"type_id": capsules["type_id"], "type_info": capsules["type_info"]}
   )
-  for target, execute in (_TARGET, "execute"), (_COLLECTIVE_TARGET, "execute_collective"):
+  for target, execute in _HANDLERS.items():
     stages = {"instantiate": capsules["instantiate"], "execute": capsules[execute]}
     jax.ffi.register_ffi_target(target, stages)
 
 
-def _device_count(ctx: mlir.LoweringRuleContext) -> int:
-  """How many devices run the program: the mesh's under `shard_map`, else those of the `jit`."""
+def _lower_replicated_effect(
+  ctx: mlir.LoweringRuleContext, kernel: jit.Kernel, operands: Sequence[ir.Value], devices: int
+) -> Sequence[Any]:
+  """Has every device run a kernel with no results on the whole of its operands."""
   axes: Any = ctx.module_context.axis_context
-  return int(axes.mesh.size if hasattr(axes, "mesh") else axes.num_devices)
+  mesh = axes.abstract_mesh or jax.sharding.AbstractMesh((devices,), ("devices",))
+  call = jax.ffi.ffi_call("smalti_kernel", (), has_side_effect=True)
+  run = functools.partial(call, key=kernel.key, devices=np.int64(devices))
+  with jax.sharding.use_abstract_mesh(mesh):
+    replicated = jax.shard_map(run, in_specs=jax.P(), out_specs=(), check_vma=False)
+    return mlir.lower_fun(replicated)(ctx, *operands)
 
 
-def _check_devices_can_meet(
-  ctx: mlir.LoweringRuleContext, kernel: jit.Kernel, devices: int
-) -> None:
-  name = kernel.handle.name
-  if not hasattr(ctx.module_context.axis_context, "mesh"):
-    raise ValueError(f"Kernel {name} reaches other devices, so it must be called in shard_map.")
-  if jax.process_count("cpu") > 1 and devices > jax.local_device_count("cpu"):
+def _spans_processes(devices: int) -> bool:
+  return devices > jax.local_device_count("cpu") and jax.process_count("cpu") > 1
+
+
+def _check_one_process(kernel: jit.Kernel, devices: int) -> None:
+  if _spans_processes(devices):
     raise NotImplementedError(
-      f"Kernel {name} reaches other devices, which must all be in one process. "
-      f"Its mesh has {devices} devices, and this process has {jax.local_device_count('cpu')}."
+      f"Kernel {kernel.handle.name} reaches other devices, which must all be in one process. Its "
+      f"mesh has {devices} devices, and this process has {jax.local_device_count('cpu')}."
     )

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import threading
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from smalti.jaxlib_ext import disk_cache, linker
 from smalti.jaxlib_ext.program import Program as Program
@@ -21,7 +21,7 @@ Origin = Literal["process", "disk", "generated"]
 _MAX_CALL_BYTES = 8 << 30
 
 _lock = threading.Lock()
-_libraries: dict[int, linker.Library] = {}  # By entry address.
+_loaded: dict[int, tuple[Program, linker.Library]] = {}  # By entry address.
 # Code that calls a kernel outside `jit` may drop each executable before it makes the next.
 _recent: collections.deque[_runtime.Kernel] = collections.deque(maxlen=32)
 
@@ -33,6 +33,10 @@ class Kernel:
   key: str
   origin: Origin
   handle: _runtime.Kernel
+
+  def __reduce__(self) -> tuple[Any, ...]:
+    """JAX pickles kernels with a serialized executable, which thus runs in another process."""
+    return _restore, (self.key, _loaded[self.handle.entry][0])
 
 
 def load(key: str, generate: Callable[[], Program]) -> Kernel:
@@ -57,17 +61,22 @@ def load(key: str, generate: Callable[[], Program]) -> Kernel:
 
 def loaded_count() -> int:
   """How many kernels' code is in memory."""
-  return len(_libraries)
+  return len(_loaded)
+
+
+def _restore(key: str, program: Program) -> Kernel:
+  return Kernel(key, "disk", _install(key, program))
 
 
 def _install(key: str, program: Program) -> _runtime.Kernel:
   with _lock:
     for entry in _runtime.take_dead_entries():
-      _libraries.pop(entry).unload()
+      _, unused = _loaded.pop(entry)
+      unused.unload()
     if handle := _runtime.find_kernel(key):
       return handle
     library = linker.link(program.name, program.object_code)
-    _libraries[library.entry] = library
+    _loaded[library.entry] = program, library
     handle = _runtime.register_kernel(
       key,
       program.name,

@@ -14,6 +14,10 @@ namespace py = pybind11;
 
 PYBIND11_MODULE(_runtime, m) {
   py::class_<Kernel, std::shared_ptr<Kernel>>(m, "Kernel")
+      .def_property_readonly("entry",
+                             [](const Kernel& kernel) {
+                               return reinterpret_cast<uintptr_t>(kernel.main);
+                             })
       .def_readonly("name", &Kernel::name)
       .def_readonly("arena_bytes", &Kernel::arena_bytes)
       .def_readonly("max_workers", &Kernel::max_workers)
@@ -39,6 +43,7 @@ PYBIND11_MODULE(_runtime, m) {
     capsules["type_info"] = py::capsule(handlers.site_type_info);
     capsules["instantiate"] = py::capsule(handlers.instantiate);
     capsules["execute"] = py::capsule(handlers.execute);
+    capsules["execute_sharded"] = py::capsule(handlers.execute_sharded);
     capsules["execute_collective"] = py::capsule(handlers.execute_collective);
     return capsules;
   });

@@ -22,14 +22,9 @@
 // add a system call.
 extern "C" void SmaltiSwitchStack(void* argument, void** save, void* resume);
 
-#ifdef __APPLE__
-#define SMALTI_SWITCH_LABEL \
-  ".private_extern _SmaltiSwitchStack\n_SmaltiSwitchStack:\n"
-#else
 #define SMALTI_SWITCH_LABEL                               \
   ".globl SmaltiSwitchStack\n.hidden SmaltiSwitchStack\n" \
   ".type SmaltiSwitchStack, %function\nSmaltiSwitchStack:\n"
-#endif
 
 // kFrameWords is the size of a new fiber's first frame, and kReturnWord the
 // place in it of the address to return to.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -21,11 +22,38 @@ std::atomic<int64_t> max_threads{INT64_MAX};
 
 // One call in one executable, which owns it and shares it between its devices.
 // This is what keeps code loaded for exactly as long as it can run.
-struct Site {
+class Site {
+ public:
   static inline ffi::TypeId id = {};
 
-  std::shared_ptr<const Kernel> kernel;
-  int64_t devices;
+  Site(std::string_view key, int64_t devices) : key_(key), devices_(devices) {
+    kernel();
+  }
+
+  // Null while it is not loaded. An executable that is being unpickled comes
+  // into being before its kernels do.
+  const Kernel* kernel() {
+    std::lock_guard lock(mutex_);
+    if (!kernel_) kernel_ = FindKernel(key_);
+    return kernel_.get();
+  }
+
+  ffi::Error NotLoaded() const {
+    return {ffi::ErrorCode::kNotFound,
+            "Smalti's kernel " + key_ +
+                " is not loaded in this process. "
+                "Lower and compile the function that calls it here."};
+  }
+
+  int64_t devices() const { return devices_; }
+  Attendance& attendance() { return attendance_; }
+
+ private:
+  const std::string key_;
+  const int64_t devices_;
+  Attendance attendance_;
+  std::mutex mutex_;
+  std::shared_ptr<const Kernel> kernel_;
 };
 
 ffi::Error ToError(const Failure& failure) {
@@ -59,51 +87,79 @@ ffi::ErrorOr<std::unique_ptr<Site>> Instantiate(ffi::Dictionary attributes) {
   if (!key) return ffi::Unexpected(key.error());
   const auto devices = attributes.get<int64_t>("devices");
   if (!devices) return ffi::Unexpected(devices.error());
-  std::shared_ptr<Kernel> kernel = FindKernel(std::string(*key));
-  if (!kernel) {
-    return ffi::Unexpected(ffi::Error(
-        ffi::ErrorCode::kNotFound,
-        "Smalti's kernel " + std::string(*key) +
-            " is not loaded in this process. Lower the function that calls it "
-            "here, and keep the result, before loading a serialized program."));
-  }
-  return std::make_unique<Site>(Site{std::move(kernel), *devices});
+  return std::make_unique<Site>(*key, *devices);
 }
 
-ffi::Error Execute(Site* site, ffi::ThreadPool pool, ffi::RunId run,
-                   int32_t ordinal, ffi::RemainingArgs args,
-                   ffi::RemainingRets rets) {
-  const Kernel& kernel = *site->kernel;
+Outcome RunAlone(const Kernel& kernel, ffi::ThreadPool& pool,
+                 const Operands& operands) {
   int64_t workers = std::min(kernel.max_workers, max_threads.load());
   if (workers > 1) workers = std::min(workers, pool.num_threads());
-  const Outcome outcome = Launch(
-      kernel, Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false),
-      workers,
-      [&](std::function<void()> work) { pool.Schedule(std::move(work)); });
-  if (!outcome) return ffi::Error::Success();
-  if (site->devices > 1) AbandonRun(run.run_id, *outcome);
-  return ToError(*outcome);
+  return Launch(kernel, operands, workers, [&](std::function<void()> work) {
+    pool.Schedule(std::move(work));
+  });
+}
+
+ffi::Future Failed(ffi::Error error) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  promise.SetError(std::move(error));
+  return future;
+}
+
+std::function<void(const Outcome&)> Fulfil(ffi::Promise promise) {
+  return [promise](const Outcome& outcome) mutable {
+    outcome ? promise.SetError(ToError(*outcome)) : promise.SetAvailable();
+  };
+}
+
+ffi::Error Execute(Site* site, ffi::ThreadPool pool, int32_t ordinal,
+                   ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  const Kernel* kernel = site->kernel();
+  if (!kernel) return site->NotLoaded();
+  const Outcome outcome =
+      RunAlone(*kernel, pool,
+               Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false));
+  return outcome ? ToError(*outcome) : ffi::Error::Success();
+}
+
+ffi::Future ExecuteSharded(Site* site, ffi::ThreadPool pool, ffi::RunId run,
+                           int32_t ordinal, ffi::RemainingArgs args,
+                           ffi::RemainingRets rets) {
+  const Kernel* kernel = site->kernel();
+  if (!kernel) return Failed(site->NotLoaded());
+  ++site->attendance().running;
+  Outcome outcome =
+      RunAlone(*kernel, pool,
+               Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false));
+  --site->attendance().running;
+  if (outcome) {
+    outcome->message.insert(0, "device " + std::to_string(ordinal) + ": ");
+    AbandonRun(run.run_id, *outcome);
+    return Failed(ToError(*outcome));
+  }
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  AwaitOthers(*kernel, site->attendance(),
+              {run.run_id, site, 0, site->devices(), {}, Fulfil(promise)});
+  return future;
 }
 
 ffi::Future ExecuteCollective(Site* site, ffi::RunId run, int32_t ordinal,
                               ffi::RemainingArgs args,
                               ffi::RemainingRets rets) {
-  ffi::Promise promise;
-  ffi::Future future(promise);
+  const Kernel* kernel = site->kernel();
+  if (!kernel) return Failed(site->NotLoaded());
   const size_t arg_count = args.size() - 1;
   const auto device = args.get<ffi::BufferR0<ffi::U32>>(arg_count);
-  if (!device || *device->typed_data() >= site->devices) {
-    promise.SetError(ffi::Error::InvalidArgument(
-        "kernel " + site->kernel->name + " got no valid device id"));
-    return future;
+  if (!device || *device->typed_data() >= site->devices()) {
+    return Failed(ffi::Error::InvalidArgument("kernel " + kernel->name +
+                                              " got no valid device id"));
   }
-  Arrive(*site->kernel,
-         {run.run_id, site, *device->typed_data(), site->devices,
-          Collect(args, arg_count, rets, ordinal, /*with_sizes=*/true),
-          [promise](const Outcome& outcome) mutable {
-            outcome ? promise.SetError(ToError(*outcome))
-                    : promise.SetAvailable();
-          }});
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  Arrive(*kernel, {run.run_id, site, *device->typed_data(), site->devices(),
+                   Collect(args, arg_count, rets, ordinal, /*with_sizes=*/true),
+                   Fulfil(promise)});
   return future;
 }
 
@@ -111,6 +167,14 @@ XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
                        ffi::Ffi::BindInstantiate().Attrs());
 
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::State<Site>>()
+                           .Ctx<ffi::ThreadPool>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .RemainingArgs()
+                           .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER(kExecuteSharded, ExecuteSharded,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::State<Site>>()
                            .Ctx<ffi::ThreadPool>()
@@ -131,8 +195,11 @@ XLA_FFI_DEFINE_HANDLER(kExecuteCollective, ExecuteCollective,
 
 Handlers GetHandlers() {
   static ffi::TypeInfo site_type_info = ffi::MakeTypeInfo<Site>();
-  return {&Site::id, &site_type_info, reinterpret_cast<void*>(kInstantiate),
+  return {&Site::id,
+          &site_type_info,
+          reinterpret_cast<void*>(kInstantiate),
           reinterpret_cast<void*>(kExecute),
+          reinterpret_cast<void*>(kExecuteSharded),
           reinterpret_cast<void*>(kExecuteCollective)};
 }
 

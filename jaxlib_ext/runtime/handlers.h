@@ -8,13 +8,15 @@
 namespace smalti::runtime {
 
 // Pointers to FFI types and functions, untyped to keep XLA's headers in one
-// file. Both kinds of call have the attributes `key` and `devices`, the number
+// file. All kinds of call have the attributes `key` and `devices`, the number
 // of devices that run the program.
 struct Handlers {
   void* site_type_id;
   void* site_type_info;
   void* instantiate;
   void* execute;
+  // For a call that each of several devices runs on data of its own.
+  void* execute_sharded;
   // Its last operand, which the kernel does not see, is the logical device id.
   void* execute_collective;
 };

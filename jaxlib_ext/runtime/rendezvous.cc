@@ -1,5 +1,6 @@
 #include "jaxlib_ext/runtime/rendezvous.h"
 
+#include <algorithm>
 #include <ctime>
 #include <deque>
 #include <map>
@@ -18,12 +19,15 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr milliseconds kTick{50};
+constexpr milliseconds kAttendancePatience{250};
 constexpr size_t kMaxAbandonedRuns = 256;
 
 struct Meeting {
-  explicit Meeting(const Kernel& kernel) : kernel(kernel) {}
+  Meeting(const Kernel& kernel, Attendance* attendance)
+      : kernel(kernel), attendance(attendance) {}
 
   const Kernel& kernel;
+  Attendance* attendance;  // Null if the call is collective, and yet to run.
   std::vector<Arrival> arrivals;
   InterruptWatch interrupt;
   milliseconds idle{0};
@@ -53,8 +57,8 @@ void Dismiss(std::vector<Arrival> arrivals, const Outcome& outcome) {
   }
 }
 
-void Hold(Meeting& meeting) {
-  Arrival& last = meeting.arrivals.back();
+Outcome RunCollective(const Meeting& meeting) {
+  const Arrival& last = meeting.arrivals.back();
   std::vector<const Operands*> devices(last.device_count);
   for (const Arrival& arrival : meeting.arrivals) {
     devices[arrival.device] = &arrival.operands;
@@ -67,7 +71,13 @@ void Hold(Meeting& meeting) {
     }
     AbandonRun(last.run, *outcome);
   }
-  const auto done = std::move(last.done);
+  return outcome;
+}
+
+void Hold(Meeting& meeting) {
+  const Outcome outcome =
+      meeting.attendance ? Outcome() : RunCollective(meeting);
+  const auto done = std::move(meeting.arrivals.back().done);
   meeting.arrivals.pop_back();
   Dismiss(std::move(meeting.arrivals), outcome);
   done(outcome);
@@ -90,11 +100,15 @@ void Watch() {
     std::vector<std::pair<int64_t, Failure>> interrupted;
     for (auto it = lobby.meetings.begin(); it != lobby.meetings.end();) {
       Meeting& meeting = *it->second;
-      meeting.idle = idle ? meeting.idle + kTick
-                          : std::max(meeting.idle - kTick, milliseconds{0});
-      if (meeting.interrupt.fired()) {
+      Attendance* attendance = meeting.attendance;
+      const bool quiet = attendance ? attendance->running == 0 : idle;
+      meeting.idle =
+          std::max(meeting.idle + (quiet ? kTick : -kTick), milliseconds{0});
+      if (!attendance && meeting.interrupt.fired()) {
         interrupted.emplace_back(it->first.first, Interrupted(meeting.kernel));
-      } else if (meeting.idle >= lobby.patience) {
+      } else if (meeting.idle >=
+                 (attendance ? kAttendancePatience : lobby.patience)) {
+        if (attendance) attendance->irregular = true;
         RunOnSpareThread([overdue = it->second] { Hold(*overdue); });
         it = lobby.meetings.erase(it);
         continue;
@@ -106,9 +120,7 @@ void Watch() {
   }
 }
 
-}  // namespace
-
-void Arrive(const Kernel& kernel, Arrival arrival) {
+void Join(const Kernel& kernel, Attendance* attendance, Arrival arrival) {
   Lobby& lobby = TheLobby();
   std::unique_lock lock(lobby.mutex);
   for (const auto& [run, failure] : lobby.abandoned) {
@@ -120,7 +132,7 @@ void Arrive(const Kernel& kernel, Arrival arrival) {
   const std::pair key{arrival.run, arrival.site};
   const size_t device_count = arrival.device_count;
   std::shared_ptr<Meeting>& open = lobby.meetings[key];
-  if (!open) open = std::make_shared<Meeting>(kernel);
+  if (!open) open = std::make_shared<Meeting>(kernel, attendance);
   open->arrivals.push_back(std::move(arrival));
   if (open->arrivals.size() < device_count) {
     if (!std::exchange(lobby.watched, true)) RunOnSpareThread(&Watch);
@@ -130,6 +142,18 @@ void Arrive(const Kernel& kernel, Arrival arrival) {
   lobby.meetings.erase(key);
   lock.unlock();
   Hold(*full);
+}
+
+}  // namespace
+
+void Arrive(const Kernel& kernel, Arrival arrival) {
+  Join(kernel, nullptr, std::move(arrival));
+}
+
+void AwaitOthers(const Kernel& kernel, Attendance& attendance,
+                 Arrival arrival) {
+  if (attendance.irregular) return arrival.done(std::nullopt);
+  Join(kernel, &attendance, std::move(arrival));
 }
 
 void AbandonRun(int64_t run, const Failure& failure) {

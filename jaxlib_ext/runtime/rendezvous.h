@@ -8,6 +8,7 @@
 #ifndef JAXLIB_EXT_RUNTIME_RENDEZVOUS_H_
 #define JAXLIB_EXT_RUNTIME_RENDEZVOUS_H_
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -30,6 +31,20 @@ struct Arrival {
 
 // `kernel` must live until `arrival.done` is called.
 void Arrive(const Kernel& kernel, Arrival arrival);
+
+// A call that each device runs alone still ends on all of them together. Were
+// one to fail by itself, the rest would go on to XLA's next collective and wait
+// there until XLA aborted the process.
+struct Attendance {
+  std::atomic<int64_t> running{0};  // Devices now inside the call.
+  // Set once the others have briefly waited in vain for a device, as they do in
+  // a branch that only some take. From then on none waits at this site.
+  std::atomic<bool> irregular{false};
+};
+
+// For a device that has run its call without error: `arrival.done` is called
+// when all have, or one has failed. It needs no device id or operands.
+void AwaitOthers(const Kernel& kernel, Attendance& attendance, Arrival arrival);
 
 // Says that a device has dropped out of `run`: the others' collective calls,
 // now and later, fail in the same way.
