@@ -10,6 +10,7 @@ import pathlib
 import shutil
 import sys
 import tempfile
+import warnings
 
 import setuptools
 
@@ -21,6 +22,8 @@ class _BinaryDistribution(setuptools.Distribution):
 
 def build(layout: dict[str, str], wheel: pathlib.Path) -> None:
   os.environ["SOURCE_DATE_EPOCH"] = "315532800"  # The same inputs give the same bytes.
+  # bdist_wheel uses that command itself; setuptools' own build backend silences it too.
+  warnings.filterwarnings("ignore", "setup.py install is deprecated")
   with tempfile.TemporaryDirectory() as folder:
     project = pathlib.Path(folder)
     for path, source in layout.items():

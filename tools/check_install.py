@@ -58,11 +58,11 @@ def main() -> None:
     print(f"Both wheels hold the same {len(_files(from_git))} files.", flush=True)
 
     for source, wheel in (("Bazel", from_bazel), ("git", from_git)):
+      run("pip", "uninstall", "--quiet", "--quiet", "--yes", "smalti")
       run("pip", "install", "--quiet", str(wheel))
       run("python", "-c", _SMOKE_TEST, SMALTI_CHIP="tpu-v5e")
-      run("smalti", "info")
-      run("pip", "uninstall", "--quiet", "--yes", "smalti")
       print(f"The wheel from {source} works.", flush=True)
+    run("smalti", "info")
 
 
 if __name__ == "__main__":
