@@ -270,22 +270,22 @@ class Function:
   def ret(self, value: Val | None = None) -> None:
     self.do(f"ret {value or 'void'}")
 
-  def branch(self, condition: Val, taken: str, other: str) -> None:
+  def branch(self, condition: Val, taken: str, other: str, *, rare: bool = False) -> None:
     """Branches, and goes on in the block `taken`."""
-    self.do(f"br {condition}, label %{taken}, label %{other}")
+    weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
+    self.do(f"br {condition}, label %{taken}, label %{other}{weights}")
     self.start(taken)
 
   @contextlib.contextmanager
-  def when(self, condition: Val) -> Iterator[None]:
+  def when(self, condition: Val, *, rare: bool = False) -> Iterator[None]:
     end = self.label()
-    self.branch(condition, self.label(), end)
+    self.branch(condition, self.label(), end, rare=rare)
     yield
     self.jump(end, then_start=end)
 
   def return_if(self, condition: Val, value: Val) -> None:
     end = self.label()
-    unlikely = self.intrinsic("expect", condition, const(I1, 0))
-    self.branch(unlikely, self.label(), end)
+    self.branch(condition, self.label(), end, rare=True)
     self.ret(value)
     self.start(end)
 

@@ -1,4 +1,9 @@
-"""Turns LLVM IR text into machine code."""
+"""Turns LLVM IR text into machine code.
+
+The IR arrives vectorised and unrolled, so the pipeline is short. The backend shares common
+subexpressions, hoists invariants and reduces strength by itself; on matmul and attention, LLVM's
+standard pipelines and higher backend levels take longer and leave the hot loops much the same.
+"""
 
 import contextlib
 import functools
@@ -15,7 +20,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
   llvm.initialize_all_targets()
   llvm.initialize_all_asmprinters()
   return llvm.Target.from_triple(target.triple).create_target_machine(
-    target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    target.cpu, target.features, opt=1, reloc="pic", codemodel="small"
   )
 
 
@@ -26,7 +31,6 @@ def _passes() -> llvm.ModulePassManager:
   passes.add_sroa_pass()
   passes.add_instruction_combine_pass()
   passes.add_simplify_cfg_pass()
-  passes.add_new_gvn_pass()
   return passes
 
 

@@ -25,6 +25,6 @@ def patch(fast: Expr, needed: Expr, name: str, *operands: Expr) -> Expr:
   result, any_needed = fn.variable(fast.val), needed.val
   if type.lanes:
     any_needed = fn.call(f"llvm.vector.reduce.or.{type.suffix}", builder.I1, needed.val)
-  with fn.when(fn.intrinsic("expect", any_needed, builder.const(builder.I1, 0))):
+  with fn.when(any_needed, rare=True):
     result.set(fn.select(needed.val, call(name, *operands).val, fast.val))
   return Expr(fn, result.get())

@@ -38,6 +38,7 @@ _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 22713 / 2**15
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _HALF_PI_HIGH, _HALF_PI_LOW = 1.5707963267341256, 6.077100506506192e-11
+_REDUCTION_LIMIT = 2**20  # Beyond it, multiples of pi/2 in two parts are not exact enough.
 
 # Adding one of these rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
@@ -146,7 +147,7 @@ def cbrt(x: Expr) -> Expr:
 
 
 def _quarter_turns(x: Expr) -> tuple[Expr, Expr, Expr]:
-  """The low bits of n, sin r and cos r, where x = n pi/2 + r. Holds for |x| up to 2^20."""
+  """The low bits of n, sin r and cos r, where x = n pi/2 + r."""
   wide = x.cast("fpext", "double")
   rounded = wide.mul_add(2 / math.pi, 1.5 * 2**52)
   n = rounded - 1.5 * 2**52
@@ -160,14 +161,14 @@ def _sine(name: str, x: Expr, extra_turns: int) -> Expr:
   n, sine, cosine = _quarter_turns(x)
   n += extra_turns
   value = (where((n & 1).equals(0), sine, cosine).bits() ^ (n & 2) << 30).as_float()
-  return libm.patch(value, abs(x) > 2**20, name, x)
+  return libm.patch(value, abs(x) > _REDUCTION_LIMIT, name, x)
 
 
 def tan(x: Expr) -> Expr:
   n, sine, cosine = _quarter_turns(x)
   even = (n & 1).equals(0)
   value = where(even, sine, -cosine) / where(even, cosine, sine)
-  return libm.patch(value, abs(x) > 2**20, "tan", x)
+  return libm.patch(value, abs(x) > _REDUCTION_LIMIT, "tan", x)
 
 
 def atan2(y: Expr, x: Expr) -> Expr:

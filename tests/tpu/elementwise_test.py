@@ -6,6 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from smalti.tests import harness
 
@@ -82,7 +83,7 @@ _ON_ANY_TPU = {
   "integer_pow": (lambda x: x**5, _CLOSE, _F),
   "integer_pow_negative": (lambda x: x**-2, _CLOSE, _F),
   "integer_pow_zero": (lambda x: lax.integer_pow(x, 0), 0, _I),
-  "reciprocal": (pl.reciprocal, 0, _F),
+  "reciprocal": (pltpu.reciprocal, 0, _F),
   "sqrt": (lax.sqrt, 0, _F),
   "rsqrt": (lax.rsqrt, _CLOSE, _F),
   "exp": (lax.exp, _CLOSE, _F),
