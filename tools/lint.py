@@ -26,7 +26,7 @@ def _commands(fix: bool) -> dict[str, list[str]]:
   }
   # One run a folder, because scripts in different folders may share a name.
   for folder in ("benchmarks", "examples", "tools"):
-    if scripts := _tracked(f"{folder}/*.py", ":!*_test.py"):
+    if scripts := [f for f in _tracked(f"{folder}/*.py") if not f.endswith("_test.py")]:
       commands[f"mypy {folder}"] = [*module, "mypy", *scripts]
   return commands
 
