@@ -15,6 +15,13 @@ py_library(
     ],
 )
 
+py_binary(
+    name = "kernel_fuzzer",
+    srcs = ["cpu/kernel_fuzzer.py"],
+    env = {"JAX_PLATFORMS": "cpu"},
+    deps = [":harness"],
+)
+
 suite(
     name = "cpu",
     deps = [":harness"],

@@ -17,6 +17,7 @@ import smalti
 from smalti.pallas import chips, environment
 
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("SMALTI_VERIFY", "1")
 
 ON_HARDWARE = environment.flag("SMALTI_TEST_HARDWARE")
 

@@ -17,7 +17,7 @@ def _py_test(name, src, deps, env = {"JAX_PLATFORMS": "cpu"}, **kwargs):
         main = src,
         timeout = "long",
         # libtpu would otherwise ask a cloud metadata server.
-        env = env | {"TPU_SKIP_MDS_QUERY": "1"},
+        env = env | {"SMALTI_VERIFY": "1", "TPU_SKIP_MDS_QUERY": "1"},
         deps = deps + ["//tools:test_site"],
         **kwargs
     )

@@ -1,0 +1,146 @@
+"""A differential fuzzer: runs random kernels compiled and in NumPy, and wants equal results.
+
+  bazel run //tests:kernel_fuzzer -- --seed=0 --count=5000
+
+A kernel that fails is cut down and printed as Python source.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import sys
+import traceback
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import app, flags
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import smalti
+from smalti.mosaic.llvm import target
+from smalti.tests.cpu import numpy_pallas, random_kernels, random_values
+
+_DTYPES = {name: jnp.dtype(name).type for name in random_values.DTYPES}
+_MODULES = {"jax": jax, "jnp": jnp, "lax": jax.lax, "pl": pl, "pltpu": pltpu}
+
+
+class _Wide(target.Target):
+  """Gets the code that AVX-512 would, which LLVM then splits to fit the host's registers."""
+
+  vector_bytes = 64
+  vector_registers = 32
+
+
+TARGETS = {
+  "host": target.host(),
+  "baseline": target.host().without("sse3"),
+  "wide": _Wide(*dataclasses.astuple(target.host())),
+}
+
+
+def _define(program, modules):
+  names = {**_DTYPES, **modules}
+  exec(compile("\n".join(program.lines), "<random kernel>", "exec"), names)
+  return names["call"]
+
+
+def expected(program):
+  with np.errstate(all="ignore"):
+    return _define(program, numpy_pallas.MODULES)(*program.args)
+
+
+def generate(seed):
+  """A program that has one right result, and that result."""
+  for attempt in itertools.count():
+    program = random_kernels.program(f"{seed}.{attempt}")
+    with contextlib.suppress(numpy_pallas.Inexact):
+      return program, expected(program)
+
+
+def failure(program, want, machine="host"):
+  """What goes wrong when `program` is compiled for one of `TARGETS` and run, if anything."""
+  with (
+    smalti.enabled(),
+    jax.enable_x64(program.x64),
+    mock.patch.object(target, "host", lambda: TARGETS[machine]),
+    mock.patch.dict(os.environ, SMALTI_VERIFY="1", SMALTI_CACHE_DIR="off"),
+  ):
+    try:
+      args = list(map(jnp.array, program.args))
+      got = list(map(np.asarray, jax.jit(_define(program, _MODULES))(*args)))
+    except Exception as error:
+      return f"{type(error).__name__}\n{''.join(traceback.format_exception(error, limit=-4))}"
+  names = [f"o{i}" for i in range(len(want))] + [f"argument {i}" for i in range(len(args))]
+  for name, x, y in zip(names, [*got, *map(np.asarray, args)], [*want, *program.args], strict=True):
+    wrong = np.argwhere(np.atleast_1d((x != y) & ((x == x) | (y == y))))
+    if len(wrong):
+      at = tuple(map(int, wrong[0][: x.ndim]))
+      return (
+        f"Wrong result\n{name}{list(at)} is {x[at]}, not {y[at]}; {len(wrong)} of {x.size} are."
+      )
+  return None
+
+
+def _without(program, start):
+  """`program` less the statement on line `start`, with all that is nested in it."""
+  lines, end = program.lines, start + 1 + program.lines[start].lstrip().startswith("@")
+  indent = lines[start][: -len(lines[start].lstrip())]
+  while lines[end].startswith(indent + " "):
+    end += 1
+  first, last = (i - (end - start) * (i > start) for i in (program.body.start, program.body.stop))
+  return dataclasses.replace(program, lines=lines[:start] + lines[end:], body=range(first, last))
+
+
+def shrunk(program, complaint, machine):
+  """Drops each line without which the program fails in the same way."""
+  for start in reversed(range(1, program.body.stop)):
+    line = program.lines[start].lstrip()
+    if not (start in program.body or line.startswith("v")) or line.endswith("# Initializes."):
+      continue
+    smaller = _without(program, start)
+    try:
+      want = expected(smaller)
+    except (NameError, SyntaxError, TypeError, ValueError, numpy_pallas.Inexact):
+      continue  # The line is needed.
+    again = failure(smaller, want, machine)
+    if again and again.splitlines()[0] == complaint.splitlines()[0]:
+      program, complaint = smaller, again
+  return program, complaint
+
+
+def report(seed, machine="host", shrink=True):
+  """Describes how the kernel of this seed fails, or returns None."""
+  program, want = generate(seed)
+  complaint = failure(program, want, machine)
+  if complaint and shrink:
+    program, complaint = shrunk(program, complaint, machine)
+  return complaint and f"--seed={seed} --count=1 --target={machine}: {complaint}\n{program}"
+
+
+def main(_):
+  options, failures = flags.FLAGS, 0
+  for seed in range(options.seed, options.seed + options.count):
+    machine = options.target or list(TARGETS)[seed % len(TARGETS)]
+    print(f"seed {seed} on {machine}", end="    \r", file=sys.stderr)  # In case of a crash.
+    if options.show:
+      print(generate(seed)[0], flush=True)
+    if found := report(seed, machine, options.shrink):
+      print(found, flush=True)
+      failures += 1
+    if seed % 100 == 99:
+      jax.clear_caches()
+  print(f"{failures} of {options.count} kernels failed.")
+  return int(failures > 0)
+
+
+if __name__ == "__main__":
+  flags.DEFINE_integer("seed", 0, "The first kernel's seed; the others count up from it.")
+  flags.DEFINE_integer("count", 1000, "How many kernels to run.")
+  flags.DEFINE_enum("target", None, list(TARGETS), "What to compile for; by default each in turn.")
+  flags.DEFINE_bool("shrink", True, "Cut down a kernel that fails.")
+  flags.DEFINE_bool("show", False, "Print each kernel before it runs.")
+  app.run(main)

@@ -1,0 +1,351 @@
+"""Writes a random `pallas_call` whose result the language defines: blocks, stores, control flow."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from smalti.tests.cpu import random_values
+from smalti.tests.cpu.random_values import FLOATS, NUMBERS, Array, subscript, tupled
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+  """Source that defines `call`, and the arguments to call it with."""
+
+  lines: tuple[str, ...]
+  body: range  # The lines that can go without leaving anything uninitialized.
+  args: tuple[np.ndarray, ...]
+  x64: bool
+
+  def __str__(self):
+    args = ", ".join(f"{x.dtype}{list(x.shape)}" for x in self.args[1:])
+    return "\n".join([*self.lines, f"# Takes s = {self.args[0].tolist()}, {args}", ""])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operand:
+  ref: Array
+  shape: tuple[int, ...]
+  spec: str
+  axes: frozenset[int]  # Those of the grid that move its block.
+  limits: tuple[str | None, ...]  # For each dimension that may overhang, how much of it is inside.
+
+
+class _Writer(random_values.Writer):
+  def __init__(self, seed):
+    super().__init__(seed)
+    rank = self.choice((0, 1, 1, 2, 2, 3))
+    self.grid = tuple(self.choice((1, 2, 2, 3, 4)[: 4 if self.large else 5]) for _ in range(rank))
+    self.counters = [(f"i{axis}", n) for axis, n in enumerate(self.grid)]
+    self.targets = []
+
+  def operand(self, name, axes, *, revisits):
+    """A block that each of `axes` moves. Unless it `revisits`, each step has a block of its own."""
+    sizes = list(self.shape())
+    while self.large and math.prod(sizes) * math.prod(self.grid) > 500_000:
+      sizes.remove(min(sizes))
+    walkers = [None] * len(sizes)
+    for axis in axes:
+      still = [d for d, walker in enumerate(walkers) if walker is None]
+      if still and self.chance(0.75):
+        walkers[self.choice(still)] = axis
+      else:
+        d = self.randint(0, len(sizes))
+        sizes[d:d], walkers[d:d] = [None], [axis]
+    shape, indices, limits = [], [], []
+    for size, axis in zip(sizes, walkers):
+      count = self.grid[axis] if axis is not None else 1 + (revisits and self.chance(0.15))
+      index = str(count - 1) if axis is None else self._block_index(axis, revisits)
+      overhang = self.randrange(size) if size and self.chance(0.2) else 0
+      shape.append(count * (size or 1) - overhang)
+      indices.append(index)
+      limits += [f"{shape[-1]} - ({index}) * {size}" if overhang else None] * bool(size)
+    parameters = ", ".join([*(f"i{axis}" for axis in range(len(self.grid))), "s"])
+    spec = f"pl.BlockSpec({tuple(sizes)}, lambda {parameters}: {tupled(indices)})"
+    ref = Array(name, tuple(filter(None, sizes)), self.dtype())
+    return _Operand(ref, tuple(shape), spec, frozenset(axes), tuple(limits))
+
+  def _block_index(self, axis, revisits):
+    i, n = f"i{axis}", self.grid[axis]
+    if self.chance(0.15):
+      self.scalars += self.choices(range(n), k=n) if revisits else self.sample(range(n), n)
+      return f"s[{len(self.scalars) - n} + {i}]"
+    return self.choice([i] * 6 + [f"{n - 1} - {i}", f"({i} + 1) % {n}"] + [f"{i} // 2"] * revisits)
+
+  def some_axes(self):
+    return [axis for axis in range(len(self.grid)) if self.chance(0.75)]
+
+  def leading_axes(self):
+    return range(self.choice([len(self.grid), self.randint(0, len(self.grid))]))
+
+  def admit(self, operand):
+    """Lets the kernel read an input, but not the padding of its edge blocks."""
+    ref = operand.ref
+    inside = [
+      f"(lax.broadcasted_iota(int32, {ref.shape}, {d}) < {limit})"
+      for d, limit in enumerate(operand.limits)
+      if limit
+    ]
+    written = self.chance(0.15)
+    if inside:
+      source = f"jnp.where({' & '.join(inside)}, {ref}[...], {ref.dtype}(0))"
+      clean = self.let(source, ref.shape, ref.dtype)
+      if not written:
+        return
+      self.line(f"{ref}[...] = {clean}")
+    self.refs.append(ref)
+    self.targets += [ref] * written
+
+  def initialize(self, ref, moved_by):
+    """Fills `ref` at each step, or where the axes after all that it is `moved_by` start over."""
+    first = self.randint(max(moved_by, default=-1) + 1, len(self.grid))
+    starting = " & ".join(f"(i{axis} == 0)" for axis in range(first, len(self.grid)))
+    if starting:
+      with self.block(f"@pl.when({starting})", "def _():"):
+        self._fill(ref)
+    else:
+      self._fill(ref)
+    self.refs.append(ref)
+    self.targets += [ref] * 3
+
+  def _fill(self, ref):
+    kind = self.random()
+    if ref.shape and kind < 0.15:
+      row = self.name("j")
+      with self.block(f"def {(body := self.name('f'))}({row}, _):"):
+        self.counters.append((row, ref.shape[0]))
+        self.line(f"{ref}[{row}] = {self.value(ref.shape[1:], ref.dtype, 1)}")
+        self.line("return ()")
+      self.line(f"lax.fori_loop(int32(0), int32({ref.shape[0]}), {body}, ())")
+    elif ref.shape and kind < 0.3 and ref.shape[-1] > 1:
+      *rows, n = ref.shape
+      middle = self.part(n - 1)
+      for start, end in (middle, n), (0, middle):
+        self.line(f"{ref}[..., {start}:{end}] = {self.value((*rows, end - start), ref.dtype, 1)}")
+    else:
+      self.line(f"{ref}[...] = {self.stored(ref, 2)}")
+
+  def stored(self, ref, depth):
+    """What to store. A ref named `u` holds rows that are uniform, as in attention, or nearly."""
+    if not ref.source.startswith("u") or not ref.shape or self.chance(0.03):
+      return self.value(ref.shape, ref.dtype, depth)
+    column = self.value((*ref.shape[:-1], 1), ref.dtype, depth)
+    x = self.let(f"jnp.broadcast_to({column}, {ref.shape})", ref.shape, ref.dtype)
+    if ref in self.refs and ref.dtype != "bool":
+      return self.let(f"jnp.maximum({ref}[...], {x})", ref.shape, ref.dtype)
+    return x
+
+  def statements(self, count, nesting):
+    for _ in range(count):
+      table = _STORES | (_CONTROL if nesting else {})
+      self.choices(list(table), list(table.values()))[0](self, nesting - 1)
+
+  def target(self):
+    ref = self.choice(self.targets)
+    return ref if ref.source.startswith("u") and self.chance(0.9) else self.view(ref)
+
+  def condition(self):
+    if self.counters and self.chance(0.6):
+      counter, end = self.choice(self.counters)
+      return f"{counter} {self.choice(('==', '!=', '<', '>='))} {self.randrange(end)}"
+    return f"{self.hidden(self.randrange(4))} > 0" if self.chance(0.5) else self.value((), "bool")
+
+  def types(self):
+    like = (self.choice(self.refs) for _ in range(self.randrange(3)))
+    return [(x.shape, x.dtype) if self.chance(0.7) else (self.shape(), self.dtype()) for x in like]
+
+  def bind(self, types, source):
+    """Names the elements of a tuple."""
+    values = [Array(self.name("c"), *type) for type in types]
+    self.line(f"{tupled(values)} = {source}")
+    self.values += values * 3
+    return values
+
+  def results(self, types, nesting, carried=()):
+    self.statements(self.randrange(3), nesting)
+    if len(carried) == 2 and self.chance(0.2):  # They change places.
+      return [self.fitted(x, *type) for x, type in zip(carried[::-1], types)]
+    results = [self.value(*type, 2) for type in types]
+    for i, x in enumerate(carried):
+      if x.dtype in NUMBERS and self.chance(0.6):
+        term = random_values.dot(self, x.shape, x.dtype, 1) if self.chance(0.3) else None
+        results[i] = self.let(f"{x} + {term or results[i]}", x.shape, x.dtype)
+    return results
+
+
+def _store(w, nesting):
+  ref = w.target()
+  w.line(f"{ref}[...] = {w.stored(ref, 3)}")
+
+
+def _accumulate(w, nesting):
+  ref = w.target()
+  term = w.chance(0.5) and random_values.dot(w, ref.shape, ref.dtype, 1)
+  sign = "^" if ref.dtype == "bool" else "+"
+  w.line(f"{ref}[...] {sign}= {term or w.stored(ref, 2)}")
+
+
+def _move_within(w, nesting):
+  """Stores to a ref what another window of it holds."""
+  ref = w.target()
+  sizes = [w.choice((n, max(1, n - 1), w.part(n))) for n in ref.shape]
+  source, target = (subscript(map(w.span, sizes, ref.shape)) for _ in range(2))
+  x = w.let(f"{ref}{source}", sizes, ref.dtype)
+  if w.chance(0.4):
+    x = w.fitted(w.let(f"{x}.T", sizes[::-1], x.dtype), x.shape, x.dtype)
+  w.line(f"{ref}{target} = {x}")
+
+
+def _masked_store(w, nesting):
+  ref = w.target()
+  w.line(f"pltpu.store({ref}, {w.stored(ref, 2)}, mask={w.value(ref.shape, 'bool', 2)})")
+
+
+def _scatter(w, nesting):
+  ref = w.target()
+  index, shape = w.picks(ref) if ref.shape else ("[...]", ())
+  w.line(f"{ref}{index} = {w.value(shape, ref.dtype, 2)}")
+
+
+def _swap(w, nesting):
+  ref = w.target()
+  w.let(f"jax.ref.swap({ref}, ..., {w.stored(ref, 2)})", ref.shape, ref.dtype)
+
+
+def _keep(w, nesting):
+  """Loads what a later statement may use after this ref has changed."""
+  ref = w.target()
+  w.values += [w.let(f"{ref}[...]", ref.shape, ref.dtype)] * 3
+
+
+def _when(w, nesting):
+  with w.block(f"@pl.when({w.condition()})", "def _():"):
+    w.statements(w.randint(1, 2), nesting)
+    w.line("return")
+
+
+def _branch(w, nesting):
+  types, names = w.types(), [w.name("f") for _ in range(w.choice((2, 2, 3)))]
+  for name in names:
+    with w.block(f"def {name}():"):
+      w.line(f"return {tupled(w.results(types, nesting))}")
+  if len(names) == 2:
+    w.bind(types, f"lax.cond({w.condition()}, {', '.join(names)})")
+  else:
+    w.bind(types, f"lax.switch({w.index(5)} - 1, {tupled(names)})")
+
+
+def _loop(w, nesting):
+  types, body, i, count = w.types(), w.name("f"), w.name("j"), w.randint(1, 4)
+  with w.block(f"def {body}({i}, carry):"):
+    w.counters += [(i, count)] * 2
+    w.line(f"return {tupled(w.results(types, nesting, w.bind(types, 'carry')))}")
+  inits = tupled(w.value(*type, 1) for type in types)
+  start, stop = w.choice((0, 0, 0, 1)), w.choice((count, count, w.index(count + 1)))
+  if w.chance(0.75):
+    bounds = f"int32({start}), " + (f"int32({stop})" if str(stop).isdigit() else stop)
+    w.bind(types, f"lax.fori_loop({bounds}, {body}, {inits})")
+  else:
+    test, step = f"lambda c: c[0] < {stop}", f"lambda c: (c[0] + 1, *{body}(c[0], c[1:]))"
+    w.bind(types, f"lax.while_loop({test}, {step}, (int32({start}), *{inits}))[1:]")
+
+
+def _scan(w, nesting):
+  types, body, count = w.types(), w.name("f"), w.randint(1, 4)
+  row, out = (Array(w.name("r"), w.shape()[-2:], w.dtype()) for _ in range(2))
+  with w.block(f"def {body}(carry, {row}):"):
+    w.values += [row] * 3
+    carry = tupled(w.results(types, nesting, w.bind(types, "carry")))
+    w.line(f"return {carry}, {w.value(out.shape, out.dtype, 2)}")
+  inits, rows = tupled(w.value(*type, 1) for type in types), w.value((count, *row.shape), row.dtype)
+  w.line(f"{out} = lax.scan({body}, {inits}, {rows}, reverse={w.chance(0.3)})")
+  w.bind(types, f"{out}[0]")
+  w.values += [w.let(f"{out}[1]", (count, *out.shape), out.dtype)] * 3
+
+
+def _scoped(w, nesting):
+  ref, body, types = Array(w.name("t"), w.shape(), w.dtype()), w.name("f"), w.types()
+  with w.block(f"def {body}({ref}):"):
+    w.line(f"{ref}[...] = {w.stored(ref, 2)}  # Initializes.")
+    w.refs += [ref] * 3
+    w.targets.append(ref)
+    w.line(f"return {tupled(w.results(types, nesting))}")
+    w.targets.remove(ref)
+  w.bind(types, f"pl.run_scoped({body}, pltpu.VMEM({ref.shape}, {ref.dtype}))")
+
+
+# Statements, and how often each comes up.
+_STORES = {
+  _store: 6,
+  _accumulate: 4,
+  _move_within: 2,
+  _masked_store: 2,
+  _scatter: 1,
+  _swap: 1,
+  _keep: 3,
+}
+_CONTROL = {_when: 2, _branch: 1, _loop: 3, _scan: 1, _scoped: 1}
+
+
+def _data(rng, shape, dtype, special):
+  if dtype == "bool":
+    return rng.random(shape) < np.array(0.5)
+  x = np.asarray(rng.integers(-4, 5, shape)).astype(jnp.dtype(dtype))
+  if special:
+    limits = None if dtype in FLOATS else np.iinfo(dtype)
+    rare = (limits.min, limits.max) if limits else (np.nan, np.inf, -np.inf, -0.0)
+    for number in rare:
+      x.flat[rng.integers(x.size)] = number
+  return x
+
+
+def program(seed):
+  w = _Writer(seed)
+  inputs = [w.operand(f"x{i}", w.some_axes(), revisits=True) for i in range(w.randint(1, 3))]
+  outputs = [
+    w.operand(f"o{i}", w.some_axes() if w.chance(0.2) else w.leading_axes(), revisits=False)
+    for i in range(w.randint(1, 2))
+  ]
+  aliases = {}
+  if w.chance(0.25):  # A block that came up again later would race with its own write-back.
+    inputs[0] = w.operand("x0", w.leading_axes(), revisits=False)
+    outputs[0] = dataclasses.replace(inputs[0], ref=dataclasses.replace(inputs[0].ref, source="o0"))
+    aliases[1] = 0
+  scratch = [Array(w.name(w.choice("ttu")), w.shape(), w.dtype()) for _ in range(w.randrange(3))]
+
+  refs = [*(x.ref for x in inputs + outputs), *scratch]
+  w.lines.append(f"def kernel(s, {', '.join(map(str, refs))}):")
+  for axis in range(len(w.grid)):
+    w.line(f"i{axis} = pl.program_id({axis})")
+  for operand in inputs:
+    w.admit(operand)
+  for ref in scratch:
+    w.initialize(ref, w.leading_axes())
+  for operand in outputs:
+    w.initialize(operand.ref, operand.axes)
+  first = len(w.lines)
+  w.statements(w.randint(0, 5), nesting=2)
+  # What only scratch or a loop's result holds would go unchecked.
+  for x in [*scratch, *dict.fromkeys(v for v in w.values if v.source.startswith("c"))][:4]:
+    out = w.choice(outputs).ref
+    x = w.let(f"{x}[...]", x.shape, x.dtype) if x in scratch else x
+    sign = "^" if out.dtype == "bool" else "+"
+    w.line(f"{out}[...] {sign}= {w.fitted(x, out.shape, out.dtype)}")
+  body = range(first, len(w.lines))
+
+  shapes = (f"jax.ShapeDtypeStruct({x.shape}, {x.ref.dtype})" for x in outputs)
+  w.lines += [
+    "spec = pltpu.PrefetchScalarGridSpec(",
+    f"  num_scalar_prefetch=1, grid={w.grid},",
+    f"  in_specs={tupled(x.spec for x in inputs)},",
+    f"  out_specs={tupled(x.spec for x in outputs)},",
+    f"  scratch_shapes={tupled(f'pltpu.VMEM({x.shape}, {x.dtype})' for x in scratch)},",
+    ")",
+    f"out = {tupled(shapes)}",
+    f"call = pl.pallas_call(kernel, out, grid_spec=spec, input_output_aliases={aliases})",
+  ]
+  rng, special = np.random.default_rng(w.getrandbits(64)), w.chance(0.3)
+  args = [np.asarray(_data(rng, x.shape, x.ref.dtype, special)) for x in inputs]
+  return Program(tuple(w.lines), body, (np.array(w.scalars, np.int32), *args), w.x64)
