@@ -155,3 +155,18 @@ def split_axes(old: Sequence[int], new: Sequence[int]) -> Axes | None:
     left //= n
     axes.append((None, 0) if n == 1 else (dim, left))
   return tuple(axes)
+
+
+def reshape_groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+  """The smallest runs of dimensions that a reshape turns into each other, less those of size 1."""
+  pending = [[d for d, n in enumerate(shape) if n != 1] for shape in (old, new)]
+  groups = []
+  while pending[0]:
+    group: tuple[list[int], list[int]] = [], []
+    sizes = [1, 1]
+    while not group[0] or sizes[0] != sizes[1]:
+      side = int(sizes[1] < sizes[0])
+      group[side].append(pending[side].pop(0))
+      sizes[side] *= (old, new)[side][group[side][-1]]
+    groups.append(group)
+  return groups

@@ -240,8 +240,8 @@ class Builder:
     stored = array.astype(np.int8) if dtype.kind == "int" and dtype.bits < 8 else array
     return self.value("table", [], ir.Ref(array.shape, dtype), data=stored.tobytes())
 
-  def regroup(self, ref: ir.Value, shape: Sequence[int]) -> ir.Value:
-    return self.value("regroup", [ref], ir.Ref(tuple(shape), ref.dtype))
+  def regroup(self, ref: ir.Value, shape: Sequence[int], dtype: DType | None = None) -> ir.Value:
+    return self.value("regroup", [ref], ir.Ref(tuple(shape), dtype or ref.dtype))
 
   def load(self, ref: ir.Value) -> ir.Value:
     if ref.size == 0:

@@ -84,7 +84,7 @@ def strides(ref: ir.Value, assume: Mapping[ir.Value, Strides] | None = None) -> 
     source = strides(op.operands[0], assume)
     walked = [(0 if dim is None else source[dim], step) for dim, step in op["axes"]]
     return tuple(None if stride is None else stride * step for stride, step in walked)
-  if op.name == "regroup":
+  if op.name == "regroup" and op.operands[0].dtype is ref.dtype:
     (source_ref,) = op.operands
     return regrouped(source_ref.shape, strides(source_ref, assume), ref.shape) or (None,) * ref.rank
   if op.name == "peer":
@@ -116,7 +116,7 @@ def refs_read(op: ir.Op) -> list[ir.Value]:
 
 
 def refs_written(op: ir.Op) -> list[ir.Value]:
-  if op.name == "call":
+  if op.name in ("call", "async"):
     return [x for x in op.operands if x.is_ref]
   return [op.operands[i] for i in ops.SPECS[op.name].writes]
 

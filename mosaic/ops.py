@@ -2,6 +2,11 @@
 
 Elementwise operations are in `elementwise.py`. Indices and sizes are i64 scalars. An operation
 with a `message` attribute formats it with its last operands, one for each `{}`.
+
+A semaphore is a cell: a scalar i64 ref in the space 'semaphore', perhaps behind a `peer`. All
+synchronisation is `fork`, `async`, and a `call` of `smalti_signal(cell, amount)`,
+`smalti_wait(cell, at_least, decrement)`, `smalti_read(cell)` or `smalti_meet()`. A `load` or
+`gather` with the attribute `checked` is part of a copy, and must be in range.
 """
 
 import dataclasses
@@ -82,7 +87,7 @@ def _dot(op: ir.Op) -> bool:
 
 
 def _matmul(op: ir.Op) -> bool:
-  out, lhs, rhs = op.operands
+  out, lhs, rhs = op.operands[:3]
   panels, k, width = rhs.shape[:3]
   return lhs.shape[:2] == (out.shape[0], k) and panels == math.ceil(out.shape[1] / width)
 
@@ -153,7 +158,10 @@ SPECS: dict[str, Spec] = {
     "(ref, *starts) {axes}: dimension i walks `step` along `dim`, where axes[i] = (dim, step)",
     _window,
   ),
-  "regroup": Spec("(ref): a reshape that merges dimensions, as the strides allow", _same_elements),
+  "regroup": Spec(
+    "(ref): a reshape that merges dimensions as the strides allow, or retypes a dense temporary",
+    lambda op: len({x.size * x.dtype.itemsize for x in (op.operands[0], op.result)}) == 1,
+  ),
   "choose": Spec(
     "(condition, ref, ref): one of two refs",
     lambda op: _types(op.operands[1:]) == [op.result.type] * 2,
@@ -164,7 +172,8 @@ SPECS: dict[str, Spec] = {
     reads=(0,),
   ),
   "peer": Spec(
-    "(ref, *ids) {function}: the same ref on another device or core, as the runtime finds it",
+    "(ref, *ids) {function?}: the same ref on another device, as the runtime finds it; with no "
+    "function, in the member that is ids[0] further on in the fork that allocates it, if any does",
     lambda op: op.operands[0].type == op.result.type and _indices(op.operands[1:]),
   ),
   # Tiles.
@@ -203,6 +212,13 @@ SPECS: dict[str, Spec] = {
   "copy": Spec(
     "(dst, src, *sizes): the bits of the first `sizes` elements", _copy, reads=(1,), writes=(0,)
   ),
+  "async": Spec(
+    "(amount, *cells) [accesses] {events}: one copy, in flight until it is waited for. Each cell "
+    "is signalled at its event: once the source is 'read', or once the destination is 'written'",
+    lambda op: _indices(op.operands[:1]) and len(op["events"]) == len(op.operands) - 1,
+    visible=True,
+    syncs=True,
+  ),
   # Control.
   "if": Spec("(condition) [then, else]", _if),
   "for": Spec("(start, stop, *carried) [body(i, *carried)]", _for, repeats=True),
@@ -233,7 +249,7 @@ SPECS: dict[str, Spec] = {
     "(ref, x) {kind, dims}", lambda op: _reduces(op, op.operands[1], op.operands[0]), writes=(0,)
   ),
   "matmul": Spec(
-    "(out[m, n], lhs[m, k], rhs[panels, k, width]) {accumulate, layout}",
+    "(out[m, n], lhs[m, k], rhs[panels, k, width], *to_prefetch) {accumulate, layout, product}",
     _matmul,
     reads=(1, 2),
     writes=(0,),

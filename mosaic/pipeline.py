@@ -17,11 +17,15 @@ from smalti.mosaic.passes import (
   expose_buffers,
   fuse,
   infer_layouts,
+  issue_copies,
   lower_dots,
   lower_grid,
+  narrow_uniform,
+  orient_dots,
   place_blocks,
   schedule_grid,
   simplify,
+  sink_reshapes,
   tile_nests,
 )
 
@@ -31,6 +35,7 @@ Pass = Callable[[ir.Kernel], None]
 def passes(target: Target) -> list[tuple[str, Pass]]:
   return [
     # The kernel as written: blocks are copies, and accesses may be out of range.
+    ("issue_copies", issue_copies.run),
     ("simplify", simplify.run),
     ("schedule_grid", schedule_grid.run),  # Before checks and staging add effects of their own.
     ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
@@ -38,7 +43,12 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
     ("lower_grid", lower_grid.run),
     # From tiles to buffers.
     ("buffer_carries", buffer_carries.run),  # Before dots, so that they accumulate in a carry.
+    ("narrow_uniform", narrow_uniform.run),
+    ("orient_dots", functools.partial(orient_dots.run, target=target)),
+    ("simplify", simplify.run),  # What follows counts uses.
     ("lower_dots", functools.partial(lower_dots.run, target=target)),
+    ("sink_reshapes", sink_reshapes.run),  # After dots, whose sums it would hide.
+    ("drop_dead_code", simplify.drop_dead_code),
     ("expose_buffers", expose_buffers.run),
     ("simplify", simplify.run),
     ("fuse", fuse.run),

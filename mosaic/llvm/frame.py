@@ -1,4 +1,4 @@
-"""One LLVM function being emitted: what each IR value is in it, and how to hand values to another."""
+"""An LLVM function being emitted: what each IR value is in it, and how to pass values on."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ def for_each_patch(
   patch: Patch,
   body: Callable[[Patch], None],
 ) -> None:
-  """Loops over `dims`, outermost first. The body is emitted once for whole tiles, once for tails."""
+  """Loops over `dims`, outermost first. The body is emitted for whole tiles, and for tails."""
   if not dims:
     body(patch)
     return
@@ -118,7 +118,7 @@ class _Nest:
     return self.fn.extract(x, 0)
 
   def _compute(self, patch: Patch) -> None:
-    """Each operation is emitted for all registers before the next, so that their latencies overlap."""
+    """Emits each operation for all registers before the next, so that their latencies overlap."""
     registers = self._registers(patch)
     values: dict[ir.Value, _Values] = {}
 

@@ -9,6 +9,8 @@ from smalti.mosaic.dtypes import BOOL, DType
 from smalti.mosaic.llvm import builder
 from smalti.mosaic.llvm.builder import VOID, Function, Type, Val
 
+CACHE_LINE = 64
+
 Int = int | Val  # A 64-bit integer, known now or at run time.
 
 
@@ -46,6 +48,12 @@ def from_memory(fn: Function, x: Val, dtype: DType) -> Val:
 
 def to_memory(fn: Function, x: Val, dtype: DType) -> Val:
   return fn.cast("zext", x, x.type.of("i8")) if dtype is BOOL else x
+
+
+def prefetch(fn: Function, address: Val, *, level: int) -> None:
+  """Asks for a line in the cache of `level`. Any address will do: it cannot fault."""
+  flags = [builder.const(builder.I32, flag) for flag in (0, 4 - level, 1)]
+  fn.call("llvm.prefetch.p0", VOID, address, *flags)
 
 
 def live_mask(lanes: int, live: int) -> Val:

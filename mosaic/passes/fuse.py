@@ -8,6 +8,7 @@ temporary, and becomes a sink itself.
 
 import bisect
 import collections
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,21 +21,32 @@ _CHEAP = 4  # An expression of at most this cost is quicker to recompute than to
 
 
 def run(kernel: ir.Kernel) -> None:
-  stored = _Planner(kernel.body).stored
+  plan = _Planner(kernel.body)
   buffers: dict[ir.Value, ir.Value] = {}
+  done_early: dict[ir.Op, list[ir.Value]] = {}
+
+  def store(b: Builder, x: ir.Value) -> None:
+    buffer = b.alloc(x.shape, x.dtype)
+    sinks = [ir.Op("store", [buffer, x], {}, b.loc)]
+    if reduction := plan.reduction_of.get(x):  # Done on the way, while x is in registers.
+      late = reduction.operands[0]
+      early = b.alloc(late.shape, late.dtype)
+      done_early.update({reduction: [], memory.definition(late): [early]})
+      sinks.append(dataclasses.replace(reduction, operands=[early, x]))
+    _Nest(b, x.shape, buffers).finish(*sinks)
+    buffers[x] = buffer
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
+    if op in done_early:
+      return done_early[op]
     if op.name == "matmul":
       op.operands = [_as_ref(b, x, buffers) for x in op.operands]
     elif _is_sink(op):
       _Nest(b, _domain(op), buffers).finish(op)
       return op.results
     elif _is_lazy(op):
-      if op.result in stored:
-        buffer = b.alloc(op.result.shape, op.result.dtype)
-        store = ir.Op("store", [buffer, op.result], {}, op.loc)
-        _Nest(b, buffer.shape, buffers).finish(store)
-        buffers[op.result] = buffer
+      if op.result in plan.stored:
+        store(b, op.result)
       return op.results
     return None
 
@@ -103,6 +115,9 @@ class _Planner:
   def __init__(self, body: ir.Region) -> None:
     self.timeline = _Timeline(body)
     self.stored: set[ir.Value] = set()
+    self.reduction_of = {
+      op.operands[1]: op for op in reversed(self.timeline.ops) if op.name == "store_reduced"
+    }
     self.cost: dict[ir.Value, int] = {}  # Of computing an element with nothing stored.
     for op in filter(_is_lazy, self.timeline.ops):
       own = elementwise.OPS[op.name].cost if op.name in elementwise.OPS else 0
@@ -188,7 +203,13 @@ class _Nest:
     self.b = Builder(ir.Region(), outside.loc)
     self.elements: dict[tuple[ir.Value, IndexMap], ir.Value] = {}
 
-  def finish(self, sink: ir.Op) -> None:
+  def finish(self, *sinks: ir.Op) -> None:
+    for sink in sinks:
+      self._add(sink)
+    if self.b.region.ops:
+      self.outside.op("nest", [], [], [self.b.region], shape=self.shape)
+
+  def _add(self, sink: ir.Op) -> None:
     ref, *tiles = sink.operands
     here = IndexMap.identity(self.shape)
     if sink.name == "store":
@@ -205,7 +226,6 @@ class _Nest:
       ref = self.outside.slice(ref, [0] * ref.rank, self.shape, axes)
     name = {"store": "write", "store_reduced": "accumulate"}.get(sink.name, sink.name)
     self.b.op(name, [ref, *xs], **sink.attrs)
-    self.outside.op("nest", [], [], [self.b.region], shape=self.shape)
 
   def element(self, x: ir.Value, where: IndexMap) -> ir.Value:
     """The element of `x` that `where` takes this iteration to."""

@@ -23,7 +23,7 @@ def run(kernel: ir.Kernel, target: Target) -> None:
     if op.name == "nest":
       nests[op] = _nest_variable(solver, op, buffers, target)
     elif op.name == "matmul":
-      for ref in op.operands[::2]:  # The result and the panels are walked along their rows.
+      for ref in op.operands[:3:2]:  # The result and the panels are walked along their rows.
         rows = solver.variable([_along(ref.rank, ref.rank - 1, 2)], location=op.loc)
         _relate(solver, ref, rows, buffers, weight=ref.size * op.operands[1].shape[0])
   layouts = solver.solve().layouts
@@ -63,7 +63,7 @@ def _buffer_variable(solver: layout.Solver, ref: ir.Value) -> int:
 
 def _strides(ref: ir.Value, minor: int | None) -> tuple[int, ...]:
   strides, stride = [0] * ref.rank, 1
-  for d in sorted(reversed(range(ref.rank)), key=lambda d: d != minor):
+  for d in sorted(range(ref.rank), key=lambda d: (d != minor, -d)):
     # Rows a multiple of 1 KiB apart would crowd into a few sets of the cache.
     if ref.shape[d] > 2 and stride * ref.dtype.itemsize % 1024 == 0:
       stride += 64 // ref.dtype.itemsize

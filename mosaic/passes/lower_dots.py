@@ -8,10 +8,11 @@ added to something and stored, is computed in place.
 import collections
 from collections.abc import Callable, Sequence
 
-from smalti.mosaic import ir, layout, memory, rewrite
+from smalti.mosaic import dtypes, ir, memory, rewrite
+from smalti.mosaic.affine import IndexMap
 from smalti.mosaic.builder import Builder, Index
-from smalti.mosaic.dtypes import DType
 from smalti.mosaic.llvm.target import Target
+from smalti.mosaic.passes import dot_plans
 
 _DEPTH = 256  # Of one piece along the contraction: a tile's rows of it stay in the first cache.
 _PACKED_BYTES = 256 << 10  # Of one piece of the right-hand side, which stays in the second.
@@ -59,14 +60,6 @@ def _stored_dot(op: ir.Op, uses: dict[ir.Value, int]) -> tuple[ir.Op, int | None
   return None
 
 
-def register_tile(target: Target, rows: int, columns: int, dtype: DType) -> layout.Layout:
-  """The largest tile of accumulators that leaves registers for one row of each operand."""
-  lanes = min(target.vector_bytes // dtype.itemsize, max(2, 1 << (columns - 1).bit_length()))
-  vectors = min(target.vector_registers // 8, -(-columns // lanes))
-  height = min(rows, 12, (target.vector_registers - vectors - 2) // vectors)
-  return layout.simd(2, 1, lanes, (height, vectors))
-
-
 def _batched(
   b: Builder, target: Target, out: ir.Value, lhs: ir.Value, rhs: ir.Value, *, accumulate: bool
 ) -> None:
@@ -74,21 +67,27 @@ def _batched(
     with b.loop(out.shape[0]) as i:
       _batched(b, target, b.at(out, i), b.at(lhs, i), b.at(rhs, i), accumulate=accumulate)
     return
-  (m, k), n = lhs.shape, rhs.shape[1]
-  tile = register_tile(target, m, n, out.dtype)
-  width = tile.tile_shape[1]
-  depth = k if k <= 2 * _DEPTH else _DEPTH
-  breadth = max(1, _PACKED_BYTES // (depth * width * out.dtype.itemsize)) * width
+  plan = dot_plans.plan(target, lhs, rhs, out.dtype)
+  (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
+  group = product.group if product else 1
+  depth = k if k <= 2 * _DEPTH * group else _DEPTH * group
+  breadth = max(1, _PACKED_BYTES * group // (depth * width * out.dtype.itemsize)) * width
   if depth < k and not accumulate:
     b.store(out, b.const(0, out.dtype, out.shape))
+  attrs = {"accumulate": accumulate or depth < k, "layout": plan.tile, "product": product}
 
   def deep_piece(k0: Index, ks: int) -> None:
-    left = b.convert(b.slice_dim(lhs, 1, k0, ks), out.dtype)
+    rows = b.slice_dim(lhs, 1, k0, ks)
+    left = _words(b, b.convert(rows, product.lhs), 1) if product else b.convert(rows, out.dtype)
 
     def piece(n0: Index, ns: int) -> None:
-      right = _pack(b, b.convert(b.slice(rhs, [k0, n0], (ks, ns)), out.dtype), width)
-      operands = [b.slice_dim(out, 1, n0, ns), left, right]
-      b.op("matmul", operands, accumulate=accumulate or depth < k, layout=tile)
+      columns = b.slice(rhs, [k0, n0], (ks, ns))
+      right = b.convert(columns, product.rhs if product else out.dtype)
+      right = _words(b, right, 0) if product else right
+      panels = _pack(b, right, width) if plan.packs else _panels(b, right, width)
+      copied = [columns] if left is rows or breadth < n else [columns, rows]
+      upcoming = filter(None, (_upcoming(b, x) for x in copied))
+      b.op("matmul", [b.slice_dim(out, 1, n0, ns), left, panels, *upcoming], **attrs)
 
     _in_pieces(b, n, breadth, piece)
 
@@ -104,16 +103,58 @@ def _in_pieces(b: Builder, total: int, size: int, piece: Callable[[Index, int], 
     piece(total - rest, rest)
 
 
+def _words(b: Builder, x: ir.Value, dim: int) -> ir.Value:
+  """`x` with neighbours along `dim` packed into 32 bits, the first lowest."""
+  group = 32 // x.dtype.bits
+  shape = tuple(n // group if d == dim else n for d, n in enumerate(x.shape))
+  if dot_plans.grain(x) == dim:  # They are neighbours in memory too.
+    order = (1 - dim, dim)
+    words = b.regroup(b.spill(b.transpose(x, order)), [shape[d] for d in order], dtypes.U32)
+    return b.transpose(b.load(words), order)
+  bits, word = b.bitcast(x, dtypes.unsigned(x.dtype.bits)), b.const(0, dtypes.U32)
+  axes = tuple((d, group if d == dim else 1) for d in range(2))
+  for i in range(group):
+    part = b.slice(bits, [i * (d == dim) for d in range(2)], shape, axes)
+    word = b.apply("or", word, b.apply("shl", b.convert(part, dtypes.U32), i * x.dtype.bits))
+  return word
+
+
+def _panels(b: Builder, x: ir.Value, width: int) -> ir.Value:
+  """The whole panels of `x[k, n]`, as `[panels, k, width]`."""
+  k, n = x.shape
+  return b.slice(x, [0, 0], (n // width, k, width), ((1, width), (0, 1), (1, 1)))
+
+
 def _pack(b: Builder, x: ir.Value, width: int) -> ir.Value:
-  """`x[k, n]` as `[panels, k, width]`, the last panel padded with zeros."""
+  """A copy of the panels of `x`, the last one padded with zeros."""
   k, n = x.shape
   whole, rest = divmod(n, width)
   packed = b.alloc((whole + bool(rest), k, width), x.dtype)
   if whole:
-    panels = b.slice(x, [0, 0], (whole, k, width), ((1, width), (0, 1), (1, 1)))
-    b.store(b.slice_dim(packed, 0, 0, whole), panels)
+    b.store(b.slice_dim(packed, 0, 0, whole), _panels(b, x, width))
   if rest:
     last = b.at(packed, whole)
     b.store(last, b.const(0, x.dtype, last.shape))
     b.store(b.slice_dim(last, 1, 0, rest), b.slice_dim(x, 1, n - rest, rest))
   return b.load(packed)
+
+
+def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
+  """The rows of an operand that `x` will probably be read from the next time round.
+
+  The guess is that the index which was computed last goes up by one. It is only prefetched, so
+  it need not be in range.
+  """
+  source = dot_plans.source_of(x)
+  if source is None or 1 not in source.strides:
+    return None
+  base, outer = memory.locate(source.ref)
+  where = source.where.then(outer)
+  indices = [value for start in where.starts for value, _ in start.terms]
+  if not indices or not base.made_by("operand"):
+    return None
+  fastest = max(indices, key=lambda value: value.serial)
+  starts = [start + start.factor(fastest) for start in where.starts]
+  order = (0, 1) if source.strides[1] == 1 else (1, 0)
+  shape, axes = [where.shape[d] for d in order], tuple(where.axes[d] for d in order)
+  return IndexMap.make(shape, starts, axes).apply(b, base)
