@@ -27,9 +27,15 @@ def _lower_call(
 mlir.register_lowering(_call_p, _lower_call, cacheable=False)
 
 
+def _plain_aval(aval: avals.Aval) -> avals.Aval:
+  """The array as XLA sees it: in the CPU's one memory space, and a semaphore as its count."""
+  plain = aval.update(memory_space=jax_core.MemorySpace.Device)
+  return jax_core.physical_aval(plain) if avals.is_semaphore(aval.dtype) else plain
+
+
 def _stored_aval(aval: avals.Aval) -> avals.Aval:
   """XLA packs types narrower than a byte, and the tile IR gives each element a whole one."""
-  type = avals.tile_type(aval)
+  type = avals.tile_type(_plain_aval(aval))
   narrow = type.dtype.kind != "bool" and type.dtype.bits < 8
   dtype = (jnp.int8 if type.dtype.kind == "int" else jnp.uint8) if narrow else type.dtype.numpy
   return jax_core.ShapedArray(type.shape, jnp.dtype(dtype))
@@ -46,7 +52,7 @@ def _to_stored(x: jax.Array) -> jax.Array:
 
 def _from_stored(x: jax.Array, aval: avals.Aval) -> jax.Array:
   """A key is left as its words, which is how XLA holds it too."""
-  dtype = avals.tile_type(aval).dtype
+  dtype = avals.tile_type(_plain_aval(aval)).dtype
   if x.dtype == dtype.numpy:
     return x
   if dtype.is_float:
@@ -72,4 +78,6 @@ def lower(ctx: Any, interface: Interface, operands: Sequence[Any]) -> Sequence[A
     stored = _call_p.bind(*map(_to_stored, (*args, *extras)), **params)
     return [_from_stored(x, aval) for x, aval in zip(stored, interface.out_avals)]
 
-  return mlir.lower_fun(with_conversions)(ctx, *operands)
+  avals_in, avals_out = ([*map(_plain_aval, side)] for side in (ctx.avals_in, ctx.avals_out))
+  plain = ctx.replace(avals_in=avals_in, avals_out=avals_out)
+  return mlir.lower_fun(with_conversions)(plain, *operands)

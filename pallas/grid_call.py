@@ -37,7 +37,9 @@ def lower(
   first = mapping.num_dynamic_grid_bounds
   aliases = {first + i: j for i, j in params["input_output_aliases"]}
   interface = Interface(kernel, list(in_avals), out_avals, aliases)
-  interface.has_side_effect = _has_side_effect(params["compiler_params"])
+  interface.configure(params["compiler_params"])
+  reject_sparse_core(getattr(params["mesh"], "core_type", None))
+  reject_sparse_core(getattr(params["compiler_params"], "kernel_type", None))
   b = Builder(kernel.body, kernel.loc)
   arguments = list(zip((v.aval for v in jaxpr.invars), ref_names(jaxpr)))
 
@@ -59,6 +61,7 @@ def lower(
       program_ids=[ids[axis] for axis in own_axes],
       num_programs=[b.convert(sizes[axis], dtypes.I32) for axis in own_axes],
       axis_indices=dict(zip(mapping.grid_names or (), ids)),
+      axis_sizes=dict(zip(mapping.grid_names or (), mapping.grid)),
     )
     blocks = []
     for i, ((aval, name), block) in enumerate(zip(windowed, mapping.block_mappings)):
@@ -77,9 +80,9 @@ def lower(
   return interface
 
 
-def _has_side_effect(compiler_params: Any) -> bool:
-  declared = getattr(compiler_params, "has_side_effects", False)
-  return declared if isinstance(declared, bool) else declared.name == "SIDE_EFFECTING"
+def reject_sparse_core(core_type: Any) -> None:
+  if getattr(core_type, "name", "").startswith("SC_"):
+    raise avals.Unsupported("it is a SparseCore kernel, and SparseCore is out of scope for now")
 
 
 def _declared_semantics(compiler_params: Any, mapping: Any) -> tuple[str | None, ...]:

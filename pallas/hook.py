@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic import errors
-from smalti.pallas import avals, custom_call, grid_call, lowering, rules, settings  # noqa: F401
+from smalti.pallas import avals, custom_call, grid_call, lowering, mesh_call, rules, settings  # noqa: F401
 from smalti.pallas.interface import Interface
-from smalti.pallas.jax_internals import mlir, pallas_call, pallas_core
+from smalti.pallas.jax_internals import mlir, mpmd, pallas_call, pallas_core
 
 Frontend = Callable[[Sequence[avals.Aval], Sequence[avals.Aval], Mapping[str, Any]], Interface]
 
 # How each primitive that launches a kernel becomes tile IR.
-FRONTENDS: dict[Any, Frontend] = {pallas_call.pallas_call_p: grid_call.lower}
+FRONTENDS: dict[Any, Frontend] = {
+  pallas_call.pallas_call_p: grid_call.lower,
+  mpmd.mpmd_map_p: mesh_call.lower,
+}
 
 
 @functools.cache

@@ -49,6 +49,7 @@ class Context:
   program_ids: Sequence[ir.Value] = ()
   num_programs: Sequence[ir.Value] = ()
   axis_indices: Mapping[Hashable, ir.Value] = dataclasses.field(default_factory=dict)
+  axis_sizes: Mapping[Hashable, Any] = dataclasses.field(default_factory=dict)  # Ints, if static.
   # What rules keep for each other within a scope, each under a key of its own.
   state: Mapping[Hashable, Any] = dataclasses.field(default_factory=dict)
   eqn: Any = None
@@ -97,10 +98,18 @@ class Context:
     `args` have the types of the equation's first operands unless `types` says otherwise.
     """
     types = self.in_avals[: len(args)] if types is None else types
+    results = self.call(function, *args, types=types)
+    return results if self.eqn.primitive.multiple_results else results[0]
+
+  def call(
+    self, function: Callable[..., Any], *args: Lowered, types: Sequence[avals.Aval] | None = None
+  ) -> list[Any]:
+    """Lowers a JAX function of `args`, which are plain arrays unless `types` says otherwise."""
+    if types is None:
+      types = [jax_core.ShapedArray(x.shape, x.dtype.numpy) for x in args]
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
       jaxpr = jax.make_jaxpr(function)(*types)
-    results = self.replace(synthetic=True).lower(jaxpr, *args)
-    return results if self.eqn.primitive.multiple_results else results[0]
+    return self.replace(synthetic=True).lower(jaxpr, *args)
 
   def _lower_equation(self, read: Callable[[Any], Lowered]) -> Sequence[Lowered]:
     eqn, loc = self.eqn, self.b.loc

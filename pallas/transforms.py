@@ -1,36 +1,61 @@
 """Applies JAX's ref transforms, whose leaves have been lowered, to a lowered ref."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.builder import Builder
-from smalti.pallas import avals, refs
-from smalti.pallas.jax_internals import indexing, state_types
+from smalti.pallas import avals, packed_refs, refs
+from smalti.pallas.jax_internals import indexing, pallas_core, state_types, tpu_core
 
 
-def _indexer(b: Builder, index: Any) -> refs.Indexer:
-  if not isinstance(index, indexing.Slice):
-    return resolve(b, index).load(b) if is_ref(index) else index
-  size = index.size
-  if isinstance(size, ir.Value):
-    size = refs.as_index(b, size)
-  return refs.Span(index.start, size, index.stride)
+def _indexer(b: Builder, index: Any, size: Any) -> refs.Indexer:
+  if is_ref(index):
+    indices = resolve(b, index)
+    if indices.sizes != indices.shape:
+      raise avals.Unsupported("a ref of indices must have a static size")
+    return indices.load(b)
+  if isinstance(index, indexing.Slice):
+    if not isinstance(index.size, ir.Value):
+      return refs.Span(index.start, index.size, index.stride)
+    claim = index.size.made_by("annotate")
+    (granule,) = claim.attrs.get("multiple_of", (1,)) if claim else (1,)
+    return refs.Span(index.start, refs.as_index(b, index.size), index.stride, granule)
+  constant = index.known if isinstance(index, ir.Value) and not index.rank else index
+  from_end = isinstance(constant, int) and isinstance(size, int) and -size <= constant < 0
+  return constant + size if from_end else index
 
 
-def _words(ref: refs.Ref, rank: int) -> range:
-  """The trailing dimensions that hold a key's words, of which JAX's transforms know nothing."""
-  return range(rank, len(ref.shape))
+def _index(b: Builder, ref: refs.Ref, indexer: Any) -> refs.Ref:
+  return ref.index(b, [_indexer(b, i, n) for i, n in zip(indexer.indices, ref.sizes)])
+
+
+# A key's words make trailing dimensions, of which JAX's transforms know nothing.
+
+
+def _reshape(b: Builder, ref: refs.Ref, transform: Any) -> refs.Ref:
+  shape, rank = tuple(transform.shape), len(ref.shape)
+  while rank and math.prod(ref.shape[rank:]) * math.prod(shape) < math.prod(ref.shape):
+    rank -= 1
+  return ref.reshape(b, (*shape, *ref.shape[rank:]))
+
+
+def _transpose(b: Builder, ref: refs.Ref, transform: Any) -> refs.Ref:
+  order = transform.permutation
+  return ref.transpose(b, (*order, *range(len(order), len(ref.shape))))
 
 
 TRANSFORMS: dict[type, Callable[[Builder, refs.Ref, Any], refs.Ref]] = {
-  indexing.NDIndexer: lambda b, ref, t: ref.index(b, [_indexer(b, i) for i in t.indices]),
-  state_types.ReshapeTransform: lambda b, ref, t: ref.reshape(b, t.shape),
-  state_types.TransposeTransform: lambda b, ref, t: ref.transpose(
-    b, (*t.permutation, *_words(ref, len(t.permutation)))
+  indexing.NDIndexer: _index,
+  state_types.ReshapeTransform: _reshape,
+  state_types.TransposeTransform: _transpose,
+  state_types.BitcastTransform: lambda b, ref, t: packed_refs.bitcast(
+    b, ref, avals.element_type(t.dtype)
   ),
-  state_types.BitcastTransform: lambda b, ref, t: ref.bitcast(b, avals.element_type(t.dtype)),
+  pallas_core.PadTransform: lambda b, ref, t: refs.Padded(ref, tuple(t.shape)),
   state_types.MemorySpaceCastTransform: lambda b, ref, t: ref,
+  tpu_core.AccessAssumptionTransform: lambda b, ref, t: ref,
 }
 
 
@@ -48,3 +73,21 @@ def resolve(b: Builder, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
       raise avals.Unsupported(f"the ref transform {type(transform).__name__} is not supported")
     ref = apply(b, ref, transform)
   return ref
+
+
+def alternatives(b: Builder, ref: Any, transforms: Sequence[Any] = ()) -> Iterator[refs.Ref]:
+  """As `resolve`, for a ref that may be one of several.
+
+  Yields each in turn, with `b` inside a branch that is taken when it is the one selected.
+  """
+  if isinstance(ref, state_types.TransformedRef):
+    ref, transforms = ref.ref, (*ref.transforms, *transforms)
+  if not (transforms and isinstance(transforms[0], state_types.SelectTransform)):
+    yield resolve(b, ref, transforms)
+    return
+  index, last = b.index(transforms[0].idx), len(ref) - 1
+  for i, option in enumerate(ref):
+    # As on a chip, an index that is out of range selects the last.
+    others = [b.apply("ne", index, j) for j in range(last)]
+    with b.when(b.apply("eq", index, i) if i < last else b.all(others)):
+      yield from alternatives(b, option, transforms[1:])

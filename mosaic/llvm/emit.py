@@ -92,9 +92,14 @@ class _Emitter:
     return refs.guard(self.frame, op, self.fn.offset(self.arena, op["offset"]))
 
   def _peer(self, op: ir.Op) -> Emitted:
-    address = self.runtime(op["function"], PTR, *self.arguments(op))
-    self.fn.return_if(self.fn.compare("eq", address, Val(PTR, "null")), _FAILED)
-    return dataclasses.replace(self.frame.view(op.operands[0]), address=address)
+    here = self.frame.view(op.operands[0])
+    if "function" in op.attrs:
+      address = self.runtime(op["function"], PTR, *self.arguments(op))
+      self.fn.return_if(self.fn.compare("eq", address, Val(PTR, "null")), _FAILED)
+    else:
+      distance = self.fn.product(self.frame.index(op.operands[1]), op.attrs.get("frame_bytes", 0))
+      address = self.fn.offset(here.address, distance)
+    return dataclasses.replace(here, address=address)
 
   # Scalars and memory.
 

@@ -1,7 +1,8 @@
 """Gives each allocation an offset in its thread's arena, reusing memory that is no longer live.
 
 Each member of a fork has a frame of its own, laid out the same way. Semaphores come first and are
-never reused, since the runtime zeroes them once and peers may signal them at any time.
+never reused, since the runtime zeroes them once and peers may signal them at any time. So does
+other memory that peers reach.
 """
 
 import collections
@@ -29,14 +30,19 @@ def _own_ops(region: ir.Region) -> list[ir.Op]:
   return found
 
 
+def _peers(region: ir.Region) -> list[ir.Op]:
+  return [op for op in region.walk() if op.name == "peer"]
+
+
 def _lay_out(frame: ir.Region) -> tuple[int, int]:
   """Returns the frame's size, and how much of its start must be zero."""
   sizes, fixed = {}, 0
+  reached = {root for op in _peers(frame) for root in memory.roots(op.result)}
   for op in _own_ops(frame):
     if op.name == "alloc":
       strides = op.attrs.get("strides") or memory.dense_strides(op.result.shape)
       size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
-      permanent = op["space"] == "semaphore"
+      permanent = op["space"] == "semaphore" or op.result in reached
     elif op.name == "guard":
       strides = memory.guard_strides(op.result.shape, memory.strides(op.operands[0]))
       size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
@@ -44,6 +50,10 @@ def _lay_out(frame: ir.Region) -> tuple[int, int]:
     elif op.name == "fork":
       op.attrs["frame_bytes"], zeroed = _lay_out(op.regions[0])
       size, permanent = op["frame_bytes"] * (op.operands[0].known or 0), zeroed > 0
+      own = {inner.result for inner in _own_ops(op.regions[0]) if inner.name == "alloc"}
+      for peer in _peers(op.regions[0]):
+        if memory.roots(peer.result) <= own:
+          peer.attrs["frame_bytes"] = op["frame_bytes"]
     else:
       continue
     if permanent:

@@ -24,6 +24,10 @@ def run(kernel: ir.Kernel) -> None:
     elif op.name == "call":
       for ref in memory.refs_written(op):
         check_window(b, ref, "use of")
+    elif op.name == "load" and "checked" in op.attrs:
+      check_window(b, op.operands[0], op["checked"])
+    elif op.name == "gather" and "checked" in op.attrs:
+      check_elements(b, op.operands[0], op.operands[1:], b.const(1, dtypes.BOOL), op["checked"])
     elif op.name == "gather":
       ref, *indices = op.operands
       clamped = [b.clamp(i, 0, min(n - 1, i.dtype.limits[1])) for i, n in zip(indices, ref.shape)]

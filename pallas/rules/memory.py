@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas import avals, grid_call, refs, transforms
+from smalti.pallas import avals, copies, grid_call, refs, transforms
 from smalti.pallas.lowering import Context, Lowered, rule
 
 
@@ -30,8 +30,7 @@ def _swap(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any)
 
 @rule("addupdate")
 def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any) -> list[Any]:
-  target = _target(ctx, ref, tree.unflatten(leaves))
-  target.store(ctx.b, ctx.b.add(target.load(ctx.b), x))
+  copies.accumulate(ctx.b, _target(ctx, ref, tree.unflatten(leaves)), x)
   return []
 
 

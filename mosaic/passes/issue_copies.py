@@ -1,0 +1,19 @@
+"""Performs each asynchronous copy where it is issued, and then signals its semaphores."""
+
+from collections.abc import Sequence
+
+from smalti.mosaic import ir, rewrite
+from smalti.mosaic.builder import Builder
+
+
+def run(kernel: ir.Kernel) -> None:
+  def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
+    if op.name != "async":
+      return None
+    amount, *cells = op.operands
+    b.region.ops += op.regions[0].ops
+    for cell in cells:
+      b.op("call", [cell, amount], function="smalti_signal")
+    return []
+
+  rewrite.rewrite(kernel.body, visit)

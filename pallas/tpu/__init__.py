@@ -1,0 +1,1 @@
+"""The TPU's own part of the kernel language."""

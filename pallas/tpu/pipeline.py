@@ -1,0 +1,24 @@
+"""Rules for `emit_pipeline` where it is a primitive. JAX expands it into copies and a loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from smalti.pallas import jax_internals, transforms
+from smalti.pallas.lowering import Context, Lowered, rule
+
+
+@rule("emit_pipeline")
+def _pipeline(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
+  names, sizes = tuple(ctx.axis_sizes), tuple(ctx.axis_sizes.values())
+  expand = jax_internals.tpu_pipeline().emit_pipeline_to_jaxpr
+  jaxpr = expand(ctx.in_avals, grid_names=names, grid_sizes=sizes, **params)
+  return ctx.replace(synthetic=True).lower(jaxpr, *args)
+
+
+@rule("pipeline_body")
+def _body(ctx: Context, *leaves: Lowered, jaxpr: Any, in_tree: Any, **_: Any) -> Sequence[Lowered]:
+  step, consts, windows = in_tree.unflatten(leaves)
+  resolved = [transforms.resolve(ctx.b, window) for window in windows]
+  return ctx.replace(synthetic=False).lower(jaxpr, *consts, *jax.tree.leaves(step), *resolved)
