@@ -69,6 +69,7 @@ int64_t smalti_next_task(Context* context) {
     GiveUp(*context);
     return INT64_MAX;
   }
+  if (context->worker.before_task) context->worker.before_task();
   return context->task =
              context->device.next_task.fetch_add(1, std::memory_order_relaxed);
 }

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -78,6 +79,7 @@ struct Worker {
   Device* const devices;
   const int64_t device_count;
   Scheduler scheduler;
+  std::function<void()> before_task;  // Optional.
   BoundBarriers barriers;
   int64_t meets = 0;  // The semaphore behind smalti_meet.
   // Set by a deadlock: its task, and a line for each wait on a semaphore.

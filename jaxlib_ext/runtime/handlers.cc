@@ -46,11 +46,13 @@ class Site {
   }
 
   int64_t devices() const { return devices_; }
+  History& history() { return history_; }
   Attendance& attendance() { return attendance_; }
 
  private:
   const std::string key_;
   const int64_t devices_;
+  History history_;
   Attendance attendance_;
   std::mutex mutex_;
   std::shared_ptr<const Kernel> kernel_;
@@ -90,13 +92,14 @@ ffi::ErrorOr<std::unique_ptr<Site>> Instantiate(ffi::Dictionary attributes) {
   return std::make_unique<Site>(*key, *devices);
 }
 
-Outcome RunAlone(const Kernel& kernel, ffi::ThreadPool& pool,
+Outcome RunAlone(const Kernel& kernel, History& history, ffi::ThreadPool& pool,
                  const Operands& operands) {
   int64_t workers = std::min(kernel.max_workers, max_threads.load());
   if (workers > 1) workers = std::min(workers, pool.num_threads());
-  return Launch(kernel, operands, workers, [&](std::function<void()> work) {
-    pool.Schedule(std::move(work));
-  });
+  return Launch(
+      kernel, operands, workers,
+      [&](std::function<void()> work) { pool.Schedule(std::move(work)); },
+      history);
 }
 
 ffi::Future Failed(ffi::Error error) {
@@ -117,7 +120,7 @@ ffi::Error Execute(Site* site, ffi::ThreadPool pool, int32_t ordinal,
   const Kernel* kernel = site->kernel();
   if (!kernel) return site->NotLoaded();
   const Outcome outcome =
-      RunAlone(*kernel, pool,
+      RunAlone(*kernel, site->history(), pool,
                Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false));
   return outcome ? ToError(*outcome) : ffi::Error::Success();
 }
@@ -129,7 +132,7 @@ ffi::Future ExecuteSharded(Site* site, ffi::ThreadPool pool, ffi::RunId run,
   if (!kernel) return Failed(site->NotLoaded());
   ++site->attendance().running;
   Outcome outcome =
-      RunAlone(*kernel, pool,
+      RunAlone(*kernel, site->history(), pool,
                Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false));
   --site->attendance().running;
   if (outcome) {

@@ -5,7 +5,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
-#include <thread>
+#include <utility>
 
 #include "jaxlib_ext/runtime/arena.h"
 #include "jaxlib_ext/runtime/context.h"
@@ -13,6 +13,11 @@
 
 namespace smalti::runtime {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Less work than this is done before another thread has woken up.
+constexpr std::chrono::microseconds kBrief{25};
 
 Failure NoArena(const Kernel& kernel) {
   return {Failure::kOutOfMemory,
@@ -27,8 +32,10 @@ void RunMain(Worker& worker, Device& device, char* arena) {
   context.Finish(worker.call.kernel().main(&context, buffers, arena));
 }
 
-void RunWorker(Call& call, Device& device, const Arena& arena) {
+void RunWorker(Call& call, Device& device, const Arena& arena,
+               std::function<void()> before_task = nullptr) {
   Worker worker(call, &device, 1);
+  worker.before_task = std::move(before_task);
   RunMain(worker, device, arena.data());
   worker.Finish();
 }
@@ -53,9 +60,8 @@ class Gate {
     closed_ = true;
     lock.unlock();
     // Helpers are on their last task: often done sooner than a sleeper wakes.
-    using Clock = std::chrono::steady_clock;
-    const auto end = Clock::now() + std::chrono::microseconds(100);
-    while (inside_ > 0 && Clock::now() < end) std::this_thread::yield();
+    const auto end = Clock::now() + std::chrono::microseconds(50);
+    while (inside_ > 0 && Clock::now() < end) continue;
     lock.lock();
     empty_.wait(lock, [&] { return inside_ == 0; });
   }
@@ -74,25 +80,44 @@ Failure Interrupted(const Kernel& kernel) {
 }
 
 Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
-               const Schedule& schedule) {
+               const Schedule& schedule, History& history) {
   const Arena arena(kernel.arena_bytes, kernel.zeroed_bytes);
   if (!arena.data()) return NoArena(kernel);
   Call call(kernel);
   Device device{&operands};
-  const auto gate = workers > 1 ? std::make_shared<Gate>() : nullptr;
-  for (int64_t i = 1; i < workers; ++i) {
-    schedule([gate, &call, &device] {
-      if (!gate->Enter()) return;
-      {
-        // A helper that gets no memory leaves its share to the others.
-        const Arena own(call.kernel().arena_bytes, call.kernel().zeroed_bytes);
-        if (own.data()) RunWorker(call, device, own);
-      }
-      gate->Leave();
-    });
+  if (workers <= 1) {
+    RunWorker(call, device, arena);
+    return call.TakeOutcome();
   }
-  RunWorker(call, device, arena);
+
+  std::shared_ptr<Gate> gate;
+  std::atomic<Clock::rep> work{0};
+  const auto help = [&] {
+    // A helper that gets no memory leaves its share to the others.
+    const Arena own(kernel.arena_bytes, kernel.zeroed_bytes);
+    const auto start = Clock::now();
+    if (own.data()) RunWorker(call, device, own);
+    work += (Clock::now() - start).count();
+  };
+  const auto recruit = [&] {
+    gate = std::make_shared<Gate>();
+    for (int64_t i = 1; i < workers; ++i) {
+      schedule([gate, &help] {
+        if (!gate->Enter()) return;
+        help();
+        gate->Leave();
+      });
+    }
+  };
+  if (!history.brief) recruit();
+  const auto start = Clock::now();
+  const auto recruit_if_long = [&] {
+    if (!gate && Clock::now() - start > kBrief) recruit();
+  };
+  RunWorker(call, device, arena, std::cref(recruit_if_long));
+  work += (Clock::now() - start).count();
   if (gate) gate->CloseAndWait();
+  history.brief = Clock::duration(work) < kBrief;
   return call.TakeOutcome();
 }
 

@@ -3,6 +3,7 @@
 #ifndef JAXLIB_EXT_RUNTIME_LAUNCH_H_
 #define JAXLIB_EXT_RUNTIME_LAUNCH_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -34,10 +35,16 @@ struct Operands {
 // Has a function run on another thread, at any later time.
 using Schedule = std::function<void(std::function<void()>)>;
 
+// What a call site's last call showed.
+struct History {
+  // If so, the next call starts alone, and gets help only once it proves long.
+  std::atomic<bool> brief{false};
+};
+
 // Runs on the calling thread and on up to `workers - 1` others. It never waits
 // for one that has not started, so a busy or nested pool cannot stall it.
 Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
-               const Schedule& schedule);
+               const Schedule& schedule, History& history);
 
 // Runs every device as a member on the calling thread. `devices` is indexed by
 // logical id, and is null for a device that takes no part.

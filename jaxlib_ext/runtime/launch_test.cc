@@ -38,11 +38,28 @@ TEST(Launch, EachTaskRunsOnceAndEachWorkerHasItsOwnArena) {
 TEST(Launch, DoesNotWaitForAWorkerThatHasNotStarted) {
   int entered = 0;
   Body body = [&](Context*, int64_t*, void**) { return ++entered, 0; };
+  History history;
   std::function<void()> late;
-  EXPECT_FALSE(Launch(BodyKernel(), {{&body}, {0}}, 2,
-                      [&](std::function<void()> work) { late = work; }));
+  EXPECT_FALSE(Launch(
+      BodyKernel(), {{&body}, {0}}, 2,
+      [&](std::function<void()> work) { late = work; }, history));
   late();
   EXPECT_EQ(entered, 1);
+}
+
+TEST(Launch, ACallExpectedToBeBriefGetsHelpOnceItProvesLong) {
+  int scheduled = 0;
+  Body body = [&](Context* context, int64_t*, void**) {
+    EXPECT_EQ(scheduled, 0);
+    while (smalti_next_task(context) < 3) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    return 0;
+  };
+  History history{true};
+  Launch(BodyKernel(), {{&body}, {0}}, 3, [&](auto) { ++scheduled; }, history);
+  EXPECT_EQ(scheduled, 2);
+  EXPECT_FALSE(history.brief);
 }
 
 TEST(Launch, TheLowestTasksErrorWinsThoughItComesLast) {
@@ -98,7 +115,9 @@ TEST(Launch, CtrlCEndsAKernelAndReachesTheHandler) {
 TEST(Launch, ReportsAnArenaThatCannotBeHad) {
   Kernel kernel = BodyKernel();
   kernel.arena_bytes = int64_t{1} << 60;
-  EXPECT_TRUE(Contains(Message(Launch(kernel, {}, 1, {})), "out of memory"));
+  History history;
+  EXPECT_TRUE(
+      Contains(Message(Launch(kernel, {}, 1, {}, history)), "out of memory"));
 }
 
 TEST(Arena, IsAlignedReusedAndZeroedAgain) {

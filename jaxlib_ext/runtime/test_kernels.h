@@ -34,9 +34,10 @@ inline std::string Message(const Outcome& outcome) {
 // Returns the error's message, or "ok".
 inline std::string Run(Body body, int64_t workers = 1) {
   std::vector<std::thread> threads;
-  const Outcome outcome =
-      Launch(BodyKernel(), {{&body}, {0}}, workers,
-             [&](std::function<void()> work) { threads.emplace_back(work); });
+  History history;
+  const Outcome outcome = Launch(
+      BodyKernel(), {{&body}, {0}}, workers,
+      [&](std::function<void()> work) { threads.emplace_back(work); }, history);
   for (std::thread& thread : threads) thread.join();
   return Message(outcome);
 }
