@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from smalti.mosaic import dtypes, elementwise, ir
+from smalti.mosaic import elementwise, ir
 from smalti.pallas.jax_internals import lax_special
 from smalti.pallas.lowering import Context, rule, traced
 from smalti.pallas.rules import composites
@@ -47,23 +47,6 @@ def _select_n(ctx: Context, which: ir.Value, *cases: ir.Value) -> ir.Value:
     chosen = which if which.dtype.kind == "bool" else ctx.b.apply("ge", which, i)
     result = ctx.b.select(chosen, case, result)
   return result
-
-
-@rule("bitcast_convert_type")
-def _bitcast(ctx: Context, x: ir.Value, **_: Any) -> ir.Value:
-  """A change of width adds or consumes a last dimension, which starts at the low bits."""
-  b, result = ctx.b, ctx.out
-  if x.dtype.bits == result.dtype.bits:
-    return b.bitcast(x, result.dtype)
-  source, target = dtypes.unsigned(x.dtype.bits), dtypes.unsigned(result.dtype.bits)
-  x = b.bitcast(x, source)
-  if source.bits > target.bits:
-    shifts = b.mul(b.iota(result.shape, x.rank, source), target.bits)
-    parts = b.apply("shr_logical", b.broadcast(x, result.shape, range(x.rank)), shifts)
-    return b.bitcast(b.convert(parts, target), result.dtype)
-  shifts = b.mul(b.iota(x.shape, x.rank - 1, target), source.bits)
-  parts = b.apply("shl", b.convert(x, target), shifts)
-  return b.bitcast(b.reduce("or", parts, [x.rank - 1]), result.dtype)
 
 
 @rule("clamp")

@@ -7,7 +7,7 @@ from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
 from smalti.pallas.lowering import Context, rule
 
-_KINDS = {
+KINDS = {
   "sum": "add",
   "prod": "mul",
   **{kind: kind for kind in ("min", "max", "and", "or", "xor")},
@@ -19,9 +19,9 @@ def widened(b: Builder, x: ir.Value) -> ir.Value:
   return b.convert(x, dtypes.F32) if x.dtype.is_float and x.dtype.bits < 32 else x
 
 
-@rule(*(f"reduce_{name}" for name in _KINDS))
+@rule(*(f"reduce_{name}" for name in KINDS))
 def _reduce(ctx: Context, x: ir.Value, *, axes: Sequence[int], **_: Any) -> ir.Value:
-  kind = _KINDS[ctx.eqn.primitive.name.removeprefix("reduce_")]
+  kind = KINDS[ctx.eqn.primitive.name.removeprefix("reduce_")]
   return ctx.b.convert(ctx.b.reduce(kind, widened(ctx.b, x), axes), x.dtype)
 
 

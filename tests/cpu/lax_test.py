@@ -1,0 +1,169 @@
+"""Primitives of `jax.lax` that no chip takes but `interpret=True` does, against XLA."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import smalti
+from smalti.tests.whole_arrays import assert_matches_xla, sample
+
+SPECIAL = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1, -1, 0, np.nan, 1], np.float32)
+
+
+class LaxTestCase(parameterized.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter_context(smalti.enabled())
+
+
+class MovementTest(LaxTestCase):
+  @parameterized.parameters(
+    ((5, 7), [(1, 2, 0), (0, 3, 0)]),
+    ((5, 7), [(-1, 2, 1), (3, -4, 2)]),
+    ((5, 7), [(-3, -2, 1), (-6, -1, 0)]),
+    ((4,), [(-9, 9, 1)]),
+    ((0, 3), [(2, 1, 3), (0, 0, 1)]),
+  )
+  def test_pad(self, shape, config):
+    assert_matches_xla(lambda x, fill: lax.pad(x, fill, config), sample(shape), np.float32(9))
+
+  @parameterized.parameters(
+    ("float32", "uint8"), ("bfloat16", "int32"), ("int4", "float16"), ("uint16", "int4")
+  )
+  def test_bitcast_convert_type_across_widths(self, source, target):
+    old, new = (jax.dtypes.itemsize_bits(jnp.dtype(t)) for t in (source, target))
+    x = sample((3, 5, new // old) if new > old else (3, 5), jnp.dtype(source))
+    assert_matches_xla(lambda x: lax.bitcast_convert_type(x, target), x)
+
+
+class IndexingTest(LaxTestCase):
+  @parameterized.product(mode=["clip", "fill"], width=[3, 40])
+  def test_take(self, mode, width):
+    indices = np.array([[0, 6, -1], [9, 2, -20]], np.int32)
+    assert_matches_xla(lambda x, i: jnp.take(x, i, 0, mode=mode), sample((7, width)), indices)
+
+  @parameterized.named_parameters(
+    ("along_lanes", lambda x, i: jnp.take_along_axis(x[0], i, 1)),
+    ("along_rows", lambda x, i: jnp.take_along_axis(x[0], i, 0)),
+    ("two_indices", lambda x, i: x[i[0], :, i[1]]),
+    ("narrow_indices", lambda x, i: x[:, i.astype(jnp.uint8)]),
+    ("vmapped_slice", jax.vmap(lambda x, i: lax.dynamic_slice(x, (i[0], i[1]), (3, 9)))),
+    ("vmapped_element", jax.vmap(lambda x, i: x[i[0], i[1]])),
+    ("diagonal", lambda x, i: jnp.diagonal(x, 1, 1, 2)),
+    ("nothing", lambda x, i: x[i[:0]]),
+    ("searchsorted", lambda x, i: jnp.searchsorted(jnp.sort(x[0, 0]), i.astype(x.dtype))),
+  )
+  def test_gather(self, function):
+    assert_matches_xla(function, sample((6, 6, 20)), sample((6, 20), np.int32, 1))
+
+  @parameterized.product(update=["set", "add", "subtract", "mul", "min", "max"], width=[(), (20,)])
+  def test_scatter_with_collisions_and_strays(self, update, width):
+    indices = np.array([1, 4, 1, 9, -2, 0, -30], np.int32)
+    x, updates = sample((6, *width)), sample((7, *width), seed=1)
+    assert_matches_xla(lambda x, i, u: getattr(x.at[i], update)(u), x, indices, updates)
+
+  @parameterized.named_parameters(
+    ("clip", lambda x, i: x.at[:, 3 * i[0]].add(1.0, mode="clip")),
+    ("apply", lambda x, i: x.at[i[0]].apply(jnp.square)),
+    ("static", lambda x, i: x.at[1:5:2, 3].set(7.0)),
+    ("batched", jax.vmap(lambda x, i: x.at[i[:3]].add(x[:3]))),
+    ("bincount", lambda x, i: jnp.bincount(abs(i).ravel(), length=4)),
+    ("gradient_of_gather", jax.grad(lambda x, i: (x[i[0], i[1]] ** 2).sum())),
+  )
+  def test_scatter(self, function):
+    assert_matches_xla(function, sample((6, 20)), sample((6, 20), np.int32, 1))
+
+
+class FoldTest(LaxTestCase):
+  @parameterized.parameters(
+    (lax.cumsum, (5, 37), 1, False, np.float32),
+    (lax.cumsum, (37, 5), 0, True, np.int8),
+    (lax.cumsum, (20,), 0, False, jnp.bfloat16),
+    (lax.cumprod, (2, 6, 3), 1, True, np.int32),
+    (lax.cummax, (1, 9), 1, False, np.float32),
+    (lax.cummin, (9, 4), 0, True, np.uint32),
+    (lax.cumlogsumexp, (4, 9), 1, False, np.float32),
+  )
+  def test_cumulative(self, function, shape, axis, reverse, dtype):
+    scan = functools.partial(function, axis=axis, reverse=reverse)
+    assert_matches_xla(scan, sample(shape, dtype), tolerance=1e-6)
+
+  @parameterized.parameters(((0,),), ((2, 0),), ((0, 1, 2),), ((),))
+  def test_reduce_by_a_function_of_two_arrays(self, dims):
+    def combine(a, b):
+      return jnp.maximum(a[0], b[0]), a[1] ^ b[1]
+
+    x, y = sample((3, 4, 5)), sample((3, 4, 5), np.int32)
+    assert_matches_xla(lambda x, y: lax.reduce((x, y), (-np.inf, 0), combine, dims), x, y)
+
+  def test_associative_scan(self):
+    assert_matches_xla(lambda x: lax.associative_scan(jnp.add, x, axis=1), sample((3, 11)))
+
+
+class WindowTest(LaxTestCase):
+  @parameterized.parameters(
+    (lax.add, 0.0, "SAME", None, None),
+    (lax.max, -np.inf, [(1, 0), (2, 3)], (2, 1), (1, 2)),
+    (lax.min, np.inf, "VALID", None, (2, 2)),
+    (lambda a, b: abs(a) + abs(b), 0.0, "SAME", None, None),
+  )
+  def test_reduce_window(self, combine, init, padding, base, inner):
+    def pool(x):
+      return lax.reduce_window(x, init, combine, (2, 3), (1, 2), padding, base, inner)
+
+    assert_matches_xla(pool, sample((7, 12)))
+
+  def test_derivatives_of_pooling(self):
+    def pool(x):
+      return lax.reduce_window(x, -np.inf, lax.max, (2, 3), (1, 2), "SAME")
+
+    x = sample((7, 12))
+    assert_matches_xla(jax.grad(lambda x: (pool(x) ** 2).sum()), x)
+    assert_matches_xla(lambda x: jax.jvp(pool, (x,), (2 * x,)), x)
+
+  @parameterized.parameters(
+    (("NHWC", "HWIO", "NHWC"), (2, 7, 8, 4), (3, 2, 4, 6), {}),
+    (("NCHW", "OIHW", "CNWH"), (2, 4, 7, 8), (6, 2, 3, 2), {"feature_group_count": 2}),
+    (("NHWC", "HWIO", "NHWC"), (4, 7, 8, 3), (3, 2, 3, 6), {"batch_group_count": 2}),
+    (("NHWC", "HWIO", "NHWC"), (1, 5, 6, 1), (2, 2, 1, 1), {"lhs_dilation": (2, 3)}),
+    (("NHWC", "OHWI", "NCHW"), (1, 9, 6, 2), (3, 2, 2, 2), {"rhs_dilation": (3, 2)}),
+  )
+  def test_convolution(self, layouts, image, filters, options):
+    def convolve(x, w):
+      padding = [(1, 2), (-1, 1)]
+      return lax.conv_general_dilated(x, w, (2, 1), padding, dimension_numbers=layouts, **options)
+
+    assert_matches_xla(convolve, sample(image), sample(filters, seed=1))
+
+
+class SortTest(LaxTestCase):
+  @parameterized.parameters(
+    ((37,), 0, np.float32), ((3, 64), 1, np.int8), ((21, 2, 3), 0, jnp.bfloat16), ((9,), 0, bool)
+  )
+  def test_sort_is_stable(self, shape, axis, dtype):
+    assert_matches_xla(lambda x: (jnp.sort(x, axis), jnp.argsort(x, axis)), sample(shape, dtype))
+
+  def test_sort_by_two_keys(self):
+    xs = [sample((2, 50), t, seed) for seed, t in enumerate((np.uint8, np.float32, np.int32))]
+    assert_matches_xla(lambda *xs: lax.sort(xs, num_keys=2), *xs)
+
+  def test_special_values(self):
+    assert_matches_xla(lambda x: (jnp.argsort(x), lax.top_k(x, 11)), SPECIAL)
+
+  @parameterized.parameters(
+    ((4, 33), 5, 1, np.float32), ((2, 200), 150, 1, np.int32), ((19, 3), 19, 0, np.uint8)
+  )
+  def test_top_k(self, shape, k, axis, dtype):
+    assert_matches_xla(lambda x: lax.top_k(x, k, axis=axis), sample(shape, dtype))
+
+  def test_approx_top_k(self):
+    x = np.random.default_rng(0).permutation(300).reshape(3, 100).astype(np.float32)
+    assert_matches_xla(lambda x: (lax.approx_max_k(x, 4), lax.approx_min_k(x, 2, 0)), x)
+
+
+if __name__ == "__main__":
+  absltest.main()
