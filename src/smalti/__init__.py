@@ -8,19 +8,31 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+  from smalti.jaxlib_ext.arrays.creation import device_put as device_put
+  from smalti.jaxlib_ext.arrays.creation import make_array_from_callback as make_array_from_callback
+  from smalti.jaxlib_ext.arrays.creation import (
+    make_array_from_single_device_arrays as make_array_from_single_device_arrays,
+  )
+  from smalti.jaxlib_ext.arrays.uneven import UnevenArray as UnevenArray
   from smalti.mosaic.errors import UnsupportedError as UnsupportedError
   from smalti.pallas.activation import disable as disable
   from smalti.pallas.activation import enable as enable
   from smalti.pallas.activation import enabled as enabled
+  from smalti.xla_spmd.api import partition as partition
 
 __version__ = "0.1.0"
 
 # A public name has a line here, and one above for type checkers.
 _MODULE_OF = {
+  "UnevenArray": "smalti.jaxlib_ext.arrays.uneven",
   "UnsupportedError": "smalti.mosaic.errors",
+  "device_put": "smalti.jaxlib_ext.arrays.creation",
   "disable": "smalti.pallas.activation",
   "enable": "smalti.pallas.activation",
   "enabled": "smalti.pallas.activation",
+  "make_array_from_callback": "smalti.jaxlib_ext.arrays.creation",
+  "make_array_from_single_device_arrays": "smalti.jaxlib_ext.arrays.creation",
+  "partition": "smalti.xla_spmd.api",
 }
 
 # These load under any JAX. The others import its private modules, so the version comes first.

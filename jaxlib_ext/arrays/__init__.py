@@ -1,0 +1,1 @@
+"""Arrays whose shards may be uneven, and the functions that build them."""

@@ -1,0 +1,157 @@
+"""`device_put` and the `make_array_*` functions, for even and uneven shards alike."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, Sharding
+
+from smalti.jaxlib_ext.arrays import _buffers, geometry, uneven
+from smalti.jaxlib_ext.arrays.uneven import UnevenArray
+
+
+def make_array_from_single_device_arrays(
+  shape: Sequence[int],
+  sharding: Sharding,
+  arrays: Iterable[jax.Array],
+  *,
+  dtype: Any = None,
+  check_replicas: bool = False,
+) -> jax.Array | UnevenArray:
+  """Builds an array from one buffer for each addressable device.
+
+  Args:
+    shape: The shape of the whole array.
+    sharding: Its sharding, which need not divide `shape`.
+    arrays: The shards, without padding, in any order. Full-sized ones are not copied.
+    dtype: The dtype that they must have. By default, the one that most of them have.
+    check_replicas: Whether to check that this process's replicas hold the same bits.
+
+  Raises:
+    ValueError: With a line for each device whose buffer is wrong, missing or repeated.
+  """
+  shape = _as_shape(shape)
+  padded = geometry.padded_shape(shape, sharding)
+  if isinstance(arrays, jax.Array) or not isinstance(arrays, Iterable):
+    raise TypeError(f"`arrays` must be a sequence of arrays, found {type(arrays).__name__}")
+  numbers: dict[geometry.Index, int] = {}
+  slots = [
+    (device, geometry.shape_of(index, shape), numbers.setdefault(index, len(numbers)))
+    for device, index in _addressable_indices(shape, sharding).items()
+  ]
+  if dtype is not None:
+    dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+  buffers = _buffers.check_and_arrange(
+    list(arrays), slots, "" if dtype is None else str(dtype), _same_bits if check_replicas else None
+  )
+  if padded != shape:
+    with jax.set_mesh(None):  # Each buffer is padded on its own device.
+      buffers = [_pad_in_place(b, sharding.shard_shape(padded)) for b in buffers]
+  array = jax.make_array_from_single_device_arrays(padded, sharding, buffers, dtype=dtype)
+  return uneven.wrap(shape, sharding, array)
+
+
+def make_array_from_callback(
+  shape: Sequence[int], sharding: Sharding, callback: Callable[[geometry.Index], Any]
+) -> jax.Array | UnevenArray:
+  """Builds an array from `callback(index)`, called once for each distinct addressable shard.
+
+  `index` is a tuple of slices into the whole array. It never reaches past `shape`, and may be
+  empty.
+  """
+  shape = _as_shape(shape)
+  padded = geometry.padded_shape(shape, sharding)
+  indices = _addressable_indices(shape, sharding)
+  parts = {index: callback(index) for index in dict.fromkeys(indices.values())}
+  on_host = all(
+    isinstance(part, np.ndarray) and part.shape == geometry.shape_of(index, shape)
+    for index, part in parts.items()
+  )
+  if on_host and padded != shape:  # Padding on the host saves compiling a program for each device.
+    for index, part in parts.items():
+      parts[index] = np.zeros(sharding.shard_shape(padded), part.dtype)
+      parts[index][tuple(map(slice, part.shape))] = part
+  buffers = [jax.device_put(_as_array(parts[index]), device) for device, index in indices.items()]
+  array = make_array_from_single_device_arrays(padded if on_host else shape, sharding, buffers)
+  return uneven.wrap(shape, sharding, uneven.storage(array))
+
+
+def device_put(x: Any, sharding: Any) -> Any:
+  """Shards `x`, like `jax.device_put`, whether or not `sharding` divides its shape.
+
+  `x` may be a pytree, and `sharding` a prefix of it.
+  """
+  return jax.tree.map(lambda s, tree: jax.tree.map(lambda leaf: _put(leaf, s), tree), sharding, x)
+
+
+def _put(x: Any, sharding: Any) -> jax.Array | UnevenArray:
+  if isinstance(sharding, jax.Device):
+    sharding = jax.sharding.SingleDeviceSharding(sharding)
+  shape = tuple(np.shape(x))
+  padded = geometry.padded_shape(shape, sharding)
+  source = uneven.storage(x)
+  if np.shape(source) == shape == padded:
+    return jax.device_put(source, sharding)
+  if isinstance(x, jax.core.Tracer):
+    return jax.lax.with_sharding_constraint(x, _with_auto_axes(sharding))
+  if isinstance(source, jax.Array):
+    if np.shape(source) == padded:
+      return uneven.wrap(shape, sharding, jax.device_put(source, sharding))
+    if _on_same_devices(source.sharding, sharding):
+      with jax.set_mesh(None):
+        source = jax.device_put(source, _with_auto_axes(source.sharding))
+        moved = _resizer(padded, _with_auto_axes(sharding))(source)
+      return uneven.wrap(shape, sharding, jax.device_put(moved, sharding))
+    if jax.dtypes.issubdtype(source.dtype, jax.dtypes.prng_key):
+      data = np.asarray(jax.random.key_data(source))[tuple(map(slice, shape))]
+      data = uneven.storage(_put(data, sharding))
+      keys = jax.random.wrap_key_data(data, impl=jax.random.key_impl(source))
+      return uneven.wrap(shape, sharding, jax.device_put(keys, sharding))
+  return make_array_from_callback(shape, sharding, np.asarray(x).__getitem__)
+
+
+@functools.lru_cache(maxsize=256)
+def _resizer(shape: geometry.Shape, sharding: Sharding) -> Callable[[jax.Array], jax.Array]:
+  return jax.jit(functools.partial(uneven.resize, shape=shape), out_shardings=sharding)
+
+
+def _pad_in_place(buffer: jax.Array, shape: geometry.Shape) -> jax.Array:
+  (device,) = buffer.devices()
+  if buffer.shape == shape:
+    return buffer
+  return _resizer(shape, jax.sharding.SingleDeviceSharding(device))(buffer)
+
+
+def _with_auto_axes(sharding: Any) -> NamedSharding:
+  return sharding.update(mesh=geometry.with_auto_axes(sharding.mesh))
+
+
+def _on_same_devices(*shardings: Any) -> bool:
+  if not all(isinstance(s, NamedSharding) for s in shardings):
+    return False
+  return len({tuple(s.mesh.devices.flat) for s in shardings}) == 1
+
+
+def _addressable_indices(shape: geometry.Shape, sharding: Sharding) -> dict[Any, geometry.Index]:
+  mine = sharding.addressable_devices
+  return {d: index for d, index in geometry.indices(shape, sharding).items() if d in mine}
+
+
+def _as_shape(shape: Sequence[int]) -> geometry.Shape:
+  sizes = tuple(map(operator.index, shape))
+  if any(size < 0 for size in sizes):
+    raise ValueError(f"the shape {sizes} has a negative size")
+  return sizes
+
+
+def _as_array(part: Any) -> Any:
+  return np.asarray(part) if isinstance(part, list | tuple) else part
+
+
+def _same_bits(a: jax.Array, b: jax.Array) -> bool:
+  if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
+    a, b = jax.random.key_data(a), jax.random.key_data(b)
+  return np.asarray(a).tobytes() == np.asarray(b).tobytes()

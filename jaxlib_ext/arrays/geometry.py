@@ -1,0 +1,58 @@
+"""Which elements each device holds when a sharding need not divide a shape.
+
+A dimension of n over k shards is stored as k shards of ceil(n / k), padded at the end.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, NamedSharding, Sharding
+
+type Shape = tuple[int, ...]
+type Index = tuple[slice, ...]
+type AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+
+
+def axis_names(entry: Any) -> tuple[Any, ...]:
+  """The mesh axes in one entry of a PartitionSpec."""
+  if entry is None or entry is jax.P.UNCONSTRAINED:
+    return ()
+  return entry if isinstance(entry, tuple) else (entry,)
+
+
+def with_auto_axes[M: AnyMesh](mesh: M) -> M:
+  """The same devices, without shardings in the types of arrays, which must divide evenly."""
+  return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))  # type: ignore[return-value]
+
+
+def padded_shape(shape: Sequence[int], sharding: Sharding) -> Shape:
+  """The least shape at least as large that `sharding` divides."""
+  if not isinstance(sharding, Sharding):
+    raise TypeError(f"expected a jax.sharding.Sharding, found {sharding!r}")
+  if not isinstance(sharding, NamedSharding):
+    return tuple(shape)
+  entries = tuple(sharding.spec)
+  if any(axis_names(entry) for entry in entries[len(shape) :]):
+    raise ValueError(
+      f"{sharding.spec} has {len(entries)} entries, but the shape {tuple(shape)} has rank "
+      f"{len(shape)}"
+    )
+  counts = [math.prod(sharding.mesh.shape[name] for name in axis_names(e)) for e in entries]
+  counts += [1] * (len(shape) - len(counts))
+  return tuple(-(-size // count) * count for size, count in zip(shape, counts))
+
+
+def indices(shape: Shape, sharding: Sharding) -> dict[Any, Index]:
+  """The elements of every device, in the sharding's order. Padding is left out."""
+
+  def clip(part: slice, size: int) -> slice:
+    return part if part.stop is None else slice(min(part.start, size), min(part.stop, size))
+
+  padded = sharding.devices_indices_map(padded_shape(shape, sharding))
+  return {device: tuple(map(clip, index, shape)) for device, index in padded.items()}
+
+
+def shape_of(index: Index, shape: Shape) -> Shape:
+  return tuple(len(range(*part.indices(size))) for part, size in zip(index, shape))

@@ -1,0 +1,66 @@
+"""Checks random programs, shapes, meshes and specs against one device.
+
+All padding that the plan does not vouch for is filled with NaN or extreme integers after every op.
+
+  python -m smalti.tests.spmd.fuzzer --programs 2000 --first_seed 0
+"""
+
+import argparse
+import sys
+import traceback
+import warnings
+
+import jax
+import numpy as np
+
+from smalti.tests.spmd import devices, random_programs
+from smalti.xla_spmd import api
+
+
+def check(seed: int) -> None:
+  program = random_programs.generate(seed)
+  mesh = devices.mesh(*program.mesh, explicit=seed % 4 == 0)
+  story = (
+    f"seed {seed}: mesh {program.mesh}, shapes {[x.shape for x in program.args]}, "
+    f"in_specs {program.in_specs}, {program.steps}, out_specs {program.out_specs}"
+  )
+  try:
+    f = api.Partitioned(program.function, mesh, program.in_specs, program.out_specs, poison=True)
+    with warnings.catch_warnings():
+      warnings.filterwarnings("error", ".* is replicated")
+      results = f(*program.args)
+    f.plan(*program.args)
+    expected = jax.jit(program.function)(*program.args)
+    for got, want, spec in zip(results, expected, program.out_specs, strict=True):
+      assert spec is None or got.sharding.spec == spec, got.sharding
+      assert (got.shape, got.dtype) == (want.shape, want.dtype), got
+      for shard in got.addressable_shards:  # Every replica, not just the first.
+        held = np.asarray(shard._padded if hasattr(shard, "_padded") else shard.data)
+        part = np.asarray(want)[shard.index]
+        np.testing.assert_array_equal(held[tuple(map(slice, part.shape))], part)
+  except Exception as e:
+    e.add_note(story)
+    raise
+
+
+def main() -> int:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("--programs", type=int, default=2000)
+  parser.add_argument("--first_seed", type=int, default=0)
+  flags = parser.parse_args()
+  failed = []
+  for seed in range(flags.first_seed, flags.first_seed + flags.programs):
+    try:
+      check(seed)
+    except Exception:
+      failed.append(seed)
+      traceback.print_exc(limit=-4)
+    if seed % 50 == 49:
+      jax.clear_caches()
+      print(f"seed {seed}: {len(failed)} failures so far", flush=True)
+  print(f"{flags.programs} programs, failing seeds: {failed}")
+  return bool(failed)
+
+
+if __name__ == "__main__":
+  sys.exit(main())

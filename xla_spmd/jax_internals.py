@@ -1,0 +1,129 @@
+"""Everything that the partitioner takes from JAX's private modules."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import api_util, config, core, dispatch, flattree, source_info_util
+from jax._src import mesh as mesh_lib
+from jax._src.interpreters import partial_eval
+from jax._src.lax.control_flow import conditionals
+from jax._src.pallas import core as pallas_core
+from jax._src.pallas.mosaic import core as tpu_core
+from jax._src.random import prng
+from jax._src.state import types as state_types
+from jax.extend.core import Jaxpr, JaxprEqn
+
+ReadEffect = state_types.ReadEffect
+
+apply_primitive = dispatch.apply_primitive
+is_user_file = source_info_util.is_user_filename
+random_bits = prng.random_bits_impl_base
+random_split = prng.random_split_impl_base
+raw_bits = prng.raw_bits_impl_base
+trace_context = config.trace_context
+
+
+def is_tracing() -> bool:
+  return not core.trace_state_clean()
+
+
+def simplified(jaxpr: Jaxpr) -> Jaxpr:
+  """`jaxpr` without dead code, and with high-level primitives expressed in ordinary ones."""
+  if jaxpr.is_high:
+    return partial_eval.lower_jaxpr2(jaxpr)
+  return partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)[0]
+
+
+def without_consts(jaxpr: Jaxpr) -> Jaxpr:
+  """`jaxpr` with its constants as leading arguments."""
+  return jaxpr.with_consts(())
+
+
+@contextlib.contextmanager
+def ambient_mesh(mesh: jax.sharding.AbstractMesh | None) -> Iterator[None]:
+  """Replaces the mesh of `jax.set_mesh`, whatever its size, and also inside a trace."""
+  abstract = mesh_lib.abstract_mesh_context_manager.swap_local(mesh or mesh_lib.empty_abstract_mesh)
+  concrete = mesh_lib.device_context.swap_local(mesh_lib.empty_concrete_mesh)
+  try:
+    yield
+  finally:
+    mesh_lib.abstract_mesh_context_manager.set_local(abstract)
+    mesh_lib.device_context.set_local(concrete)
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+  """Restores the source line and settings under which `eqn` was traced, except for the mesh."""
+  mesh = jax.sharding.get_abstract_mesh()
+  checks_vma = config._check_vma.value
+  name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+  with (
+    source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack),
+    eqn.ctx.manager,
+    ambient_mesh(mesh),
+    config._check_vma(checks_vma),
+  ):
+    yield
+
+
+def user_lines(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
+  """The frames outside JAX that led to `eqn`, innermost first."""
+  for frame in source_info_util.user_frames(eqn.source_info.traceback):
+    yield frame.file_name, frame.start_line
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+  """How many of a scan's operands are constants, and how many are carries."""
+  consts, carries, _ = eqn.params["ft_in"].unpack()
+  return len(consts), len(carries)
+
+
+def switch_like(eqn: JaxprEqn, index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
+  """`lax.switch`, which still chooses by platform if the `cond` in `eqn` did."""
+  platforms = eqn.params.get("branches_platforms")
+  return conditionals._switch_internal(index, branches, (), branches_platforms=platforms)
+
+
+def key_impl(dtype: Any) -> Any:
+  return dtype._impl
+
+
+def trace(function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+  """Like `jax.make_jaxpr`, for abstract values of any kind, refs included."""
+  info = api_util.debug_info("partition", function, avals, {})
+  with config.mutable_array_checks(False):
+    return partial_eval.trace_to_jaxpr_nocache(function, flattree.flatten_args(*avals), info)[0]
+
+
+def on_this_mesh(aval: Any, shape: Sequence[int] | None = None) -> Any:
+  """The type of an array or ref as one device of the ambient mesh holds it."""
+  if isinstance(aval, state_types.AbstractRef):
+    return aval.update(inner_aval=on_this_mesh(aval.inner_aval, shape))
+  if not isinstance(aval, core.ShapedArray):
+    return aval
+  shape = aval.shape if shape is None else tuple(shape)
+  sharding = core.get_cur_mesh_sharding(jax.P(*[None] * len(shape)))
+  return aval.update(shape=shape, sharding=sharding, manual_axis_type=core.ManualAxisType())
+
+
+def prefetched_ref(x: jax.Array) -> Any:
+  """The type of `x` as a scalar-prefetch operand of a TPU kernel."""
+  return state_types.AbstractRef(jax.typeof(x), tpu_core.MemorySpace.SMEM)
+
+
+def whole_array_mapping(x: jax.Array, grid: Any, compiler_params: Any) -> Any:
+  """A block mapping that shows a GPU kernel all of `x`, in global memory."""
+  space: Any = pallas_core.MemorySpace.DEFAULT
+  if "mosaic_gpu" in type(compiler_params).__module__:
+    space = sys.modules[type(compiler_params).__module__].MemorySpace.GMEM
+  return pallas_core.BlockSpec(memory_space=space).to_block_mapping(
+    "grid offsets",
+    jax.typeof(x),
+    index_map_avals=grid.index_map_avals,
+    index_map_tree=grid.index_map_tree,
+    grid=grid.grid,
+    vmapped_dims=grid.vmapped_dims,
+  )

@@ -1,0 +1,1 @@
+"""Splits Pallas kernels over devices, by their index maps."""

@@ -1,0 +1,127 @@
+"""Replays a plan under `shard_map`: the code that one device runs."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from smalti.jaxlib_ext.arrays import geometry
+from smalti.xla_spmd import _spmd, elements, jax_internals, rule, steps
+from smalti.xla_spmd._spmd import Fill
+from smalti.xla_spmd.graph import Node
+from smalti.xla_spmd.program import Program
+
+
+def as_shard_map(
+  program: Program, mesh: geometry.AnyMesh, poison: bool = False
+) -> Callable[..., list[jax.Array]]:
+  """A function from padded inputs to padded outputs.
+
+  With `poison`, all padding that the plan takes to be arbitrary is filled with NaN or extreme
+  integers, so that a missing mask shows in the results.
+  """
+
+  def per_device(*args: jax.Array) -> list[jax.Array]:
+    return Machine(program, poison).call(program.inputs, args, program.graph.block, program.outputs)
+
+  return jax.shard_map(
+    per_device,
+    mesh=mesh,
+    in_specs=tuple(map(program.spec, program.inputs)),
+    out_specs=list(map(program.spec, program.outputs)),
+    check_vma=False,
+  )
+
+
+class Machine:
+  """Holds the local array of each of the plan's buffers."""
+
+  def __init__(self, program: Program, poison: bool):
+    self._program = program
+    self._plan = program.plan
+    self._poison = poison
+    self._arrays: dict[int, Any] = {}
+    self._before: dict[int, list[_spmd.Step]] = collections.defaultdict(list)
+    self._after: dict[int, list[_spmd.Step]] = collections.defaultdict(list)
+    for step in program.plan.steps:
+      if step.before > step.op:
+        self._after[step.op].append(step)
+      else:
+        self._before[step.before].append(step)
+
+  def call(
+    self, entries: Sequence[Node], args: Sequence[Any], block: list[Node], yields: Sequence[Node]
+  ) -> list[Any]:
+    """Runs `block`, from the edges that enter it to those that leave it."""
+    self.define_all(entries, args)
+    for node in block:
+      if node.eqn is None:
+        self._run(node)
+      else:
+        with jax_internals.context_of(node.eqn):
+          self._run(node)
+    return self.operands(yields)
+
+  def operand(self, edge: Node) -> Any:
+    return self._read(edge)[0]
+
+  def operands(self, edges: Sequence[Node]) -> list[Any]:
+    return [self.operand(edge) for edge in edges]
+
+  def define(self, node: Node, *arrays: Any) -> None:
+    buffers = self._plan.buffers(node.index)[len(node.operands) :]
+    for number, array in zip(buffers, arrays, strict=True):
+      buffer = self._plan.buffer(number)
+      found = rule.shape_of(jax.typeof(array))
+      assert found == tuple(buffer.shape), f"{node.eqn} gave {found}, not {buffer.shape}"
+      self._arrays[number] = self._poisoned(array, buffer) if self._poison else array
+
+  def define_all(self, edges: Sequence[Node], arrays: Sequence[Any]) -> None:
+    for edge, array in zip(edges, arrays, strict=True):
+      self.define(edge, array)
+
+  def _run(self, node: Node) -> None:
+    if node.run is None:
+      self.define(node, *node.rule.lower(self._program.site(node), *self._read(node)))
+      self._take(self._after.get(node.index, ()))
+      return
+    if not node.operands:  # A loop's marker: these steps were hoisted out of its body.
+      self._read(node)
+    node.run(self)
+
+  def _read(self, node: Node) -> list[Any]:
+    self._take(self._before.get(node.index, ()))
+    return [
+      self._arrays[buffer] if isinstance(atom, int) else atom.val
+      for atom, buffer in zip(node.operands, self._plan.buffers(node.index))
+    ]
+
+  def _take(self, planned: Sequence[_spmd.Step]) -> None:
+    graph = self._program.graph
+    for step in planned:
+      shape = graph.shape(self._plan.buffer(step.source).value)
+      source = jnp.asarray(self._arrays[step.source])
+      self._arrays[step.target] = steps.run(step, source, self._plan, graph.mesh, shape)
+
+  def _poisoned(self, array: Any, buffer: _spmd.Buffer) -> Any:
+    if not any(buffer.sharding) or elements.is_key(array.dtype):
+      return array
+    arbitrary, promised = jnp.bool_(False), jnp.bool_(False)
+    parity: Any = 0
+    for d, size in enumerate(self._program.graph.shape(buffer.value)):
+      start = self._program.group(buffer.sharding[d]).index() * buffer.shape[d]
+      at = elements.positions(array.shape, d, start)
+      parity += at
+      if buffer.fills[d] == Fill.ANY:
+        arbitrary |= at >= size
+      else:
+        promised |= at >= size
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+      junk = np.array(np.nan, array.dtype)
+    else:
+      extremes = (elements.fill_value(fill, array.dtype) for fill in (Fill.LOWEST, Fill.HIGHEST))
+      junk = jnp.where(parity % 2 == 0, *extremes)
+    return elements.select(promised | ~arbitrary, array, junk)

@@ -1,0 +1,48 @@
+"""Random bits, equal to one device's: each shard hashes the counters of its own elements."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from smalti.xla_spmd import elements, jax_internals
+from smalti.xla_spmd.rule import Expansion, Operation, Rule, Site, dims_of, factors_of, register
+
+
+@register("random_bits", "raw_bits", "random_split")
+def _generate(op: Operation) -> Expansion:
+  """The generator's own definition: counters, then an elementwise hash."""
+  impl = jax_internals.key_impl(op.operands[0].dtype)
+  params = {name: value for name, value in op.params.items() if name != "out_sharding"}
+
+  def generate(keys: jax.Array) -> Any:
+    function = getattr(jax_internals, op.name)
+    result = function(impl, jax.random.key_data(keys), keys.ndim, **params)
+    if op.name == "random_split":
+      return jax.random.wrap_key_data(result, impl=jax.random.key_impl(keys))
+    return result
+
+  return Expansion(generate)
+
+
+@register("iota_2x32_shape")
+def _counters(op: Operation) -> Rule:
+  """Each element's row-major index, as its high and low 32 bits."""
+  shape = op.results[0].shape
+
+  def lower(site: Site) -> list[Any]:
+    local = site.shapes[0]
+    high = low = jnp.zeros(local, np.uint32)
+    for d, split in enumerate(site.splits):
+      at = elements.positions(local, d, split.start()).astype(np.uint32)
+      stride_high, stride_low = map(np.uint32, divmod(math.prod(shape[d + 1 :]), 2**32))
+      term = at * stride_low
+      low += term
+      if math.prod(shape) > 2**32:
+        high += at * stride_high + lax.mulhi(at, stride_low) + (low < term).astype(np.uint32)
+    return [high, low]
+
+  return Rule(factors_of(shape), [dims_of(len(shape))] * 2, lower)

@@ -1,0 +1,60 @@
+"""A partitioned function under an outer `jit`, `grad` or `vmap`.
+
+It becomes a call whose specs are sharding constraints inside it. JAX transforms the whole-array
+program, custom derivatives and all, and the outcome is partitioned only when it is lowered.
+Differentiating the partitioned program would instead send cotangents through the padding.
+"""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.extend.core import Jaxpr
+from jax.interpreters import mlir
+
+from smalti.jaxlib_ext.arrays import geometry, uneven
+from smalti.xla_spmd import jax_internals, program, regions, replay, report
+
+_call_p = core.Primitive(regions.PARTITIONED_CALL)
+core.register_call_primitive_rules(_call_p)
+_call_p.def_impl(functools.partial(jax_internals.apply_primitive, _call_p))
+
+
+def call(jaxpr: Jaxpr, mesh: geometry.AnyMesh, args: Sequence[Any]) -> list[jax.Array]:
+  """Applies `jaxpr`, partitioned over `mesh`, whose axes must be automatic."""
+  body = jax_internals.without_consts(jaxpr)
+  return _call_p.bind(*jaxpr.consts, *args, call_jaxpr=body, mesh=mesh)
+
+
+def warn_of_replication(planned: program.Program) -> None:
+  for note in report.replications(planned):
+    warnings.warn_explicit(str(note), UserWarning, note.file, note.line)
+
+
+def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, mesh: geometry.AnyMesh) -> Any:
+  def partitioned(*args: jax.Array) -> list[jax.Array]:
+    planned = program.make(
+      jax_internals.simplified(call_jaxpr),
+      mesh.abstract_mesh,
+      [None] * len(args),
+      [None] * len(call_jaxpr.outvars),
+      (ctx.platforms or ctx.module_context.platforms)[0],
+    )
+    warn_of_replication(planned)
+    with jax_internals.ambient_mesh(mesh.abstract_mesh):
+      padded = [
+        uneven.resize(
+          x, geometry.padded_shape(x.shape, jax.NamedSharding(mesh, planned.spec(node)))
+        )
+        for x, node in zip(args, planned.inputs)
+      ]
+      results = replay.as_shard_map(planned, mesh)(*padded)
+      return [uneven.resize(y, aval.shape) for y, aval in zip(results, ctx.avals_out)]
+
+  return mlir.lower_fun(partitioned)(ctx, *operands)
+
+
+mlir.register_lowering(_call_p, _lower)
