@@ -99,7 +99,7 @@ def shrunk(program, complaint, machine):
   """Drops each line without which the program fails in the same way."""
   for start in reversed(range(1, program.body.stop)):
     line = program.lines[start].lstrip()
-    if not (start in program.body or line.startswith("v")) or line.endswith("# Initializes."):
+    if not (start in program.body or line.startswith("v")) or line.endswith("# Needed."):
       continue
     smaller = _without(program, start)
     try:

@@ -43,7 +43,7 @@ class _Writer(random_values.Writer):
 
   def operand(self, name, axes, *, revisits):
     """A block that each of `axes` moves. Unless it `revisits`, each step has a block of its own."""
-    sizes = list(self.shape())
+    sizes = list(max(self.shape(), self.shape(), key=math.prod))
     while self.large and math.prod(sizes) * math.prod(self.grid) > 500_000:
       sizes.remove(min(sizes))
     walkers = [None] * len(sizes)
@@ -62,10 +62,19 @@ class _Writer(random_values.Writer):
       shape.append(count * (size or 1) - overhang)
       indices.append(index)
       limits += [f"{shape[-1]} - ({index}) * {size}" if overhang else None] * bool(size)
-    parameters = ", ".join([*(f"i{axis}" for axis in range(len(self.grid))), "s"])
-    spec = f"pl.BlockSpec({tuple(sizes)}, lambda {parameters}: {tupled(indices)})"
     ref = Array(name, tuple(filter(None, sizes)), self.dtype())
-    return _Operand(ref, tuple(shape), spec, frozenset(axes), tuple(limits))
+    return _Operand(ref, tuple(shape), self._spec(sizes, indices), frozenset(axes), tuple(limits))
+
+  def record(self, name, x):
+    """An output with a block like `x` for each step."""
+    axes = range(len(self.grid))
+    indices = [*(f"i{axis}" for axis in axes), *[0] * len(x.shape)]
+    spec = self._spec([*[None] * len(axes), *x.shape], indices)
+    return _Operand(Array(name, x.shape, x.dtype), self.grid + x.shape, spec, frozenset(axes), ())
+
+  def _spec(self, sizes, indices):
+    parameters = ", ".join([*(f"i{axis}" for axis in range(len(self.grid))), "s"])
+    return f"pl.BlockSpec({tuple(sizes)}, lambda {parameters}: {tupled(indices)})"
 
   def _block_index(self, axis, revisits):
     i, n = f"i{axis}", self.grid[axis]
@@ -268,7 +277,7 @@ def _scan(w, nesting):
 def _scoped(w, nesting):
   ref, body, types = Array(w.name("t"), w.shape(), w.dtype()), w.name("f"), w.types()
   with w.block(f"def {body}({ref}):"):
-    w.line(f"{ref}[...] = {w.stored(ref, 2)}  # Initializes.")
+    w.line(f"{ref}[...] = {w.stored(ref, 2)}  # Needed.")
     w.refs += [ref] * 3
     w.targets.append(ref)
     w.line(f"return {tupled(w.results(types, nesting))}")
@@ -315,8 +324,6 @@ def program(seed):
     aliases[1] = 0
   scratch = [Array(w.name(w.choice("ttu")), w.shape(), w.dtype()) for _ in range(w.randrange(3))]
 
-  refs = [*(x.ref for x in inputs + outputs), *scratch]
-  w.lines.append(f"def kernel(s, {', '.join(map(str, refs))}):")
   for axis in range(len(w.grid)):
     w.line(f"i{axis} = pl.program_id({axis})")
   for operand in inputs:
@@ -327,13 +334,15 @@ def program(seed):
     w.initialize(operand.ref, operand.axes)
   first = len(w.lines)
   w.statements(w.randint(0, 5), nesting=2)
-  # What only scratch or a loop's result holds would go unchecked.
-  for x in [*scratch, *dict.fromkeys(v for v in w.values if v.source.startswith("c"))][:4]:
-    out = w.choice(outputs).ref
-    x = w.let(f"{x}[...]", x.shape, x.dtype) if x in scratch else x
-    sign = "^" if out.dtype == "bool" else "+"
-    w.line(f"{out}[...] {sign}= {w.fitted(x, out.shape, out.dtype)}")
-  body = range(first, len(w.lines))
+  # Later stores hide much, so scratch and some values are recorded at every step.
+  carried = list(dict.fromkeys(x for x in w.values if x.source.startswith("c")))
+  for x in [*scratch, *carried[:3], *w.choices(w.values, k=w.randrange(3))]:
+    if math.prod(x.shape) * math.prod(w.grid) < 1_000_000:
+      outputs.append(w.record(f"o{len(outputs)}", x))
+      w.line(f"{outputs[-1].ref}[...] = {x}{'[...]' * (x in scratch)}  # Needed.")
+  refs = [*(x.ref for x in inputs + outputs), *scratch]
+  w.lines.insert(0, f"def kernel(s, {', '.join(map(str, refs))}):")
+  body = range(first + 1, len(w.lines))
 
   shapes = (f"jax.ShapeDtypeStruct({x.shape}, {x.ref.dtype})" for x in outputs)
   w.lines += [

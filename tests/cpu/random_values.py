@@ -187,7 +187,7 @@ class Writer(random.Random):
     return ref
 
   def picks(self, ref):
-    """A subscript with integer arrays in it that takes no element twice, and what shape it gives."""
+    """A subscript with integer arrays in it that takes no element twice, and its shape."""
     dims = sorted(self.sample(range(len(ref.shape)), min(len(ref.shape), self.randint(1, 2))))
     count, indices = self.part(ref.shape[dims[0]]), [":"] * len(ref.shape)
     for d in dims:
@@ -210,7 +210,9 @@ class Writer(random.Random):
     return self.fitted(self._load(shape), shape, dtype)
 
   def _closest(self, arrays, shape):
-    weights = [30 if x.shape == shape else 1 + len(x.shape) for x in arrays]
+    """Most likely one that need not be repeated to fill `shape`, which would hide mistakes."""
+    size = math.prod(shape)
+    weights = [min(1, math.prod(x.shape) / size) ** 0.5 + 5 * (x.shape == shape) for x in arrays]
     return self.choices(arrays, weights)[0]
 
   def _load(self, shape):
