@@ -128,6 +128,8 @@ class _Nest:
     for op in self.body.ops:
       refs = [self.frame.view(x) for x in op.operands if x.is_ref]
       operands = [of(x) for x in op.operands if not x.is_ref]
+      if "prefetch" in op.attrs:
+        self._prefetch(refs[0].moved(self.fn, patch.origin), patch, op["prefetch"])
       if op.name == "read":
         values[op.result] = self._read(refs[0].moved(self.fn, patch.origin), patch, registers)
       elif op.name == "write":
@@ -143,6 +145,11 @@ class _Nest:
         )
         results = {r: once(r.live, *(x[r] for x in operands)) for r in registers}
         values.update(dict.fromkeys(op.results, results))
+
+  def _prefetch(self, view: View, patch: Patch, distance: int) -> None:
+    row = 1 if self.lane_dim is None else patch.extents[self.lane_dim]
+    for offset in range(0, row * view.dtype.itemsize, views.CACHE_LINE):
+      views.prefetch(self.fn, self.fn.offset(view.address, distance + offset), level=1)
 
   def _element(self, op: ir.Op, refs: Sequence[View], live: int, *operands: Val) -> Val:
     varies = op.name == "scatter" or any(x.type.lanes for x in operands)

@@ -70,13 +70,41 @@ def _holders(ref: ir.Value) -> list[ir.Op]:
   return [op, *(holder for x in op.operands if x.is_ref for holder in _holders(x))]
 
 
+def _overwritten(
+  alloc: ir.Op, nest: ir.Op | None, last_use: dict[ir.Op, ir.Op], live: dict[ir.Op, tuple[int, int]]
+) -> ir.Op | None:
+  """A buffer that `nest` reads for the last time, each element just as it makes `alloc`'s."""
+  if alloc.name != "alloc" or nest is None or nest.name != "nest":
+    return None
+  accesses = [(op, x) for op in nest.regions[0].ops for x in op.operands if x.is_ref]
+
+  def pattern(root: ir.Op, name: str) -> object:
+    found = [(op, x) for op, x in accesses if root in _holders(x)]
+    if len(found) != 1 or found[0][0].name != name:
+      return None
+    (base, where), ref = memory.locate(found[0][1]), root.result
+    whole = base is ref and not where.repeats and 0 not in memory.strides(ref)
+    return (where, ref.shape, memory.strides(ref), ref.dtype.itemsize) if whole else None
+
+  wanted = pattern(alloc, "write")
+  for donor, extent in live.items() if wanted else ():
+    free = donor.name == "alloc" and last_use[donor] is nest
+    if free and list(live.values()).count(extent) == 1 and pattern(donor, "read") == wanted:
+      return donor
+  return None
+
+
 def _place(region: ir.Region, sizes: dict[ir.Op, int], taken: list[tuple[int, int]]) -> int:
   """First fit, beside the ranges that are `taken` throughout. Returns the highest end."""
+  first_use: dict[ir.Op, ir.Op] = {}
   last_use: dict[ir.Op, ir.Op] = {}
   for op in region.ops:
     last_use[op] = op
     for ref in {x for x in op.uses() if x.is_ref}:
-      last_use.update(dict.fromkeys(_holders(ref), op))
+      for holder in _holders(ref):
+        last_use[holder] = op
+        if op.name != "view":
+          first_use.setdefault(holder, op)
   dying = collections.defaultdict(list)
   for holder, op in last_use.items():
     dying[op].append(holder)
@@ -84,7 +112,9 @@ def _place(region: ir.Region, sizes: dict[ir.Op, int], taken: list[tuple[int, in
   top = max(end for _, end in taken)
   live: dict[ir.Op, tuple[int, int]] = {}
   for op in region.ops:
-    if op in sizes:
+    if op in sizes and (donor := _overwritten(op, first_use.get(op), last_use, live)):
+      op.attrs["offset"], live[op] = donor["offset"], live[donor]
+    elif op in sizes:
       offset = 0
       for start, end in sorted([*taken, *live.values()]):
         if offset + sizes[op] > start:

@@ -142,8 +142,8 @@ def _pack(b: Builder, x: ir.Value, width: int) -> ir.Value:
 def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
   """The rows of an operand that `x` will probably be read from the next time round.
 
-  The guess is that the index which was computed last goes up by one. It is only prefetched, so
-  it need not be in range.
+  The guess is that the innermost loop's counter goes up by one. It is only prefetched, so it need
+  not be in range.
   """
   source = dot_plans.source_of(x)
   if source is None or 1 not in source.strides:
@@ -153,7 +153,7 @@ def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
   indices = [value for start in where.starts for value, _ in start.terms]
   if not indices or not base.made_by("operand"):
     return None
-  fastest = max(indices, key=lambda value: value.serial)
+  fastest = max(indices, key=lambda value: (value.op is None, value.serial))
   starts = [start + start.factor(fastest) for start in where.starts]
   order = (0, 1) if source.strides[1] == 1 else (1, 0)
   shape, axes = [where.shape[d] for d in order], tuple(where.axes[d] for d in order)

@@ -12,6 +12,7 @@ from smalti.mosaic.passes.infer_layouts import accesses
 
 _LONG = 12  # The work of a nest that is not worth repeating for each row of a square tile.
 _WORTH_UNROLLING = 4096  # Elements.
+_CACHE_LINE, _PAGE = 64, 4096
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -76,3 +77,25 @@ def _tile(nest: ir.Op) -> None:
 
   nest.attrs["layout"] = layout.simd(len(shape), lane_dim, lanes, tile)
   nest.attrs["order"] = tuple(sorted(range(len(shape)), key=depth))
+  for op in accesses(nest):
+    if op.name != "accumulate" and (ahead := _prefetch_distance(nest, op.operands[0])):
+      op.attrs["prefetch"] = ahead
+
+
+def _prefetch_distance(nest: ir.Op, ref: ir.Value) -> int | None:
+  """How many bytes ahead to prefetch an operand whose rows are too short and far apart for the
+  processor to see them coming."""
+  base, _ = memory.locate(ref)
+  if not base.made_by("operand") or ref.size * ref.dtype.itemsize < _PAGE * 4:
+    return None
+  row = ref.dtype.itemsize
+  strides = [None if s is None else s * ref.dtype.itemsize for s in memory.strides(ref)]
+  for d in reversed(nest["order"]):
+    stride = strides[d]
+    if ref.shape[d] == 1 or stride == 0:
+      continue
+    if stride != row:
+      is_broken = stride is not None and _CACHE_LINE <= row < _PAGE and stride >= 2 * row
+      return stride * -(-_PAGE // row) if stride and is_broken else None
+    row *= ref.shape[d]
+  return None
