@@ -8,7 +8,7 @@ from smalti.mosaic.affine import IndexMap
 
 Strides = tuple[int | None, ...]  # In elements; None where only known at run time.
 
-_DERIVED = ("view", "regroup", "guard", "peer")
+_DERIVED = ("view", "regroup", "reinterpret", "guard", "peer")
 
 
 def definition(ref: ir.Value) -> ir.Op:

@@ -3,7 +3,8 @@
 Elementwise operations are in `elementwise.py`. Indices and sizes are i64 scalars. An operation
 with a `message` attribute formats it with its last operands, one for each `{}`.
 
-A semaphore is a cell: a scalar i64 ref in the space 'semaphore', perhaps behind a `peer`. All
+A semaphore is a cell: a scalar i64 ref in the space 'semaphore', perhaps behind a `peer`. A cell in
+the space 'barrier' is zeroed by a store and only counts up: its waits take nothing from it. All
 synchronisation is `fork`, `async`, and a `call` of `smalti_signal(cell, amount)`,
 `smalti_wait(cell, at_least, decrement)`, `smalti_read(cell)` or `smalti_meet()`. A `load` or
 `gather` with the attribute `checked` is part of a copy, and must be in range.
@@ -162,6 +163,9 @@ SPECS: dict[str, Spec] = {
     "(ref): a reshape that merges dimensions as the strides allow, or retypes a dense temporary",
     lambda op: len({x.size * x.dtype.itemsize for x in (op.operands[0], op.result)}) == 1,
   ),
+  "reinterpret": Spec(
+    "(ref) {strides?}: its bytes as other elements, all of which lie inside it", _makes_ref
+  ),
   "choose": Spec(
     "(condition, ref, ref): one of two refs",
     lambda op: _types(op.operands[1:]) == [op.result.type] * 2,
@@ -224,7 +228,10 @@ SPECS: dict[str, Spec] = {
   "for": Spec("(start, stop, *carried) [body(i, *carried)]", _for, repeats=True),
   "while": Spec("(*carried) [test(*carried), body(*carried)]", _while, visible=True, repeats=True),
   "grid": Spec(
-    "(*sizes) [step(*ids)] {independent?}: every step, in row-major order", _space, repeats=True
+    "(*sizes) [step(*ids)] {independent?, unordered?}: every step, in row-major order unless the "
+    "kernel may count on none",
+    _space,
+    repeats=True,
   ),
   "fork": Spec(
     "(count) [member(i)]: members that run together and may wait on each other",

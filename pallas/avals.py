@@ -22,6 +22,14 @@ def is_semaphore(dtype: Any) -> bool:
   return jax.dtypes.issubdtype(dtype, pallas_core.semaphore_dtype)
 
 
+def is_barrier(dtype: Any) -> bool:
+  return getattr(dtype, "name", None) in ("barrier", "cluster_barrier")
+
+
+def is_complex(aval: Aval) -> bool:
+  return getattr(getattr(aval, "dtype", None), "kind", None) == "c"
+
+
 def element_type(dtype: Any) -> dtypes.DType:
   try:
     return dtypes.from_numpy(dtype)
@@ -29,16 +37,24 @@ def element_type(dtype: Any) -> dtypes.DType:
     raise Unsupported(f"values of type {dtype} are not supported") from None
 
 
+def contents(aval: Aval) -> Aval:
+  """What a ref or a pinned buffer holds. Any other type is its own contents."""
+  holds = is_ref(aval) or isinstance(aval, state_types.AbstractLinVal)
+  return contents(aval.inner_aval) if holds else aval
+
+
 def tile_type(aval: Aval) -> ir.Tile:
   """The type of an array, or of a ref's contents. A key's words make trailing dimensions."""
-  aval = aval.inner_aval if is_ref(aval) else aval
+  aval = contents(aval)
   if not isinstance(aval, jax_core.ShapedArray):
     raise Unsupported(f"values of type {aval} are not supported")
   if not all(isinstance(n, int) for n in aval.shape):
     raise Unsupported(f"the shape {aval.shape} is not static")
+  if is_complex(aval):
+    return ir.Tile((*aval.shape, 2), element_type(f"float{aval.dtype.itemsize * 4}"))
   if not isinstance(aval.dtype, jax_dtypes.ExtendedDType):
     return ir.Tile(aval.shape, element_type(aval.dtype))
-  if is_semaphore(aval.dtype):
+  if is_semaphore(aval.dtype) or is_barrier(aval.dtype):
     return ir.Tile(aval.shape, dtypes.I64)
   return tile_type(jax_core.physical_aval(aval))
 

@@ -1,17 +1,25 @@
 """The one module of this component that imports JAX's private modules."""
 
+import importlib
 import types
+from typing import Any
 
 from jax._src import core as jax_core
+from jax._src import debugging as jax_debugging
 from jax._src import dtypes as jax_dtypes
 from jax._src import lib as jax_lib
 from jax._src import tpu_info, xla_bridge
 from jax._src.interpreters import mlir
+from jax._src.lax import lax as lax_primitives
 from jax._src.lax import special as lax_special
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas import mpmd, pallas_call
+from jax._src.pallas import primitives as pallas_primitives
 from jax._src.pallas.mosaic import core as tpu_core
+from jax._src.random import core as random_core
+from jax._src.random import prng
 from jax._src.state import indexing
+from jax._src.state import primitives as state_primitives
 from jax._src.state import types as state_types
 
 
@@ -20,3 +28,26 @@ def tpu_pipeline() -> types.ModuleType:
   from jax._src.pallas.mosaic import pipeline
 
   return pipeline
+
+
+def einshape() -> types.ModuleType:
+  """Imported on demand, since it brings in the whole of JAX's TPU lowering."""
+  from jax._src.pallas import einshape
+
+  return einshape
+
+
+# Imported when first named, so that only the users of GPU kernels wait for them.
+_GPU_MODULES = {
+  "gpu_core": "jax._src.pallas.mosaic_gpu.core",
+  "fragmented_array": "jax.experimental.mosaic.gpu.fragmented_array",
+  "mgpu_layouts": "jax.experimental.mosaic.gpu.layouts",
+  "mgpu_utils": "jax.experimental.mosaic.gpu.utils",
+  "tcgen05": "jax.experimental.mosaic.gpu.tcgen05",
+}
+
+
+def __getattr__(name: str) -> Any:
+  if name not in _GPU_MODULES:
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+  return importlib.import_module(_GPU_MODULES[name])

@@ -34,6 +34,15 @@ def launcher(*meshes: str) -> Callable[[Launcher], Launcher]:
   return register
 
 
+@launcher("Mesh")
+def _launch_on_gpu(call: Call) -> None:
+  if getattr(call.mesh, "core_type", None) != "gpu":
+    raise avals.Unsupported(f"a mesh of type {type(call.mesh).__name__} is not supported")
+  from smalti.pallas.gpu import launch  # It brings in the whole of JAX's Mosaic GPU.
+
+  launch.launch(call)
+
+
 def _launcher_of(mesh: Any) -> Launcher:
   for kind in type(mesh).__mro__:
     if kind.__name__ in LAUNCHERS:

@@ -47,15 +47,20 @@ def read(b: Builder, cell: ir.Value) -> ir.Value:
 
 @contextlib.contextmanager
 def in_flight(
-  b: Builder, amount: Index, *, written: ir.Value | None = None, read: ir.Value | None = None
+  b: Builder,
+  amount: Index,
+  *,
+  written: ir.Value | None = None,
+  read: ir.Value | None = None,
+  also_written: Sequence[ir.Value] = (),
 ) -> Iterator[None]:
   """The accesses made inside are one asynchronous copy.
 
-  It adds `amount` to the cell `read` once it has read its source, and to the cell `written` once
-  it has written its destination.
+  It adds `amount` to the cell `read` once it has read its source, and to the cells `written`
+  and `also_written` once it has written its destination.
   """
   cells = {event: c for event, c in (("read", read), ("written", written)) if c is not None}
-  operands = [b.index(amount), *cells.values()]
+  operands = [b.index(amount), *cells.values(), *also_written]
   with b.inside(ir.Region()) as accesses:
     yield
-  b.op("async", operands, [], [accesses], events=tuple(cells))
+  b.op("async", operands, [], [accesses], events=(*cells, *["written"] * len(also_written)))

@@ -84,6 +84,8 @@ class _Emitter:
   def _regroup(self, op: ir.Op) -> Emitted:
     return refs.at(self.frame.view(op.operands[0]).address, op.result)
 
+  _reinterpret = _regroup
+
   def _choose(self, op: ir.Op) -> Emitted:
     a, b = map(self.frame.view, op.operands[1:])
     return refs.choose(self.fn, self.frame.scalar(op.operands[0]), a, b, op.result)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from smalti.mosaic import ir, memory
 from smalti.mosaic.affine import IndexMap, Linear
-from smalti.mosaic.passes import carried_scratch
+from smalti.mosaic.passes import carried_scratch, carried_semaphores
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -48,6 +48,8 @@ def _dependences(grid: ir.Op) -> Iterator[tuple[int, str]]:
     blocks = [op for op in walk if op.name == "block" and array in memory.roots(op.operands[0])]
     if array not in written and not any(op["output"] or op.result in written for op in blocks):
       continue
+    if grid.attrs.get("unordered") and array not in memory.read_roots(walk):
+      continue  # Steps with no order race on the chip too, if they write the same place.
     refetched = next((op.result for op in blocks if not op["output"]), refetched)
     apart = _separating_values(_windows(array, walk), array.rank, step)
     for axis in axes:
@@ -56,6 +58,7 @@ def _dependences(grid: ir.Op) -> Iterator[tuple[int, str]]:
         yield axis, f"two of its steps may touch the same part of {_name(array)}"
 
   scratch = [root for root in shared if root.made_by("alloc") and root in written]
+  scratch = [root for root in scratch if not carried_semaphores.is_balanced(step, root)]
   for axis in axes:
     if scratch and axis not in ordered:
       for ref in carried_scratch.carriers(step, axis, scratch):

@@ -1,0 +1,97 @@
+"""Lowers a `plgpu.kernel`: a grid of clusters, in each a fork of its warpgroups, and of warps."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from smalti.mosaic import dtypes, ir, memory, rewrite
+from smalti.mosaic.builder import Builder, counter
+from smalti.pallas import avals, chips, locations, mesh_call
+from smalti.pallas.gpu import accesses, allocation, inline, layouts, mma, tma  # noqa: F401
+from smalti.pallas.gpu.threads import DIALECT, WARPS, Launch, Thread, rule
+from smalti.pallas.jax_internals import gpu_core
+from smalti.pallas.lowering import Context, Lowered
+
+_WARPGROUPS_PER_CORE = 16
+
+
+def launch(call: mesh_call.Call) -> None:
+  """Sets the kernel's `memory_bytes`: the most SMEM and TMEM that a block has live at once."""
+  b, mesh, kernel = call.ctx.b, call.mesh, call.ctx.interface.kernel
+  if locations.is_library(kernel.loc.file) and call.jaxpr.eqns:
+    # `plgpu.kernel` wraps its author's function in a scope for the scratch.
+    body = call.jaxpr.eqns[-1].params.get("jaxpr")
+    b.loc = kernel.loc = locations.of_function(body) if body else kernel.loc
+  ids = [counter(b.index(0), b.index(size)) for size in mesh.grid]
+  shared = Launch(mesh, Builder(ir.Region(), b.loc), Builder(ir.Region(), b.loc))
+  members = shared.cluster_size * shared.warpgroups
+  with b.inside(ir.Region(ids)) as step:
+    with b.loop(members, "fork") if members > 1 else contextlib.nullcontext(b.index(0)) as member:
+      _run_warpgroup(call, shared, ids, member)
+      b.region.ops[:0] = shared.per_warpgroup.region.ops
+  step.ops[:0] = shared.per_cluster.region.ops
+  kernel.attrs["memory_bytes"] = tuple((s, shared.peak_bytes.get(s, 0)) for s in ("smem", "tmem"))
+  if math.prod(mesh.grid) > 1 and any(map(_watches_semaphore, step.walk())):
+    _run_together(b, shared, step)
+  else:
+    b.op("grid", [b.index(size) for size in mesh.grid], [], [step], unordered=True)
+  if shared.layouts_asked:
+    layouts.answer(kernel, shared.layouts_asked, shared.layouts_named)
+
+
+def _run_warpgroup(
+  call: mesh_call.Call, shared: Launch, ids: Sequence[ir.Value], member: ir.Value
+) -> None:
+  b, mesh = call.ctx.b, call.mesh
+  block, warpgroup = b.unravel(member, (shared.cluster_size, shared.warpgroups))
+  places = [*ids, *b.unravel(block, mesh.cluster), warpgroup]
+  indices = [b.convert(place, dtypes.I32) for place in places]
+  ctx = call.ctx.replace(
+    dialect=DIALECT,
+    program_ids=indices[: len(ids)],
+    num_programs=[b.const(size, dtypes.I32) for size in mesh.grid],
+    axis_indices=dict(zip(mesh.shape, indices)),
+    axis_sizes=dict(mesh.shape),
+    state={Thread: Thread(shared, b.ravel(ids, mesh.grid), block, warpgroup)},
+  )
+  ctx, scratch = allocation.scope(ctx, call.scratch, [()] * len(call.scratch), shared=True)
+  ctx.lower(call.jaxpr, *call.operands, *scratch)
+
+
+def _watches_semaphore(op: ir.Op) -> bool:
+  if op.attrs.get("function") not in ("smalti_wait", "smalti_read"):
+    return False
+  return any(memory.definition(r)["space"] == "semaphore" for r in memory.roots(op.operands[0]))
+
+
+def _run_together(b: Builder, shared: Launch, step: ir.Region) -> None:
+  """Clusters that may wait on each other are members of one fork, as many as any chip holds."""
+  gpus = [chip for chip in chips.CHIPS.values() if chip.platform == "gpu"]
+  by_memory = max(chip.smem_bytes for chip in gpus) // max(1, shared.peak_bytes.get("smem", 0))
+  per_core = max(1, min(by_memory, _WARPGROUPS_PER_CORE // shared.warpgroups))
+  total = math.prod(shared.mesh.grid)
+  resident = min(total, per_core * max(chip.cores for chip in gpus) // shared.cluster_size)
+  with b.loop(resident, "fork") as first, b.loop(-(-total // resident)) as wave:
+    cluster = b.add(first, b.mul(wave, resident))
+    with b.when(b.apply("lt", cluster, total)):
+      ids = b.unravel(b.apply("min", cluster, total - 1), shared.mesh.grid)
+      rewrite.substitute(step, dict(zip(step.args, ids)))
+      b.region.ops += step.ops
+
+
+@rule("mpmd_map")
+def _warp_map(
+  ctx: Context, *args: Lowered, meshes: Sequence[Any], jaxprs: Sequence[Any], **_: Any
+) -> list[Any]:
+  b, thread = ctx.b, Thread.of(ctx)
+  if len(meshes) > 1 or not isinstance(meshes[0], gpu_core.WarpMesh) or thread.warp is not None:
+    raise avals.Unsupported("inside a GPU kernel, only a warpgroup can be mapped over a `WarpMesh`")
+  with b.loop(WARPS, "fork") as warp:
+    name = meshes[0].axis_name
+    inner = thread.enter(ctx, warp=warp).replace(
+      axis_indices={**ctx.axis_indices, name: b.convert(warp, dtypes.I32)},
+      axis_sizes={**ctx.axis_sizes, name: WARPS},
+    )
+    inner.lower(jaxprs[0], *args)
+  return []
