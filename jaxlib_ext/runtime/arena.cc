@@ -47,9 +47,7 @@ char* Map(size_t capacity) {
   if (head) munmap(data, head);
   data += head;
   munmap(data + capacity, padding - head);
-#ifdef MADV_HUGEPAGE
-  madvise(data, capacity, MADV_HUGEPAGE);
-#endif
+  PreferHugePages(data, capacity);
   return data;
 }
 
@@ -100,6 +98,15 @@ Arena::~Arena() {
     pool.bytes -= oldest.capacity;
     munmap(oldest.data, oldest.capacity);
   }
+}
+
+void PreferHugePages([[maybe_unused]] void* data, size_t bytes) {
+  const size_t head = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  if (bytes < head + kHugePage) return;
+#ifdef MADV_HUGEPAGE
+  madvise(static_cast<char*>(data) + head,
+          (bytes - head) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 size_t PooledArenaBytes() {

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "jaxlib_ext/runtime/arena.h"
 #include "jaxlib_ext/runtime/kernel.h"
 #include "jaxlib_ext/runtime/launch.h"
 #include "jaxlib_ext/runtime/rendezvous.h"
@@ -80,7 +81,11 @@ Operands Collect(const ffi::RemainingArgs& args, size_t arg_count,
     if (with_sizes) operands.sizes.push_back(buffer.size_bytes());
   };
   for (size_t i = 0; i < arg_count; ++i) add(*args.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < rets.size(); ++i) add(**rets.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < rets.size(); ++i) {
+    const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(i);
+    PreferHugePages(result.untyped_data(), result.size_bytes());
+    add(result);
+  }
   return operands;
 }
 
@@ -92,13 +97,34 @@ ffi::ErrorOr<std::unique_ptr<Site>> Instantiate(ffi::Dictionary attributes) {
   return std::make_unique<Site>(*key, *devices);
 }
 
+// Work on its way to another thread. XLA's pool orders the two sides, but XLA
+// is not built with ThreadSanitizer, so this says so again where it can see.
+class Handoff {
+ public:
+  explicit Handoff(std::function<void()> work) : work_(std::move(work)) {}
+  Handoff(Handoff&& other) noexcept : work_(std::move(other.work_)) {
+    ready_.store(true, std::memory_order_release);
+  }
+
+  void operator()() const {
+    ready_.load(std::memory_order_acquire);
+    work_();
+  }
+
+ private:
+  std::function<void()> work_;
+  std::atomic<bool> ready_;
+};
+
 Outcome RunAlone(const Kernel& kernel, History& history, ffi::ThreadPool& pool,
                  const Operands& operands) {
   int64_t workers = std::min(kernel.max_workers, max_threads.load());
   if (workers > 1) workers = std::min(workers, pool.num_threads());
   return Launch(
       kernel, operands, workers,
-      [&](std::function<void()> work) { pool.Schedule(std::move(work)); },
+      [&](std::function<void()> work) {
+        pool.Schedule(Handoff(std::move(work)));
+      },
       history);
 }
 
