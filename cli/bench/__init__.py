@@ -1,0 +1,1 @@
+"""`smalti bench`: kernels under Smalti, timed beside their peers."""
