@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from smalti.mosaic import dtypes, intervals, ir, memory
 from smalti.mosaic.affine import split_axes
 from smalti.mosaic.builder import Builder, Index
+from smalti.mosaic.passes import bound_accesses
 from smalti.pallas.avals import Unsupported
 
 _FAR = 1 << 40  # Beyond any array, and small enough that sums of indices cannot wrap around.
@@ -49,6 +50,7 @@ class Ref(abc.ABC):
   sizes: tuple[Index, ...]
   extents: tuple[Index, ...]  # `sizes`, less any overhang that a span's granule allows.
   may_repeat: bool = False  # Whether two indices may name the same element.
+  name: str = "a ref"  # As it stands in a message.
 
   def take_geometry(self, other: Ref) -> None:
     self.shape, self.sizes, self.extents = other.shape, other.sizes, other.extents
@@ -152,6 +154,7 @@ class Strided(Ref):
     extents: Sequence[Index] | None = None,
   ) -> None:
     self.value, self.shape, self.dtype = value, value.shape, dtype or value.dtype
+    self.name = bound_accesses.describe(value)
     self.sizes = tuple(value.shape if sizes is None else sizes)
     self.extents = self.sizes if extents is None else tuple(extents)
     self.may_repeat = any(n > 1 and s == 0 for n, s in zip(self.shape, memory.strides(value)))
@@ -216,6 +219,7 @@ class Mapped(Ref):
   ) -> None:
     self.parent, self.shape, self.sizes, self.source = parent, shape, sizes, source
     self.dtype, self.may_repeat = parent.dtype, parent.may_repeat
+    self.name = f"a view of {parent.name.removeprefix('a view of ')}"
     self.extents = sizes if extents is None else tuple(extents)
 
   def rebased(self, rebase: Rebase) -> Ref:
@@ -229,11 +233,14 @@ class Mapped(Ref):
   def scatter(
     self, b: Builder, indices: Sequence[ir.Value], x: ir.Value, mask: ir.Value | None
   ) -> None:
+    # An index beyond this ref could land inside its parent, where no later check would see it.
+    wide, everywhere = [b.index(i) for i in indices], b.const(1, dtypes.BOOL)
+    bound_accesses.check_indices(b, self.shape, wide, mask or everywhere, f"write to {self.name}")
     self.parent.scatter(b, self.source(b, indices, x.shape), x, mask)
 
 
 class Padded(Mapped):
-  """`parent`, grown at the end of each dimension. The padding reads as its edge, and drops writes."""
+  """`parent`, grown at the end of each dimension. The padding repeats its edge and drops writes."""
 
   def __init__(self, parent: Ref, shape: ir.Shape) -> None:
     def source(b: Builder, indices: Sequence[ir.Value], _: ir.Shape) -> list[ir.Value]:

@@ -157,21 +157,27 @@ def check_elements(
   """Fails the call if an element of `ref` at `indices` is out of range where `mask` is set."""
   if memory.is_temporary(ref):
     return
-  none = dtypes.I64.limits[0]
   indices = [b.index(i) for i in indices]
   while True:
-    for dim, (i, n) in enumerate(zip(indices, ref.shape)):
-      if not 0 <= intervals.of(i)[0] <= intervals.of(i)[1] < n:
-        outside = b.apply("or", b.apply("lt", i, 0), b.apply("ge", i, n))
-        culprits = b.select(b.all([mask, outside]), b.apply("max", i, none + 1), none)
-        worst = b.reduce("max", culprits, range(culprits.rank))
-        where = f"index {{}} in dimension {dim} of shape {ref.shape}"
-        message = f"out of bounds {action} {describe(ref)}: {where}"
-        b.check(b.apply("eq", worst, none), message, [worst])
+    check_indices(b, ref.shape, indices, mask, f"{action} {describe(ref)}")
     op = ref.made_by("view", "regroup", "peer")
     if op is None or is_inside(b, ref).known == 1:
       return
     indices, ref = source_indices(b, op, indices), op.operands[0]
+
+
+def check_indices(
+  b: Builder, shape: ir.Shape, indices: Sequence[ir.Value], mask: ir.Value, access: str
+) -> None:
+  """Fails the call if one of the i64 `indices` lies outside `shape` where `mask` is set."""
+  none = dtypes.I64.limits[0]
+  for dim, (i, n) in enumerate(zip(indices, shape)):
+    if not 0 <= intervals.of(i)[0] <= intervals.of(i)[1] < n:
+      outside = b.apply("or", b.apply("lt", i, 0), b.apply("ge", i, n))
+      culprits = b.select(b.all([mask, outside]), b.apply("max", i, none + 1), none)
+      worst = b.reduce("max", culprits, range(culprits.rank))
+      message = f"out of bounds {access}: index {{}} in dimension {dim} of shape {shape}"
+      b.check(b.apply("eq", worst, none), message, [worst])
 
 
 def source_indices(b: Builder, op: ir.Op, indices: Sequence[ir.Value]) -> list[ir.Value]:
@@ -202,8 +208,10 @@ def _check_block(b: Builder, op: ir.Op) -> None:
   """A block may overhang the end of its padded array, but it must start inside."""
   array, *starts = op.operands
   conditions = []
-  for start, n, (before, after) in zip(starts, array.shape, op["padding"]):
-    conditions += [b.apply("ge", start, -before), b.apply("lt", start, max(1, n + after))]
+  walked = {dim for dim, _ in op["axes"]}  # Along these, even an empty array has a block.
+  for dim, (start, n, (before, after)) in enumerate(zip(starts, array.shape, op["padding"])):
+    end = max(int(dim in walked), n + after)
+    conditions += [b.apply("ge", start, -before), b.apply("lt", start, end)]
   b.check(
     b.all(conditions),
     f"out of bounds block index for {describe(op.result)}: the block would start at "
