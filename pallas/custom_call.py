@@ -29,12 +29,14 @@ mlir.register_lowering(_call_p, _lower_call, cacheable=False)
 
 def _plain_aval(aval: avals.Aval) -> avals.Aval:
   """The array as XLA sees it: in the CPU's one memory space, and a semaphore as its count."""
-  plain = aval.update(memory_space=jax_core.MemorySpace.Device)
+  plain = avals.contents(aval).update(memory_space=jax_core.MemorySpace.Device)
   return jax_core.physical_aval(plain) if avals.is_semaphore(aval.dtype) else plain
 
 
 def _stored_aval(aval: avals.Aval) -> avals.Aval:
   """XLA packs types narrower than a byte, and the tile IR gives each element a whole one."""
+  if avals.is_complex(aval):
+    return jax_core.ShapedArray(aval.shape, aval.dtype)
   type = avals.tile_type(_plain_aval(aval))
   narrow = type.dtype.kind != "bool" and type.dtype.bits < 8
   dtype = (jnp.int8 if type.dtype.kind == "int" else jnp.uint8) if narrow else type.dtype.numpy
@@ -53,7 +55,7 @@ def _to_stored(x: jax.Array) -> jax.Array:
 def _from_stored(x: jax.Array, aval: avals.Aval) -> jax.Array:
   """A key is left as its words, which is how XLA holds it too."""
   dtype = avals.tile_type(_plain_aval(aval)).dtype
-  if x.dtype == dtype.numpy:
+  if x.dtype == dtype.numpy or avals.is_complex(aval):
     return x
   if dtype.is_float:
     return lax.bitcast_convert_type(x.astype(f"uint{dtype.bits}"), dtype.numpy)

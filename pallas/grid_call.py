@@ -1,11 +1,12 @@
 """Lowers a `pallas_call`: its grid, blocks, scratch and body."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder, Index
-from smalti.pallas import avals, locations, lowering, refs
+from smalti.pallas import avals, locations, lowering, megacore, refs
 from smalti.pallas.interface import Interface
 from smalti.pallas.jax_internals import pallas_core
 
@@ -24,9 +25,27 @@ def ref_names(jaxpr: Any) -> list[str]:
   return [(names[i] if len(names) == count else "") or f"ref {i}" for i in range(count)]
 
 
+def _argument_names(jaxpr: Any, mapping: Any) -> list[str]:
+  """As `ref_names`, but refs that the kernel takes as `*args`, or leaves unnamed, go by role."""
+  counts = {
+    "prefetched scalar": mapping.num_index_operands,
+    "input": mapping.num_inputs,
+    "output": mapping.num_outputs,
+    "scratch": len(jaxpr.invars),
+  }
+  roles = [f"{role} {i}" for role, count in counts.items() for i in range(count)]
+  names = ref_names(jaxpr)
+  rest, bracket, _ = names[-1].partition("[") if names else ("", "", "")
+  anonymous = ("ref ", f"{rest}[") if bracket else "ref "
+  return [role if name.startswith(anonymous) else name for name, role in zip(names, roles)]
+
+
 def allocate(b: Builder, aval: avals.Aval, name: str) -> refs.Ref:
   type = avals.tile_type(aval)
-  return refs.Strided(b.alloc(type.shape, type.dtype, name, avals.memory_space(aval)))
+  ref = b.alloc(type.shape, type.dtype, name, avals.memory_space(aval))
+  if hasattr(aval.memory_space, "mxu_id"):  # A matrix unit's accumulator starts at zero.
+    b.store(ref, b.const(0, type.dtype, type.shape))
+  return refs.Strided(ref)
 
 
 def lower(
@@ -41,7 +60,7 @@ def lower(
   reject_sparse_core(getattr(params["mesh"], "core_type", None))
   reject_sparse_core(getattr(params["compiler_params"], "kernel_type", None))
   b = Builder(kernel.body, kernel.loc)
-  arguments = list(zip((v.aval for v in jaxpr.invars), ref_names(jaxpr)))
+  arguments = list(zip((v.aval for v in jaxpr.invars), _argument_names(jaxpr, mapping)))
 
   bounds = (b.load(interface.input(i, "a grid size", "smem")) for i in range(first))
   sizes = [b.index(n if isinstance(n, int) else next(bounds)) for n in mapping.grid]
@@ -50,10 +69,13 @@ def lower(
     for i, (_, name) in enumerate(arguments[: mapping.num_index_operands])
   ]
   windowed = arguments[mapping.slice_block_ops]
-  scratch = [allocate(b, aval, name) for aval, name in arguments[len(scalars) + len(windowed) :]]
+  declared = _declared_semantics(params["compiler_params"], mapping)
 
-  with b.grid(sizes, declared=_declared_semantics(params["compiler_params"], mapping)) as steps:
-    ids = [b.convert(i, dtypes.I32) for i in steps]
+  with contextlib.ExitStack() as scopes:
+    share = scopes.enter_context(megacore.share(b, params, sizes, declared))
+    scratch = [allocate(b, aval, name) for aval, name in arguments[len(scalars) + len(windowed) :]]
+    steps = scopes.enter_context(b.grid(share.sizes, declared=declared, **share.attrs))
+    ids = [b.convert(b.add(i, start), dtypes.I32) for i, start in zip(steps, share.starts)]
     own_axes = [axis for axis in range(len(ids)) if axis not in mapping.vmapped_dims]
     ctx = lowering.Context(
       b,
@@ -62,6 +84,7 @@ def lower(
       num_programs=[b.convert(sizes[axis], dtypes.I32) for axis in own_axes],
       axis_indices=dict(zip(mapping.grid_names or (), ids)),
       axis_sizes=dict(zip(mapping.grid_names or (), mapping.grid)),
+      state=share.state,
     )
     blocks = []
     for i, ((aval, name), block) in enumerate(zip(windowed, mapping.block_mappings)):

@@ -1,12 +1,21 @@
 """Registers Smalti's CPU lowering of kernels with JAX. While Smalti is off, JAX's own runs."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic import errors
-from smalti.pallas import avals, custom_call, grid_call, lowering, mesh_call, rules, settings  # noqa: F401
+from smalti.pallas import (  # noqa: F401
+  avals,
+  custom_call,
+  fallback,
+  grid_call,
+  lowering,
+  mesh_call,
+  pinned,
+  rules,
+  settings,
+)
 from smalti.pallas.interface import Interface
 from smalti.pallas.jax_internals import mlir, mpmd, pallas_call, pallas_core
 
@@ -21,6 +30,7 @@ FRONTENDS: dict[Any, Frontend] = {
 
 @functools.cache
 def install() -> None:
+  pinned.install()
   for primitive, frontend in FRONTENDS.items():
     original = mlir._lowerings[primitive].rule
     mlir.register_lowering(primitive, functools.partial(_lower, frontend, original), platform="cpu")
@@ -50,7 +60,5 @@ def _lower(
   except errors.UnsupportedError as error:
     if not current.fallback:
       raise
-    reason_given = str(error).partition(" `smalti.enable")[0]
-    warnings.warn(f"{reason_given} Running it in JAX's interpreter instead.", stacklevel=1)
-    return original(ctx, *operands, **{**params, "interpret": True})
+    return fallback.lower(error, original, ctx, operands, params)
   return custom_call.lower(ctx, interface, operands)

@@ -9,6 +9,7 @@ from jax._src import debugging as jax_debugging
 from jax._src import dtypes as jax_dtypes
 from jax._src import lib as jax_lib
 from jax._src import tpu_info, xla_bridge
+from jax._src.callback import _OrderedIOEffect as ordered_io_effect
 from jax._src.interpreters import mlir
 from jax._src.lax import lax as lax_primitives
 from jax._src.lax import special as lax_special
@@ -51,3 +52,10 @@ def __getattr__(name: str) -> Any:
   if name not in _GPU_MODULES:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
   return importlib.import_module(_GPU_MODULES[name])
+
+
+def tpu_interpret_params() -> object:
+  """The defaults of JAX's TPU interpreter, which is imported on demand."""
+  from jax.experimental.pallas import tpu
+
+  return tpu.InterpretParams()

@@ -25,6 +25,7 @@ Lowered = ir.Value | refs.Ref
 Rule = Callable[..., Any]
 
 COMMON = "common"
+COMPLEX = "complex"  # An equation that touches complex numbers may use no other rules.
 # By dialect, then by the primitive's name. A kernel's own dialect goes before the common rules.
 RULES: dict[str, dict[str, Rule]] = collections.defaultdict(dict)
 
@@ -116,8 +117,10 @@ class Context:
     name = eqn.primitive.name
     try:
       found = RULES[self.dialect].get(name) or RULES[COMMON].get(name)
+      if any(map(avals.is_complex, (*self.in_avals, *self.out_avals))):
+        found = RULES[COMPLEX].get(name)
       if found is None:
-        raise avals.Unsupported("Smalti has no rule for this primitive")
+        raise avals.Unsupported("Smalti has no rule for this primitive on these types")
       results = found(self, *map(read, eqn.invars), **eqn.params)
       return self._checked(results if eqn.primitive.multiple_results else [results], found)
     except avals.Unsupported as reason:
@@ -168,6 +171,8 @@ def constant(b: Builder, value: Any, aval: avals.Aval) -> ir.Value:
   type = avals.tile_type(aval)
   if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
     value = jax.random.key_data(value)
+  elif avals.is_complex(aval):
+    value = np.stack([np.real(value), np.imag(value)], -1)
   if not type.shape:
     return b.const(value, type.dtype)
   array = np.asarray(value).astype(type.dtype.numpy)

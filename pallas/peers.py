@@ -37,6 +37,18 @@ def allocate_for_call(ctx: Context, type: ir.Tile, name: str, space: str) -> ir.
   return ref
 
 
+def register(ctx: Context, type: ir.Tile, name: str) -> ir.Value:
+  """State of this core's hardware, zero at first. The same type and name give the same ref."""
+  home, wanted = core(ctx).home, ir.Ref(type.shape, type.dtype)
+  for op in home.ops:
+    if op.name == "alloc" and (op["name"], op.result.type) == (name, wanted):
+      return op.result
+  b = Builder(ir.Region(), ctx.b.loc)
+  ref = b.spill(b.const(0, type.dtype, type.shape), name=name, space="register")
+  home.ops[:0] = b.region.ops
+  return ref
+
+
 def axis_index(ctx: Context, name: Hashable) -> ir.Value:
   """The position along an axis of the grid, of the kernel's mesh, or of `shard_map`'s."""
   if name in ctx.axis_indices:

@@ -4,8 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jax import lax
+
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
+from smalti.pallas import avals
+from smalti.pallas.jax_internals import lax_primitives
 from smalti.pallas.lowering import Context, rule
 
 
@@ -21,11 +25,23 @@ def _as_matrices(b: Builder, x: ir.Value, batch: Sequence[int], *sides: Sequence
   return b.reshape(b.transpose(x, [*batch, *sides[0], *sides[1]]), shape)
 
 
+def _rounded_for(ctx: Context, algorithm: Any, lhs: ir.Value, rhs: ir.Value) -> list[ir.Value]:
+  """The operands in the types that an algorithm names. A mere precision never lowers them."""
+  if not isinstance(algorithm, (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
+    return [lhs, rhs]
+  if getattr(algorithm, "num_primitive_operations", 1) > 1:  # Each is a sum of narrow terms.
+    return [lhs, rhs]
+  given = [aval.dtype for aval in (*ctx.in_avals, *ctx.out_avals)]
+  types = lax_primitives.get_algorithm_compute_types(algorithm, *given)
+  return [ctx.b.convert(x, avals.element_type(t)) for x, t in zip((lhs, rhs), types)]
+
+
 @rule("dot_general")
 def _dot_general(
-  ctx: Context, lhs: ir.Value, rhs: ir.Value, *, dimension_numbers: Any, **_: Any
+  ctx: Context, lhs: ir.Value, rhs: ir.Value, *, dimension_numbers: Any, precision: Any, **_: Any
 ) -> ir.Value:
   b, out = ctx.b, ctx.out
+  lhs, rhs = _rounded_for(ctx, precision, lhs, rhs)
   (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
   rows = [d for d in range(lhs.rank) if d not in (*lhs_summed, *lhs_batch)]
   columns = [d for d in range(rhs.rank) if d not in (*rhs_summed, *rhs_batch)]

@@ -43,6 +43,8 @@ def _round(ctx: Context, x: ir.Value, *, rounding_method: lax.RoundingMethod) ->
 @rule("select_n")
 def _select_n(ctx: Context, which: ir.Value, *cases: ir.Value) -> ir.Value:
   result = cases[0]
+  if 0 < which.rank < result.rank:  # The words of a key, or the parts of a complex number.
+    which = ctx.b.broadcast(which, result.shape, range(which.rank))
   for i, case in enumerate(cases[1:], 1):
     chosen = which if which.dtype.kind == "bool" else ctx.b.apply("ge", which, i)
     result = ctx.b.select(chosen, case, result)

@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import smalti
-from smalti.tests.whole_arrays import assert_matches_xla, sample
+from smalti.tests.whole_arrays import assert_matches_xla, in_kernel, sample
 
 SPECIAL = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1, -1, 0, np.nan, 1], np.float32)
 
@@ -163,6 +163,71 @@ class SortTest(LaxTestCase):
   def test_approx_top_k(self):
     x = np.random.default_rng(0).permutation(300).reshape(3, 100).astype(np.float32)
     assert_matches_xla(lambda x: (lax.approx_max_k(x, 4), lax.approx_min_k(x, 2, 0)), x)
+
+
+class LinearAlgebraTest(LaxTestCase):
+  def setUp(self):
+    super().setUp()
+    x = sample((2, 6, 6)) / 4
+    self.a, self.b = x @ x.mT + np.eye(6, dtype=np.float32), sample((2, 6, 6), seed=1)
+
+  @parameterized.parameters(
+    {"left_side": True, "lower": True},
+    {"left_side": True, "transpose_a": True, "unit_diagonal": True},
+    {"lower": True},
+    {"transpose_a": True},
+  )
+  def test_triangular_solve(self, **options):
+    solve = functools.partial(lax.linalg.triangular_solve, **options)
+    assert_matches_xla(solve, self.a, self.b, tolerance=1e-4)
+
+  def test_cholesky(self):
+    a = self.a * np.float32([1, -1])[:, None, None]
+    assert_matches_xla(jnp.linalg.cholesky, a, tolerance=1e-5)
+
+  def test_solve(self):
+    assert_matches_xla(jnp.linalg.solve, self.a[0], self.b[0], tolerance=1e-4)
+
+  def test_ragged_dot(self):
+    assert_matches_xla(lax.ragged_dot, self.b[0], self.b, np.int32([2, 3]))
+
+
+class ComplexTest(LaxTestCase):
+  @parameterized.named_parameters(
+    ("arithmetic", lambda x, y: (x * y - 2j, x / y, -(x.conj() ** 3), x.real + y, x == y)),
+    (
+      "functions",
+      lambda x, y: (abs(x), jnp.exp(x), jnp.log(y), jnp.sqrt(x), jnp.sin(x) + jnp.cos(y)),
+    ),
+    (
+      "movement",
+      lambda x, y: (
+        jnp.where(x.imag > 0, x, y).T[::2],
+        x.at[1].set(y[np.int32([2, 0, 1]), 0].sum()),
+      ),
+    ),
+    ("dot", lambda x, y: (x @ y.T, x.sum(1), jnp.pad(x, 1).cumsum(0))),
+  )
+  def test_against_xla(self, function):
+    x, y = (sample((3, 5), seed=i) + 1j * (0.5 + sample((3, 5), seed=i + 2)) for i in range(2))
+    assert_matches_xla(function, x.astype(np.complex64), y.astype(np.complex64), tolerance=1e-5)
+
+  def test_what_is_not_known_for_complex_numbers_is_refused(self):
+    with self.assertRaisesRegex(smalti.UnsupportedError, r"`tanh` \(c64\[3\]\)"):
+      in_kernel(jnp.tanh)(np.ones(3, np.complex64))
+
+
+class DecompositionTest(LaxTestCase):
+  @parameterized.parameters(
+    "sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "exp2m1", "log2p1"
+  )
+  def test_function(self, name):
+    assert_matches_xla(getattr(lax, name), sample((20,)) / 4.3, tolerance=1e-6)
+
+  def test_wrappers(self):
+    doubled = jax.custom_batching.sequential_vmap(lambda x: 2 * x)
+    labelled = lax.composite(lambda x: x + 1, "test.increment")
+    assert_matches_xla(lambda x: labelled(doubled(jax.device_put(x))), sample((5,)))
 
 
 if __name__ == "__main__":

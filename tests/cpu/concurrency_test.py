@@ -1,0 +1,87 @@
+"""Kernels called from several Python threads at once, and kernels that only Ctrl-C can end."""
+
+import concurrent.futures
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import jax
+import numpy as np
+from absl.testing import absltest
+from jax.experimental import pallas as pl
+
+import smalti
+from smalti.tests.whole_arrays import assert_same, sample
+
+_ENDLESS = """
+import signal, jax, jax.numpy as jnp, smalti
+from jax.experimental import pallas as pl
+
+def kernel(x_ref, o_ref):
+  @pl.when(pl.program_id(0) == 0)
+  def _():
+    pl.debug_print("started")
+  o_ref[0] = jax.lax.while_loop(lambda i: i < 5, lambda i: i + x_ref[0], 0)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A test runner may have it ignored.
+smalti.enable()
+count = jax.jit(pl.pallas_call(kernel, jnp.zeros(1, int), grid=(2,)))
+try:
+  count(jnp.zeros(1, int)).block_until_ready()
+except KeyboardInterrupt:
+  print("interrupted", flush=True)
+print(count(jnp.ones(1, int)), flush=True)
+"""
+
+
+def _scaled_product(factor):
+  def kernel(rows_ref, x_ref, o_ref):
+    o_ref[pl.ds(rows_ref[0], 64), :] = factor * x_ref[...] @ x_ref[...].T
+
+  return jax.jit(
+    pl.pallas_call(
+      kernel,
+      jax.ShapeDtypeStruct((512, 64), np.float32),
+      grid=(8,),
+      in_specs=[pl.BlockSpec((1,), lambda i: (0,)), pl.BlockSpec((64, 256), lambda i: (i, 0))],
+      out_specs=pl.BlockSpec((64, 64), lambda i: (i, 0)),
+    )
+  )
+
+
+class ConcurrencyTest(absltest.TestCase):
+  def test_threads_compile_run_and_fail_apart(self):
+    start = threading.Barrier(4)
+
+    def work(thread):
+      factor, x = 1 + thread % 2, sample((512, 256), seed=thread)
+      product, blocks = _scaled_product(factor), x.reshape(8, 64, 256)
+      want = factor * (blocks @ blocks.mT).reshape(512, 64)
+      start.wait()
+      for _ in range(20):
+        if thread == 0:
+          with self.assertRaisesRegex(Exception, "out of bounds"):
+            product(np.int32([1]), x).block_until_ready()
+        assert_same(product(np.int32([0]), x), want)
+
+    with smalti.enabled(), concurrent.futures.ThreadPoolExecutor(4) as pool:
+      list(pool.map(work, range(4)))
+
+  def test_ctrl_c_ends_an_endless_loop_and_the_next_call_works(self):
+    with subprocess.Popen(
+      [sys.executable, "-c", _ENDLESS], stdout=subprocess.PIPE, text=True
+    ) as child:
+      try:
+        self.assertEqual(child.stdout.readline(), "started\n")
+        time.sleep(0.1)
+        child.send_signal(signal.SIGINT)
+        output, _ = child.communicate(timeout=60)
+      finally:
+        child.kill()
+    self.assertEqual((output, child.returncode), ("interrupted\nstarted\n[5]\n", 0))
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,170 @@
+"""What kernels print and assert, and what happens to those that need Python."""
+
+import contextlib
+import os
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax.experimental import checkify
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import smalti
+from smalti.tests.whole_arrays import assert_same, in_kernel, sample
+
+
+def printed_by(function, *args):
+  """Kernels write to the file descriptor, as they do on a chip, and not to `sys.stdout`."""
+  with tempfile.TemporaryFile("w+") as file, contextlib.ExitStack() as undo:
+    saved = os.dup(1)
+    undo.callback(os.close, saved)
+    undo.callback(os.dup2, saved, 1)
+    os.dup2(file.fileno(), 1)
+    jax.block_until_ready(function(*args))
+    file.seek(0)
+    return file.read()
+
+
+class PrintTest(parameterized.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter_context(smalti.enabled())
+
+  @parameterized.parameters(
+    (lambda x: pl.debug_print("It works!"), "It works!"),
+    (lambda x: pl.debug_print("{} and {}", x[0, 1], x[1, 0] / 2), "1 and 1.5"),
+    (
+      lambda x: pl.debug_print("x:", x[0, 1] > 0, (-x[0, 1]).astype("uint32")),
+      "x: True 4294967295",
+    ),
+    (lambda x: pl.debug_print("{} {{x}}", x[1].astype(jnp.bfloat16)), "[3.0 4.0 5.0] {x}"),
+    (lambda x: pl.debug_print("x: {}", x), "x: [[0 1 2]\n [3 4 5]]"),
+    (lambda x: pl.debug_print("{}", x[:, None]), str(np.arange(6).reshape(2, 1, 3))),
+    (lambda x: jax.debug.print("{b} {0} {a:>3}", x[0, 2], a="s", b=x[0, :0]), "[] 2   s"),
+    (lambda x: jax.debug.print("{}", {"k": (x[0, 1], x[0])}), "{'k': (1, [0 1 2])}"),
+    (lambda x: jax.debug.print("{}", x[1, 1], ordered=True), "4"),
+  )
+  def test_formats(self, show, want):
+    x = np.arange(6, dtype=np.int32).reshape(2, 3)
+    self.assertEqual(printed_by(in_kernel(lambda x: (show(x), x)), x), want + "\n")
+
+  def test_steps_print_in_order_though_the_result_is_unused(self):
+    def kernel(o_ref):
+      pl.debug_print("step {}", pl.program_id(0))
+      o_ref[...] = jnp.exp(jnp.ones(o_ref.shape).cumsum(0))
+
+    @jax.jit
+    def run(x):
+      shape, spec = jnp.empty((20 * 256, 256)), pl.BlockSpec((256, 256), lambda i: (i, 0))
+      pl.pallas_call(kernel, out_shape=shape, grid=(20,), out_specs=spec)()
+      return x + 1
+
+    self.assertEqual(printed_by(run, 1), "".join(f"step {i}\n" for i in range(20)))
+
+
+class CheckTest(parameterized.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter_context(smalti.enabled())
+
+  def test_debug_check_counts_only_when_enabled(self):
+    def positive(x):
+      pl.debug_check(x.min() > 0, "not {{all}} positive")
+      return x
+
+    assert_same(in_kernel(positive)(np.int32([1, -1])), np.int32([1, -1]))
+    with pl.enable_debug_checks(True):
+      with self.assertRaisesRegex(Exception, r"not \{all\} positive, in kernel .*debugging_test"):
+        jax.block_until_ready(in_kernel(positive)(np.int32([1, -1])))
+      assert_same(in_kernel(positive)(np.int32([1, 2])), np.int32([1, 2]))
+
+  def test_checkify_check_shows_its_values(self):
+    def small(x):
+      checkify.check(x[1] < 2, "{} is above {limit}", x[1], limit=jnp.int32(2))
+      return x
+
+    with self.assertRaisesRegex(Exception, "check failed: 2.5 is above 2"):
+      jax.block_until_ready(in_kernel(small)(np.float32([0, 2.5])))
+
+
+def _through_python(x):
+  return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+def _spectrum(x):
+  return jnp.fft.fft(x).real
+
+
+class NeedsPythonTest(parameterized.TestCase):
+  @parameterized.parameters(
+    (_through_python, "pure_callback"),
+    (lambda x: (jax.debug.callback(print, x), x), "debug_callback"),
+  )
+  def test_it_is_refused_by_name_and_line(self, function, name):
+    with smalti.enabled():
+      with self.assertRaisesRegex(smalti.UnsupportedError, rf"`{name}` \(f32\[3\]\).*_test.py:\d+"):
+        in_kernel(function)(sample((3,)))
+
+  def test_a_tpu_drops_debug_callbacks(self):
+    calls, x = [], sample((3,))
+    with smalti.enabled("tpu-v5e"), self.assertWarnsRegex(UserWarning, "will not run"):
+      assert_same(in_kernel(lambda x: (jax.debug.callback(calls.append, x), x))(x), x)
+    self.assertEmpty(calls)
+
+
+class FallbackTest(parameterized.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter_context(smalti.enabled("tpu-v5e", fallback=True))
+    self.x = sample((8, 128))
+
+  def assert_falls_back(self, function):
+    with self.assertWarnsRegex(UserWarning, "`fft`.*JAX's interpreter"):
+      got = jax.jit(lambda x: function(x) + function(2 * x))(self.x)
+    assert_same(got, 3 * _spectrum(self.x), tolerance=1e-4)
+
+  @parameterized.parameters(False, True, pltpu.InterpretParams())
+  def test_plain_kernel(self, interpret):
+    self.assert_falls_back(in_kernel(_spectrum, interpret=interpret))
+
+  def test_what_compiles_is_still_compiled(self):
+    self.assertIn("smalti", in_kernel(jnp.negative).lower(self.x).as_text())
+
+  def test_kernel_with_semaphores(self):
+    def kernel(x_ref, o_ref, buffer, copied, ready):
+      pltpu.async_copy(x_ref, buffer, copied).wait()
+      pl.semaphore_signal(ready)
+      pl.semaphore_wait(ready)
+      o_ref[...] = _spectrum(buffer[...])
+
+    semaphores = pltpu.SemaphoreType.DMA, pltpu.SemaphoreType.REGULAR
+    self.assert_falls_back(
+      pl.pallas_call(
+        kernel,
+        out_shape=self.x,
+        in_specs=[pl.BlockSpec(memory_space=pl.ANY)],
+        scratch_shapes=[pltpu.VMEM(self.x.shape, self.x.dtype), *semaphores],
+      )
+    )
+
+  def test_kernel_on_a_mesh_of_cores(self):
+    def kernel(x_ref, o_ref, buffer):
+      pltpu.sync_copy(x_ref, buffer)
+      buffer[...] = _spectrum(buffer[...])
+      pltpu.sync_copy(buffer, o_ref)
+
+    self.assert_falls_back(
+      pl.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct(self.x.shape, self.x.dtype),
+        mesh=pltpu.TensorCoreMesh(axis_name="core", num_cores=1),
+        scratch_types=[pltpu.VMEM(self.x.shape, self.x.dtype)],
+      )
+    )
+
+
+if __name__ == "__main__":
+  absltest.main()
