@@ -1,6 +1,7 @@
 """Prints the tile IR. The text determines the kernel, so it also serves as the cache's key."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,11 +21,12 @@ def _attribute(value: Any) -> str:
 class _Printer:
   def __init__(self, locations: bool) -> None:
     self.names: dict[ir.Value, str] = {}
+    self.numbers = itertools.count()
     self.locations = locations
 
   def define(self, values: Sequence[ir.Value]) -> str:
     for value in values:
-      self.names[value] = f"%{len(self.names)}"
+      self.names[value] = f"%{next(self.numbers)}"
     return ", ".join(f"{self.names[v]}: {v.type}" for v in values)
 
   def use(self, values: Sequence[ir.Value]) -> str:
