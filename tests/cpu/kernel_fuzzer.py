@@ -21,7 +21,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.mosaic import ir, rewrite
+from smalti.mosaic.builder import Builder
 from smalti.mosaic.llvm import target
+from smalti.mosaic.passes import schedule_grid
 from smalti.tests.cpu import numpy_pallas, random_kernels, random_values
 
 _DTYPES = {name: jnp.dtype(name).type for name in random_values.DTYPES}
@@ -40,6 +43,16 @@ TARGETS = {
   "baseline": target.host().without("sse3"),
   "wide": _Wide(*dataclasses.astuple(target.host())),
 }
+
+
+def _schedule_backwards(kernel, schedule=schedule_grid.run):
+  """Walks each independent axis from its end, which shows a false proof without a lucky race."""
+  schedule(kernel)
+  for grid in (op for op in kernel.body.ops if op.name == "grid"):
+    (step,), b = grid.regions, Builder(ir.Region())
+    axes = itertools.compress(zip(step.args, grid.operands), grid["independent"])
+    rewrite.substitute(step, {i: b.sub(b.sub(size, 1), i) for i, size in axes})
+    step.ops[:0] = b.region.ops
 
 
 def _define(program, modules):
@@ -63,10 +76,12 @@ def generate(seed):
 
 def failure(program, want, machine="host"):
   """What goes wrong when `program` is compiled for one of `TARGETS` and run, if anything."""
+  schedule = schedule_grid.run if machine == "host" else _schedule_backwards
   with (
     smalti.enabled(),
     jax.enable_x64(program.x64),
     mock.patch.object(target, "host", lambda: TARGETS[machine]),
+    mock.patch.object(schedule_grid, "run", schedule),
     mock.patch.dict(os.environ, SMALTI_VERIFY="1", SMALTI_CACHE_DIR="off"),
   ):
     try:

@@ -336,7 +336,7 @@ def program(seed):
   w.statements(w.randint(0, 5), nesting=2)
   # Later stores hide much, so scratch and some values are recorded at every step.
   carried = list(dict.fromkeys(x for x in w.values if x.source.startswith("c")))
-  for x in [*scratch, *carried[:3], *w.choices(w.values, k=w.randrange(3))]:
+  for x in [*scratch, *carried[:3], *w.sample(w.values, min(len(w.values), w.randrange(3)))]:
     if math.prod(x.shape) * math.prod(w.grid) < 1_000_000:
       outputs.append(w.record(f"o{len(outputs)}", x))
       w.line(f"{outputs[-1].ref}[...] = {x}{'[...]' * (x in scratch)}  # Needed.")
