@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from smalti.mosaic import errors
-from smalti.pallas import avals, jax_internals
-from smalti.pallas.jax_internals import jax_core, mlir
+from smalti.pallas import avals, jax_internals, settings
+from smalti.pallas.jax_internals import jax_core
 
 
 def _uses_semaphores(jaxpr: Any) -> bool:
@@ -27,6 +27,27 @@ def _interpreter(params: dict[str, Any]) -> Any:
   return True
 
 
+def order_simulated_calls(primitive: Any, frontend: Callable[..., Any]) -> None:
+  """JAX's simulators keep global state, so calls that will reach one must not overlap.
+
+  An ordered effect sees to that, and is declared as a call is traced. It also passes one call's
+  error on to the next, so only a kernel that fails a trial lowering gets it.
+  """
+  abstract_eval = primitive.abstract_eval
+
+  def with_order(*in_avals: avals.Aval, **params: Any) -> Any:
+    out_avals, effects = abstract_eval(*in_avals, **params)
+    current = settings.current()
+    if current is not None and current.fallback and _interpreter(params) is not True:
+      try:
+        frontend(in_avals, out_avals, params)
+      except (avals.Unsupported, errors.UnsupportedError):
+        effects = {*effects, jax_internals.ordered_io_effect}
+    return out_avals, effects
+
+  primitive.abstract_eval = with_order
+
+
 def lower(
   error: errors.UnsupportedError,
   jax_rule: Callable[..., Sequence[Any]],
@@ -36,9 +57,4 @@ def lower(
 ) -> Sequence[Any]:
   reason = str(error).partition(" `smalti.enable")[0]
   warnings.warn(f"{reason} Running it in JAX's interpreter instead.", stacklevel=1)
-  # A simulator orders its callbacks with a token. The call was traced without one, so it gets its own.
-  tokens = {jax_internals.ordered_io_effect: mlir.create_token(), **dict(ctx.tokens_in.items())}
-  inner = ctx.replace(tokens_in=mlir.TokenSet(tokens), tokens_out=None)
-  results = jax_rule(inner, *operands, **{**params, "interpret": _interpreter(params)})
-  ctx.set_tokens_out(inner.tokens_out.subset(list(ctx.tokens_in.effects())))
-  return results
+  return jax_rule(ctx, *operands, **{**params, "interpret": _interpreter(params)})

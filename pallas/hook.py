@@ -12,7 +12,7 @@ from smalti.pallas import (  # noqa: F401
   grid_call,
   lowering,
   mesh_call,
-  pinned,
+  outer_refs,
   rules,
   settings,
 )
@@ -30,10 +30,11 @@ FRONTENDS: dict[Any, Frontend] = {
 
 @functools.cache
 def install() -> None:
-  pinned.install()
+  outer_refs.install()
   for primitive, frontend in FRONTENDS.items():
     original = mlir._lowerings[primitive].rule
     mlir.register_lowering(primitive, functools.partial(_lower, frontend, original), platform="cpu")
+    fallback.order_simulated_calls(primitive, frontend)
 
   # JAX's simulators order their calls with a token, through which one kernel's error would fail
   # every later call. Compiled kernels need none.

@@ -1,8 +1,8 @@
 """Atomic updates.
 
-An atomic counts as a write, so grid steps that may update the same place run in order on one thread,
-and members of a fork change places only where they wait. Plain accesses are therefore atomic, and
-results, old values included, are the same on every run.
+An atomic counts as a write, so grid steps that may update the same place run in order on one
+thread, and members of a fork change places only where they wait. Plain accesses are therefore
+atomic, and results, old values included, are the same on every run.
 """
 
 import contextlib

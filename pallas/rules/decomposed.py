@@ -82,7 +82,7 @@ def _device_put(ctx: Context, *xs: Lowered, **_: Any) -> Sequence[Lowered]:
   return xs
 
 
-# The branch that each kind of chip takes, then those that will do in its absence. None is `default`.
+# The branch that each kind of chip takes, then those that will do instead. None is `default`.
 _PLATFORMS = {
   "tpu": ("mosaic", None, "tpu", "cpu"),
   "gpu": ("cuda", None, "cpu"),

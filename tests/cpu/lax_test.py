@@ -203,7 +203,7 @@ class ComplexTest(LaxTestCase):
       "movement",
       lambda x, y: (
         jnp.where(x.imag > 0, x, y).T[::2],
-        x.at[1].set(y[np.int32([2, 0, 1]), 0].sum()),
+        x.at[1].set(y[jnp.arange(3) // 2, 0].sum()),
       ),
     ),
     ("dot", lambda x, y: (x @ y.T, x.sum(1), jnp.pad(x, 1).cumsum(0))),

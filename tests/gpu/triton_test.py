@@ -35,8 +35,8 @@ class MaskTest(harness.GpuTestCase):
   def test_softmax_of_rows_shorter_than_the_block(self):
     def kernel(x_ref, o_ref):
       mask = jnp.arange(64) < 50
-      x = plt.load(x_ref.at[pl.ds(0, 64)], mask=mask, other=-jnp.inf)
-      plt.store(o_ref.at[pl.ds(0, 64)], jax.nn.softmax(x), mask=mask)
+      x = plt.load(x_ref.at[jnp.arange(64)], mask=mask, other=-jnp.inf)
+      plt.store(o_ref.at[jnp.arange(64)], jax.nn.softmax(x), mask=mask)
 
     x = sample((3, 5, 50))
     got = jax.vmap(jax.vmap(call(kernel, out_shape=x[0, 0])))(x)
@@ -65,7 +65,7 @@ class MaskTest(harness.GpuTestCase):
   @harness.virtual_only
   def test_a_mask_that_lets_a_stray_write_through_is_an_error(self):
     def kernel(o_ref):
-      plt.store(o_ref.at[pl.ds(0, 16)], jnp.ones(16), mask=jnp.arange(16) <= 10)
+      plt.store(o_ref.at[jnp.arange(16)], jnp.ones(16), mask=jnp.arange(16) <= 10)
 
     with self.assertRaisesRegex(Exception, "out of bounds write to `o_ref`: index 10"):
       jax.block_until_ready(call(kernel, out_shape=sample((10,)))())

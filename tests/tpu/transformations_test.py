@@ -112,7 +112,7 @@ def _fusible_matmul(x, y, z):
     pulled.append(blockwise)
     values.append(arrays)
     value_specs.append(array_specs)
-  result = jax.eval_shape(function, arrays, out)
+  (result,) = jax.tree.leaves(jax.eval_shape(function, arrays, out))
 
   def kernel(x_refs, y_refs, z_refs, o_ref):
     ids = pl.program_id(0), pl.program_id(1)
@@ -120,7 +120,7 @@ def _fusible_matmul(x, y, z):
       functools.partial(f, ids, (), jax.tree.map(lambda ref: ref[...], refs))
       for f, refs in zip(pulled, (x_refs, y_refs, z_refs))
     )
-    o_ref[...] = finish(left() @ right())
+    (o_ref[...],) = jax.tree.leaves(finish(left() @ right()))
 
   return pl.pallas_call(kernel, result, grid=grid, in_specs=value_specs, out_specs=specs[2])(
     *values
