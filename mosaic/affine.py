@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from smalti.mosaic import intervals, ir
@@ -17,20 +18,20 @@ class Linear:
   terms: frozenset[tuple[ir.Value, int]] = frozenset()
 
   @staticmethod
-  def of(value: ir.Value) -> Linear:
-    """Looks through sums, constant factors and conversions that cannot wrap around."""
+  def of(value: ir.Value, limit: int = 64) -> Linear:
+    """Looks through sums, constant factors and conversions that cannot wrap, `limit` deep."""
     if value.known is not None:
       return Linear(value.known)
-    op = value.op
-    if op is not None and value.bounds is not None:
+    op, inner = value.op, functools.partial(Linear.of, limit=limit - 1)
+    if op is not None and value.bounds is not None and limit:
       if op.name in ("convert", "annotate"):
-        return Linear.of(op.operands[0]) if op.operands[0].dtype.is_integer else Linear.atom(value)
+        return inner(op.operands[0]) if op.operands[0].dtype.is_integer else Linear.atom(value)
       if op.name in ("add", "sub") and _depth(value, 8):
-        return Linear.of(op.operands[0]) + Linear.of(op.operands[1]) * (-1) ** (op.name == "sub")
+        return inner(op.operands[0]) + inner(op.operands[1]) * (-1) ** (op.name == "sub")
       if op.name == "mul":
         for x, y in op.operands, op.operands[::-1]:
           if y.known is not None:
-            return Linear.of(x) * y.known
+            return inner(x) * y.known
     return Linear.atom(value)
 
   @staticmethod

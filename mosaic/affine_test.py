@@ -68,6 +68,12 @@ class LinearTest(absltest.TestCase):
     for value in b.mul(i, 2**30), b.convert(i, dtypes.I8), b.mul(i, i):
       self.assertEqual(Linear.of(value), Linear.atom(value))
 
+  def test_a_chain_may_be_thousands_of_operations_long(self):
+    b, x = KernelBuilder(), _counter(0, 3)
+    for _ in range(2000):
+      x = b.convert(b.index(x), dtypes.I32)
+    self.assertEqual(Linear.of(b.mul(x, 8)).bounds, (0, 24))
+
   def test_multiples(self):
     form = Linear.atom(_counter(0, 3)) * 16 + 8
     self.assertEqual([n for n in range(1, 20) if form.is_multiple_of(n)], [1, 2, 4, 8])

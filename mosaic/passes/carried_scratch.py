@@ -43,19 +43,22 @@ def _whole(ref: ir.Value) -> Box:
   return tuple((0, n) for n in ref.shape)
 
 
-def _covers(boxes: Sequence[Box], box: Box) -> bool:
-  if any(low >= high for low, high in box):
-    return True
-  for i, other in enumerate(boxes):
-    if all(a < d and c < b for (a, b), (c, d) in zip(box, other)):
-      rest = list(box)
-      for dim, ((a, b), (c, d)) in enumerate(zip(box, other)):
-        for piece in (a, c), (d, b):
-          if not _covers(boxes[i + 1 :], (*rest[:dim], piece, *rest[dim + 1 :])):
-            return False
-        rest[dim] = max(a, c), min(b, d)
-      return True
-  return False
+def _covers(boxes: Sequence[Box], whole: Box) -> bool:
+  pending = [(whole, 0)]  # What is left to cover, and the first of `boxes` that may touch it.
+  while pending:
+    box, first = pending.pop()
+    if any(low >= high for low, high in box):
+      continue
+    for i in range(first, len(boxes)):
+      if all(a < d and c < b for (a, b), (c, d) in zip(box, boxes[i])):
+        break
+    else:
+      return False
+    rest = list(box)
+    for dim, ((a, b), (c, d)) in enumerate(zip(box, boxes[i])):
+      pending += [((*rest[:dim], piece, *rest[dim + 1 :]), i + 1) for piece in ((a, c), (d, b))]
+      rest[dim] = max(a, c), min(b, d)
+  return True
 
 
 def _may_read(ref: ir.Value, root: ir.Value) -> Box:

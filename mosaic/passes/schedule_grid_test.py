@@ -86,6 +86,15 @@ class ScheduleGridTest(parameterized.TestCase):
       b.store(b.block(o, (8, 8), *ids, output=True), b.load(t))
     self.assertSchedule(b, independent, _CARRIES)
 
+  def test_scratch_filled_by_thousands_of_stores(self):
+    b = KernelBuilder()
+    o, t = b.operand("o", 4000), b.scratch("t", 2000)
+    with b.grid([2]) as (i,):
+      for element in range(2000):
+        b.fill(b.at(t, element))
+      b.store(b.block(o, t.shape, i, output=True), b.load(t))
+    self.assertSchedule(b, (True,), _CARRIES)
+
   @parameterized.parameters((0, True), (1, False))
   def test_direct_accesses_count_reads_too(self, shift, independent):
     b = KernelBuilder()
