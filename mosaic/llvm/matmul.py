@@ -1,7 +1,9 @@
 """Emits a `matmul`: a tile of accumulators stays in registers along the whole contraction."""
 
+import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 
 from smalti.mosaic import ir, layout
 from smalti.mosaic.llvm import builder, nest, views
@@ -10,8 +12,10 @@ from smalti.mosaic.llvm.frame import Frame
 from smalti.mosaic.llvm.views import CACHE_LINE, Int, View
 
 _UNROLL = 2
+_STRETCH = 64  # Steps of the contraction between prefetches, which stall if they come in bursts.
+_MAX_PREFETCHES = 6  # Of one operand, for one stretch.
 _CACHED_BYTES = 32 << 10  # An operand this small is not worth prefetching.
-_MAX_PREFETCHES = 16  # For one operand before one tile: more would only queue up and stall it.
+_CONFLICTING_STRIDE = 2048  # Rows a multiple of this apart compete for two sets of the first cache.
 
 
 def emit(frame: Frame, op: ir.Op) -> None:
@@ -24,21 +28,37 @@ class _Matmul:
     self.out, self.lhs, self.rhs, *self.upcoming = map(frame.view, op.operands)
     self.panels, self.depth, self.width = self.rhs.shape
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
+    self.runs = layout.tile(self.layout, self.out.shape)
 
   def emit(self) -> None:
-    runs = layout.tile(self.layout, self.out.shape)
-    nest.for_each_patch(self.fn, runs, (0, 1), nest.Patch((0, 0), (0, 0)), self._tile)
+    nest.for_each_patch(self.fn, self.runs, (0,), nest.Patch((0, 0), (0, 0)), self._rows)
 
-  def _tile(self, patch: nest.Patch) -> None:
-    fn, lanes = self.fn, self.lanes
-    (row, column), (height, breadth) = patch.origin, patch.extents
-    panel = self._quotient(column, self.width)
-    left, right = self.lhs.moved(fn, [row, 0]), self.rhs.moved(fn, [panel, 0, 0])
-    corner = self.out.moved(fn, patch.origin)
+  def _rows(self, patch: nest.Patch) -> None:
+    left = self.lhs.moved(self.fn, [patch.origin[0], 0])
+    apart, along = left.strides
+    crowded = isinstance(apart, int) and apart * left.dtype.itemsize % _CONFLICTING_STRIDE == 0
+    if crowded and along == 1 and self.panels > 1 and self.depth % self.lanes == 0:
+      left = self._spread_out(left, patch.extents[0])
+    nest.for_each_patch(self.fn, self.runs, (1,), patch, lambda tile: self._tile(tile, left))
+
+  def _spread_out(self, rows: View, count: int) -> View:
+    """A copy of `count` rows on the stack, each starting in another set of the cache."""
+    fn, lanes, stride = self.fn, self.lanes, self.depth + CACHE_LINE // rows.dtype.itemsize
+    room = fn.stack(views.memory_type(rows.dtype, lanes), -(-count * stride // lanes))
+    copy = dataclasses.replace(rows, address=room, strides=(stride, 1))
+    with fn.loop(0, self.depth, lanes) as k:
+      for i in range(count):
+        x = views.load_vector(fn, rows.moved(fn, [i, k]), 1, lanes, lanes)
+        views.store_vector(fn, copy.moved(fn, [i, k]), 1, x, lanes)
+    return copy
+
+  def _tile(self, patch: nest.Patch, left: View) -> None:
+    fn, lanes, (height, breadth) = self.fn, self.lanes, patch.extents
+    panel = self._quotient(patch.origin[1], self.width)
+    right, corner = self.rhs.moved(fn, [panel, 0, 0]), self.out.moved(fn, patch.origin)
     places = list(itertools.product(range(height), range(0, breadth, lanes)))
     zero = builder.const(builder.register_type(self.out.dtype, lanes), 0)
     totals = {place: fn.variable(zero) for place in places}
-    self._prefetch(patch, panel)
 
     def steps(first: Int, count: int) -> None:
       a, b = left.moved(fn, [0, first]), right.moved(fn, [0, first, 0])
@@ -52,11 +72,11 @@ class _Matmul:
           for j, y in columns.items():
             totals[i, j].set(self._multiply_add(x, y, totals[i, j].get()))
 
-    rest = self.depth % _UNROLL
-    if self.depth > rest:
-      with fn.loop(0, self.depth - rest, _UNROLL) as k:
-        steps(k, _UNROLL)
-    steps(self.depth - rest, rest)
+    if _size(self.out) > _CACHED_BYTES:
+      for i, j in places:
+        if j * corner.dtype.itemsize % CACHE_LINE == 0:
+          views.prefetch(fn, corner.moved(fn, [i, j]).address, level=1)
+    self._contract(steps, patch, panel)
 
     for i, j in places:
       here, live, total = corner.moved(fn, [i, j]), min(lanes, breadth - j), totals[i, j].get()
@@ -64,6 +84,24 @@ class _Matmul:
         before = views.load_vector(fn, here, 1, lanes, live)
         total = fn.binary("fadd" if self.out.dtype.is_float else "add", before, total)
       views.store_vector(fn, here, 1, total, live)
+
+  def _contract(self, steps: Callable[[Int, int], None], patch: nest.Patch, panel: Int) -> None:
+    """Runs `steps` over the whole depth, in stretches that each prefetch a little."""
+    fn, unrolled = self.fn, self.depth - self.depth % _UNROLL
+    streams = self._streams(patch, panel)
+    length = max(1, min(_STRETCH, unrolled) if streams else unrolled)
+    stretches = -(-unrolled // length)
+    with fn.loop(0, stretches) as stretch:
+      for view, rows, tile, tiles in streams:
+        share = fn.sum(fn.product(tile, stretches), stretch)
+        self._prefetch_share(view, rows, share, tiles * max(1, stretches))
+      first = i64(fn.product(stretch, length))
+      last = fn.binary("add", first, length)
+      if unrolled % length:
+        last = fn.intrinsic("smin", last, i64(unrolled))
+      with fn.loop(first, last, _UNROLL) as k:
+        steps(k, _UNROLL)
+    steps(unrolled, self.depth - unrolled)
 
   def _multiply_add(self, a: Val, b: Val, total: Val) -> Val:
     if product := self.op["product"]:
@@ -75,31 +113,29 @@ class _Matmul:
   def _quotient(self, a: Int, b: int) -> Int:
     return a // b if isinstance(a, int) else self.fn.binary("udiv", a, b)
 
-  def _prefetch(self, patch: nest.Patch, panel: Int) -> None:
-    """A tile takes long enough to hide a few misses, so each fetches a share of what comes next."""
-    fn, (row, _), (height, breadth) = self.fn, patch.origin, patch.extents
-    if _size(self.out) > _CACHED_BYTES:
-      corner = self.out.moved(fn, patch.origin)
-      for i in range(height):
-        for j in range(0, breadth, CACHE_LINE // corner.dtype.itemsize):
-          views.prefetch(fn, corner.moved(fn, [i, j]).address, level=1)
-    if _size(self.lhs) > _CACHED_BYTES and self.lhs.strides[1] == 1 and height == self.height:
-      below = self.lhs.moved(fn, [fn.sum(row, height), 0])
-      self._prefetch_share(below, height, panel, self.panels)
+  def _streams(self, patch: nest.Patch, panel: Int) -> list[tuple[View, int, Int, int]]:
+    """The rows that will be needed next, each with this tile's turn among those that fetch them."""
+    fn, row = self.fn, patch.origin[0]
+    if patch.extents != self.layout.tile_shape:
+      return []
     tile = fn.sum(fn.product(self._quotient(row, self.height), self.panels), panel)
-    for view in self.upcoming:
-      tiles = -(-self.out.shape[0] // self.height) * self.panels
-      self._prefetch_share(view, view.shape[0], tile, tiles)
+    tiles = self.out.shape[0] // self.height * self.panels
+    streams = [(view, view.shape[0], tile, tiles) for view in self.upcoming]
+    if _size(self.lhs) > _CACHED_BYTES and self.lhs.strides[1] == 1:
+      below = self.lhs.moved(fn, [fn.sum(row, self.height), 0])
+      streams.append((below, self.height, panel, self.panels))
+    return streams
 
   def _prefetch_share(self, view: View, rows: int, share: Int, shares: int) -> None:
     fn = self.fn
     per_row = -(-view.shape[1] * view.dtype.itemsize // CACHE_LINE)
     count = min(_MAX_PREFETCHES, -(-rows * per_row // shares))
     first = i64(fn.product(share, count))
-    with fn.when(fn.compare("ult", first, rows * per_row)), fn.loop(0, count) as i:
-      line = fn.binary("add", first, i)
-      start = view.moved(fn, [fn.binary("udiv", line, per_row), 0]).address
-      views.prefetch(fn, fn.offset(start, fn.binary("urem", line, per_row), CACHE_LINE), level=2)
+    with fn.when(fn.compare("ult", first, rows * per_row)):
+      for i in range(count):
+        line = fn.binary("add", first, i)
+        start = view.moved(fn, [fn.binary("udiv", line, per_row), 0]).address
+        views.prefetch(fn, fn.offset(start, fn.binary("urem", line, per_row), CACHE_LINE), level=2)
 
 
 def _size(view: View) -> int:

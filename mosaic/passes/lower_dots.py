@@ -15,7 +15,9 @@ from smalti.mosaic.llvm.target import Target
 from smalti.mosaic.passes import dot_plans
 
 _DEPTH = 256  # Of one piece along the contraction: a tile's rows of it stay in the first cache.
-_PACKED_BYTES = 256 << 10  # Of one piece of the right-hand side, which stays in the second.
+# Of one piece of the right-hand side, which stays in the second. Processors with 64-byte vectors
+# have at least 1 MiB of it, and others as little as 256 KiB.
+_PACKED_BYTES, _WIDE_PACKED_BYTES = 128 << 10, 512 << 10
 
 
 def run(kernel: ir.Kernel, target: Target) -> None:
@@ -71,7 +73,8 @@ def _batched(
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
   group = product.group if product else 1
   depth = k if k <= 2 * _DEPTH * group else _DEPTH * group
-  breadth = max(1, _PACKED_BYTES * group // (depth * width * out.dtype.itemsize)) * width
+  room = _WIDE_PACKED_BYTES if target.vector_bytes >= 64 else _PACKED_BYTES
+  breadth = max(1, room * group // (depth * width * out.dtype.itemsize)) * width
   if depth < k and not accumulate:
     b.store(out, b.const(0, out.dtype, out.shape))
   attrs = {"accumulate": accumulate or depth < k, "layout": plan.tile, "product": product}
