@@ -37,8 +37,11 @@ class _Matmul:
     left = self.lhs.moved(self.fn, [patch.origin[0], 0])
     apart, along = left.strides
     crowded = isinstance(apart, int) and apart * left.dtype.itemsize % _CONFLICTING_STRIDE == 0
-    if crowded and along == 1 and self.panels > 1 and self.depth % self.lanes == 0:
+    # These rows are read again for each panel, so they must stay in the first cache.
+    if self.panels > 1 and crowded and along == 1 and self.depth % self.lanes == 0:
       left = self._spread_out(left, patch.extents[0])
+    elif self.panels > 1 and apart == 1 and along != 1:
+      left = self._gathered(left, patch.extents[0])
     nest.for_each_patch(self.fn, self.runs, (1,), patch, lambda tile: self._tile(tile, left))
 
   def _spread_out(self, rows: View, count: int) -> View:
@@ -50,6 +53,16 @@ class _Matmul:
       for i in range(count):
         x = views.load_vector(fn, rows.moved(fn, [i, k]), 1, lanes, lanes)
         views.store_vector(fn, copy.moved(fn, [i, k]), 1, x, lanes)
+    return copy
+
+  def _gathered(self, rows: View, count: int) -> View:
+    """A compact copy on the stack of `count` rows that are stored by columns."""
+    fn = self.fn
+    room = fn.stack(views.memory_type(rows.dtype), count * self.depth)
+    copy = dataclasses.replace(rows, address=room, strides=(1, count))
+    with fn.loop(0, self.depth) as k:
+      column = views.load_vector(fn, rows.moved(fn, [0, k]), 0, count, count)
+      views.store_vector(fn, copy.moved(fn, [0, k]), 0, column, count)
     return copy
 
   def _tile(self, patch: nest.Patch, left: View) -> None:
