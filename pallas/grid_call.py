@@ -73,6 +73,7 @@ def lower(
 
   with contextlib.ExitStack() as scopes:
     share = scopes.enter_context(megacore.share(b, params, sizes, declared))
+    scalars = [refs.Strided(share.prefetched(b, ref.value)) for ref in scalars]
     scratch = [allocate(b, aval, name) for aval, name in arguments[len(scalars) + len(windowed) :]]
     steps = scopes.enter_context(b.grid(share.sizes, declared=declared, **share.attrs))
     ids = [b.convert(b.add(i, start), dtypes.I32) for i, start in zip(steps, share.starts)]
@@ -121,7 +122,7 @@ def _block(
   b: Builder, array: ir.Value, mapping: Any, indices: Sequence[ir.Value], **attrs: Any
 ) -> refs.Ref:
   starts: list[Index] = [0] * array.rank
-  padding = [(0, 0)] * array.rank
+  padding: list[tuple[int, ...]] = [(0, 0)] * array.rank
   sizes: list[int | None] = list(array.shape)  # None where squeezed.
   for d, (dim, index) in enumerate(zip(mapping.block_shape, indices)):
     index = refs.as_index(b, index)

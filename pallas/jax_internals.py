@@ -2,6 +2,7 @@
 
 import importlib
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from jax._src import core as jax_core
@@ -19,7 +20,7 @@ from jax._src.pallas import primitives as pallas_primitives
 from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.random import core as random_core
 from jax._src.random import prng
-from jax._src.state import indexing
+from jax._src.state import discharge, indexing
 from jax._src.state import primitives as state_primitives
 from jax._src.state import types as state_types
 
@@ -59,3 +60,15 @@ def tpu_interpret_params() -> object:
   from jax.experimental.pallas import tpu
 
   return tpu.InterpretParams()
+
+
+def backend_rules() -> dict[str, Iterable[Any]]:
+  """The primitives that JAX itself lowers for a TensorCore and for Triton."""
+  from jax._src.pallas.mosaic import lowering as tpu_lowering
+  from jax._src.pallas.triton import lowering as triton_lowering
+  from jax.experimental.pallas import tpu, triton  # noqa: F401  They add rules as they load.
+
+  return {
+    "tpu": tpu_lowering.lowering_rules[tpu_core.CoreType.TC],
+    "triton": triton_lowering.triton_lowering_rules,
+  }

@@ -12,6 +12,7 @@ strided views of that memory, so that accesses stay vector loads and stores.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from smalti.mosaic import dtypes, ir
@@ -68,6 +69,17 @@ def _insert(b: Builder, words: ir.Value, slot: Index, x: ir.Value) -> ir.Value:
 def _pack(b: Builder, parts: Sequence[ir.Value], dtype: dtypes.DType) -> ir.Value:
   placed = [_placed(b, x, slot, dtype) for slot, x in enumerate(parts)]
   return b.bitcast(functools.reduce(functools.partial(b.apply, "or"), placed), dtype)
+
+
+def _divisor(x: ir.Value, depth: int = 8) -> int:
+  """A number that divides `x`, by its arithmetic or by its author's claim, but for wrapping."""
+  op = x.made_by("add", "sub", "mul", "convert", "annotate")
+  if x.known is not None or op is None or not depth or not op.operands[0].dtype.is_integer:
+    return 1 if x.known is None else x.known
+  divisors = [_divisor(operand, depth - 1) for operand in op.operands]
+  if op.name == "annotate":
+    return math.lcm(*divisors, *op.attrs.get("multiple_of", ()))
+  return math.prod(divisors) if op.name == "mul" else math.gcd(*divisors)
 
 
 class Packed(Ref):
@@ -158,9 +170,13 @@ class Unpacked(Ref):
     row = as_index(b, row)
     word = b.apply("shr_arith", row, self.count.bit_length() - 1)
     start = Linear.of(row)
-    fixed = (start + -start.constant).is_multiple_of(self.count)
-    slot = b.index(start.constant % self.count) if fixed else b.apply("and", row, self.count - 1)
-    return word, slot
+    slot = b.apply("and", row, self.count - 1)
+    if row.is_array or any(factor * _divisor(v) % self.count for v, factor in start.terms):
+      return word, slot
+    fixed = b.index(start.constant % self.count)
+    message = "row {} of a bitcast ref is not aligned as `multiple_of` claims"
+    b.check(b.apply("eq", slot, fixed), message, [row])
+    return word, fixed
 
   def gather(self, b: Builder, indices: Sequence[ir.Value], shape: ir.Shape) -> ir.Value:
     word, slot = self._divide(b, indices[self.dim])
@@ -211,6 +227,13 @@ class Unpacked(Ref):
         dim = sum(isinstance(i, Span) for i in indexers[: self.dim])
         return Unpacked(words(Span(word, rows.size // count)), self.dtype, dim)
     return super().index(b, indexers)
+
+  def reshape(self, b: Builder, shape: Sequence[int]) -> Ref:
+    rows, columns = (1, 1, *shape)[-2:]
+    if self.shape[self.dim + 1 :] != (columns,) or rows % self.count:
+      return super().reshape(b, shape)
+    words = self.words.reshape(b, (*shape[:-2], rows // self.count, columns))
+    return Unpacked(words, self.dtype, len(shape) - 2)
 
   def rebased(self, rebase: Rebase) -> Ref:
     return Unpacked(self.words.rebased(rebase), self.dtype, self.dim)

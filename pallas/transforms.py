@@ -10,6 +10,14 @@ from smalti.pallas import avals, packed_refs, refs
 from smalti.pallas.jax_internals import indexing, pallas_core, state_types, tpu_core
 
 
+def _span(b: Builder, piece: Any) -> refs.Span:
+  if not isinstance(piece.size, ir.Value):
+    return refs.Span(piece.start, piece.size, piece.stride)
+  claim = piece.size.made_by("annotate")
+  granule = max(claim.attrs.get("multiple_of", (1,))) if claim else 1
+  return refs.Span(piece.start, refs.as_index(b, piece.size), piece.stride, granule)
+
+
 def _indexer(b: Builder, index: Any, size: Any) -> refs.Indexer:
   if is_ref(index):
     indices = resolve(b, index)
@@ -17,11 +25,7 @@ def _indexer(b: Builder, index: Any, size: Any) -> refs.Indexer:
       raise avals.Unsupported("a ref of indices must have a static size")
     return indices.load(b)
   if isinstance(index, indexing.Slice):
-    if not isinstance(index.size, ir.Value):
-      return refs.Span(index.start, index.size, index.stride)
-    claim = index.size.made_by("annotate")
-    (granule,) = claim.attrs.get("multiple_of", (1,)) if claim else (1,)
-    return refs.Span(index.start, refs.as_index(b, index.size), index.stride, granule)
+    return _span(b, index)
   constant = index.known if isinstance(index, ir.Value) and not index.rank else index
   from_end = isinstance(constant, int) and isinstance(size, int) and -size <= constant < 0
   return constant + size if from_end else index
@@ -82,10 +86,11 @@ def alternatives(b: Builder, ref: Any, transforms: Sequence[Any] = ()) -> Iterat
   """
   if isinstance(ref, state_types.TransformedRef):
     ref, transforms = ref.ref, (*ref.transforms, *transforms)
-  if not (transforms and isinstance(transforms[0], state_types.SelectTransform)):
+  if not transforms or type(transforms[0]) is not state_types.SelectTransform:
     yield resolve(b, ref, transforms)
     return
-  index, last = b.index(transforms[0].idx), len(ref) - 1
+  select: Any = transforms[0]
+  index, last = b.index(select.idx), len(ref) - 1
   for i, option in enumerate(ref):
     # As on a chip, an index that is out of range selects the last.
     others = [b.apply("ne", index, j) for j in range(last)]

@@ -1,7 +1,8 @@
 """Replaces each block with a view of its array, or with a staged copy where a kernel could tell.
 
 A block is staged when it overhangs its array, when it is an input that the kernel or an aliased
-output overwrites, and when it is reshaped in a way that the array's strides do not allow.
+output overwrites, when it is an output whose array the kernel also accesses directly, and when it
+is reshaped in a way that the array's strides do not allow.
 """
 
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ def _place(outside: Builder, grid: ir.Op) -> None:
   used = set(step.uses())
   ordered = [i for i, free in zip(step.args, grid["independent"]) if not free]
   epilogue = Builder(ir.Region())
+  remote = any(op.name == "peer" and "function" in op.attrs for op in step.walk())
+  staged_ops: list[ir.Op] = []  # The step's operations up to the last fetch.
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     if op.name != "block":
@@ -44,6 +47,7 @@ def _place(outside: Builder, grid: ir.Op) -> None:
       with b.when(b.apply("not", whole)):
         b.store(buffer, b.const(0, buffer.dtype, buffer.shape))
       b.copy(in_buffer, in_array, sizes)
+    staged_ops[:] = b.region.ops
     if op["output"]:
       with epilogue.when(staged):
         epilogue.copy(in_array, in_buffer, sizes)
@@ -51,15 +55,21 @@ def _place(outside: Builder, grid: ir.Op) -> None:
 
   rewrite.rewrite(step, visit)
   step.ops += epilogue.region.ops
+  if remote and staged_ops:
+    # Devices start together: none may write to another that has yet to fetch its first blocks.
+    b = Builder(ir.Region(), grid.loc)
+    with b.when(b.all([b.apply("eq", i, 0) for i in step.args])):
+      b.op("call", function="smalti_meet", fallible=True)
+    step.ops[len(staged_ops) : len(staged_ops)] = b.region.ops
 
 
 def _is_overwritten(block: ir.Op, grid: ir.Op) -> bool:
-  """Whether `block` is an input that would show, or leave behind, writes if used in place."""
-  if block["output"]:
-    return False
+  """Whether `block` would show, or leave behind, writes if used in place."""
   (step,) = grid.regions
   array = block.operands[0]
   written = memory.written_roots(step.walk())
+  if block["output"]:  # An aliased input may give the kernel the array itself.
+    return array in written or array in memory.read_roots(step.walk())
   if block.result in written or array in written:
     return True
   aliases = [op for op in step.ops if op.name == "block" and op["output"] and array in op.operands]
@@ -67,6 +77,8 @@ def _is_overwritten(block: ir.Op, grid: ir.Op) -> bool:
     return False
   # An update in place is safe if no window comes up twice and each is read before it is written.
   (output,) = aliases
+  if any(op.name == "peer" and output.result in memory.roots(op.result) for op in step.walk()):
+    return True
   if not all(grid["independent"]) or IndexMap.of(output) != IndexMap.of(block):
     return True
   clobbered = False

@@ -1,4 +1,4 @@
-"""Rules that make refs inside a kernel, and hints about memory and time that a CPU has no use for."""
+"""Rules that make refs inside a kernel, and hints of memory and time that a CPU ignores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,11 @@ from typing import Any
 from smalti.mosaic import ir
 from smalti.pallas import grid_call, refs
 from smalti.pallas.lowering import Context, Lowered, rule
+
+
+@rule("empty", "empty2")
+def _empty(ctx: Context, **_: Any) -> ir.Value:
+  return ctx.b.const(0, ctx.out.dtype, ctx.out.shape)
 
 
 @rule("empty_ref")
