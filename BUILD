@@ -1,5 +1,7 @@
 load("//tools:wheel.bzl", "wheel")
 
+exports_files(["docs/primitives.md"])
+
 # The runfiles root is the package `smalti`, so the package's own files are copied there.
 [
     genrule(

@@ -68,3 +68,20 @@ py_test(
     ],
     deps = ["@python//:packages"],
 )
+
+py_binary(
+    name = "primitive_table",
+    srcs = ["primitive_table.py"],
+    deps = ["//:smalti"],
+)
+
+py_test(
+    name = "primitive_table_test",
+    srcs = [
+        "primitive_table.py",
+        "primitive_table_test.py",
+    ],
+    data = ["//:docs/primitives.md"],
+    env = {"JAX_PLATFORMS": "cpu"},
+    deps = ["//:smalti"],
+)

@@ -1,0 +1,83 @@
+"""Writes docs/primitives.md from the rule tables: `./bazelw run //tools:primitive_table`."""
+
+import collections
+import os
+import pathlib
+import sys
+import textwrap
+from collections.abc import Iterable
+
+from smalti.pallas import jax_internals, lowering, rules  # noqa: F401
+
+PAGE = pathlib.Path("docs/primitives.md")
+
+# Each primitive that JAX lowers for a TensorCore or for Triton and Smalti does not, and why.
+UNSUPPORTED = {
+  "dim_as_value": "Only a kernel exported with symbolic shapes has it, and compiling needs sizes.",
+}
+
+_INTRODUCTION = """\
+# Supported primitives
+
+`./bazelw run //tools:primitive_table` writes this page from the rule tables, and a test fails when
+it is stale. A primitive that is not listed raises `smalti.UnsupportedError`. Those of Mosaic GPU
+have rules of their own, in `pallas/gpu/`. [values.md](values.md) says where a result differs from a
+chip's.
+
+JAX lowers {tpu} primitives for a TPU's TensorCore, and Smalti compiles {tpu_met} of them. It lowers
+{triton} for Triton, and Smalti compiles {triton_met}. The last column has {other} more that neither
+takes, for kernels written with `interpret=True`. Any kernel may use any column.
+"""
+
+
+def jax_rules() -> dict[str, set[str]]:
+  """The names of the primitives that each of JAX's own backends has a rule for."""
+  return {name: {p.name for p in table} for name, table in jax_internals.backend_rules().items()}
+
+
+def _names(primitives: Iterable[str]) -> str:
+  return " ".join(f"`{name}`" for name in sorted(primitives))
+
+
+def _source(rule: lowering.Rule) -> str:
+  package, *path = rule.__module__.split(".")
+  file = "/".join(path) + ".py"
+  return f"[{file}](../{file})" if package == "smalti" else "JAX's own decompositions"
+
+
+def page() -> str:
+  supported, backends = lowering.RULES[lowering.COMMON], jax_rules()
+  tpu, triton = backends["tpu"], backends["triton"]
+  by_file = collections.defaultdict(set)
+  for name, rule in supported.items():
+    by_file[_source(rule)].add(name)
+  lines = [
+    _INTRODUCTION.format(
+      tpu=len(tpu),
+      tpu_met=len(tpu & supported.keys()),
+      triton=len(triton),
+      triton_met=len(triton & supported.keys()),
+      other=len(supported.keys() - tpu - triton),
+    ),
+    "| Rules | TPU and Triton | TPU only | Triton only | Neither |",
+    "|---|---|---|---|---|",
+  ]
+  for file, names in sorted(by_file.items()):
+    cells = names & tpu & triton, names & tpu - triton, names & triton - tpu, names - tpu - triton
+    lines.append(f"| {file} | {' | '.join(map(_names, cells))} |")
+  complex_numbers = f"Only these take complex numbers: {_names(lowering.RULES[lowering.COMPLEX])}."
+  lines += [
+    "",
+    "## Complex numbers",
+    "",
+    textwrap.fill(complex_numbers, 100, break_on_hyphens=False),
+  ]
+  lines += ["", "## Not supported", "", "| Primitive | Why |", "|---|---|"]
+  lines += [f"| `{name}` | {reason} |" for name, reason in sorted(UNSUPPORTED.items())]
+  return "\n".join([*lines, ""])
+
+
+if __name__ == "__main__":
+  path = os.environ.get("BUILD_WORKSPACE_DIRECTORY", ".") / PAGE
+  path.write_text(page())
+  print(f"Wrote {path}", file=sys.stderr)
