@@ -122,16 +122,23 @@ def suite(name, deps, hardware = None, tags = []):
     if tests:
         native.test_suite(name = name, tests = list(tests) + list(twins), tags = tags)
 
-def scripts(name, deps):
+def scripts(name, deps, large_deps = {}):
     """A binary for each script of the package, a test for each `*_test.py`, and a library of all.
 
     Args:
       name: the library's name.
       deps: what the scripts import.
+      large_deps: by script, packages that are fetched only when it is asked for by name.
     """
     sources = _glob(["**/*.py"], exclude = ["**/*_test.py"])
     native.py_library(name = name, srcs = sources, deps = deps)
     for src in sources:
         if not src.endswith("__init__.py"):
-            native.py_binary(name = src.removesuffix(".py"), srcs = [src], main = src, deps = [name])
+            native.py_binary(
+                name = src.removesuffix(".py"),
+                srcs = [src],
+                main = src,
+                tags = ["manual"] if src in large_deps else [],
+                deps = [name] + large_deps.get(src, []),
+            )
     _py_tests("**/*_test.py", [name])

@@ -88,7 +88,7 @@ def _forward(*rules):
 def smalti_repositories():
     """Declares every external repository."""
     python_environment(name = "python", lock = "//tools:requirements/base.txt")
-    for name in ["cuda", "libtpu", "lint", "tokamax"]:
+    for name in ["cuda", "gpt2", "libtpu", "lint", "tokamax"]:
         python_packages(name = name, lock = "//tools:requirements/%s.txt" % name)
 
     # Bazel's built-in rules load these four, and would otherwise download them.
