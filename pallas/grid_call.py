@@ -99,9 +99,18 @@ def lower(
       indices = ctx.lower(block.index_map_jaxpr, *ids, *scalars)
       blocks.append(_block(b, array, block, indices, name=name, space=space, output=output))
     b.loc = kernel.loc
-    ctx.lower(jaxpr, *scalars, *blocks, *scratch)
+    if _is_for_mosaic_gpu(params):
+      from smalti.pallas.gpu import launch  # It brings in the whole of JAX's Mosaic GPU.
+
+      launch.run_step(ctx, jaxpr, [*scalars, *blocks, *scratch], [name for _, name in arguments])
+    else:
+      ctx.lower(jaxpr, *scalars, *blocks, *scratch)
   interface.finish()
   return interface
+
+
+def _is_for_mosaic_gpu(params: Mapping[str, Any]) -> bool:
+  return any("mosaic_gpu" in type(params[p]).__module__ for p in ("compiler_params", "interpret"))
 
 
 def reject_sparse_core(core_type: Any) -> None:

@@ -36,3 +36,13 @@ def of_function(jaxpr: Any) -> errors.Location:
   """Where the function that was traced to `jaxpr` is defined."""
   found = re.search(r" at (.+):(\d+)$", jaxpr.debug_info.func_src_info or "")
   return errors.Location(found[1], int(found[2])) if found else errors.UNKNOWN
+
+
+def parameters(jaxpr: Any) -> tuple[str, ...]:
+  """All positional parameters of the function traced to `jaxpr`, even those bound beforehand."""
+  defined = of_function(jaxpr)
+  tracebacks = filter(None, (eqn.source_info.traceback for eqn in jaxpr.eqns[:1]))
+  for code in (code for traceback in tracebacks for code in traceback.raw_frames()[0]):
+    if (code.co_filename, code.co_firstlineno) == (defined.file, defined.line):
+      return code.co_varnames[: code.co_argcount]
+  return ()

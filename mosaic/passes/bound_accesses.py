@@ -115,15 +115,25 @@ def _regrouped_ends(
   return outer
 
 
-def is_inside(b: Builder, ref: ir.Value) -> ir.Value:
-  return b.all([c for level in _levels(b, ref) for c in level.conditions(b)])
+def is_inside(b: Builder, ref: ir.Value, sizes: Sequence[Linear] | None = None) -> ir.Value:
+  return b.all([c for level in _levels(b, ref, sizes) for c in level.conditions(b)])
 
 
 def _guarded(b: Builder, ref: ir.Value) -> ir.Value:
   if is_inside(b, ref).known == 1:
     return ref
-  (root,) = memory.roots(ref)
-  return b.value("guard", [ref, root], ref.type)
+  return b.value("guard", [ref, _whole(b, ref)], ref.type)
+
+
+def _whole(b: Builder, ref: ir.Value) -> ir.Value:
+  """The root of `ref`, on the device or core where `ref` is."""
+  op = memory.definition(ref)
+  if not (op.operands and op.operands[0].is_ref) or op.name == "block":
+    return ref
+  root = _whole(b, op.operands[0])
+  if op.name != "peer":
+    return root
+  return b.value("peer", [root, *op.operands[1:]], root.type, **op.attrs)
 
 
 def describe(ref: ir.Value) -> str:

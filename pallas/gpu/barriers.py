@@ -81,9 +81,11 @@ def _arrive(
   applied, predicate = storage.unflatten(leaves, transforms_treedef)
   with storage.if_all(b, predicate):
     if getattr(barriers.kind, "leader_tracked", False):
-      axes = [axis for group in barriers.groups for axis in group]
-      arrive_at(ctx, barriers, applied, thread.neighbours(b, axes)[:1])
+      arrive_at(ctx, barriers, applied, thread.neighbours(b, axis_names(barriers.groups))[:1])
       return []
+    if len(barriers.groups) > 1:
+      # Such a barrier does not hold all blocks back. On the chip they keep in step by themselves.
+      b.op("call", function="smalti_yield", fallible=True)
     arrive_at(ctx, barriers, applied, [None])
     for axes in barriers.groups:
       for block in thread.neighbours(b, axes):
@@ -187,7 +189,7 @@ def _try_cancel(
   **_: Any,
 ) -> list[Any]:
   """It never takes another cluster's work, so every cluster runs and does its own."""
-  *_, applied, _ = storage.unflatten(leaves, result_transforms_tree, barrier_transforms_tree)
+  applied = storage.unflatten(leaves, result_transforms_tree, barrier_transforms_tree)[1]
   arrive_at(ctx, barriers, applied, [None])
   return []
 

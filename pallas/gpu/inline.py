@@ -14,7 +14,7 @@ from jax.extend.mlir import ir as mlir_ir
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Index
 from smalti.pallas import avals, refs, settings
-from smalti.pallas.gpu import barriers, layouts, simt, storage
+from smalti.pallas.gpu import barriers, layouts, ptx, simt, storage
 from smalti.pallas.gpu.threads import LANES, WARPS, Thread, rule
 from smalti.pallas.jax_internals import fragmented_array as fa
 from smalti.pallas.jax_internals import mgpu_utils, mlir
@@ -103,8 +103,7 @@ def _run(ctx: Context, code: simt.Code, block: Any) -> None:
   for op in (each.operation for each in block.operations):
     operands = list(op.operands)
     if op.name == "llvm.inline_asm" and all(str(r.type) == "!llvm.void" for r in op.results):
-      text = re.sub(r"//.*|[{}]", "", op.attributes["asm_string"].value)
-      for instruction in filter(None, map(str.strip, text.split(";"))):
+      for instruction in ptx.instructions(op.attributes["asm_string"].value):
         _instruction(ctx, code, instruction, operands)
     elif op.name in ("gpu.barrier", "nvvm.barrier0", "nvvm.barrier", "nvvm.barrier.arrive"):
       number, lanes = [*map(code.uniform, operands), None, None][:2]

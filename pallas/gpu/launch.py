@@ -1,13 +1,15 @@
 """Lowers a `plgpu.kernel`: a grid of clusters, in each a fork of its warpgroups, and of warps."""
 
 import contextlib
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import dtypes, ir, memory, rewrite
 from smalti.mosaic.builder import Builder, counter
-from smalti.pallas import avals, chips, locations, mesh_call
+from smalti.pallas import avals, chips, locations, mesh_call, refs
 from smalti.pallas.gpu import accesses, allocation, inline, layouts, mma, tma  # noqa: F401
 from smalti.pallas.gpu.threads import DIALECT, WARPS, Launch, Thread, rule
 from smalti.pallas.jax_internals import gpu_core
@@ -19,10 +21,7 @@ _WARPGROUPS_PER_CORE = 16
 def launch(call: mesh_call.Call) -> None:
   """Sets the kernel's `memory_bytes`: the most SMEM and TMEM that a block has live at once."""
   b, mesh, kernel = call.ctx.b, call.mesh, call.ctx.interface.kernel
-  if locations.is_library(kernel.loc.file) and call.jaxpr.eqns:
-    # `plgpu.kernel` wraps its author's function in a scope for the scratch.
-    body = call.jaxpr.eqns[-1].params.get("jaxpr")
-    b.loc = kernel.loc = locations.of_function(body) if body else kernel.loc
+  _use_authors_names(call)
   ids = [counter(b.index(0), b.index(size)) for size in mesh.grid]
   shared = Launch(mesh, Builder(ir.Region(), b.loc), Builder(ir.Region(), b.loc))
   members = shared.cluster_size * shared.warpgroups
@@ -36,8 +35,29 @@ def launch(call: mesh_call.Call) -> None:
     _run_together(b, shared, step)
   else:
     b.op("grid", [b.index(size) for size in mesh.grid], [], [step], unordered=True)
-  if shared.layouts_asked:
-    layouts.answer(kernel, shared.layouts_asked, shared.layouts_named)
+  layouts.answer(kernel, shared)
+
+
+def _use_authors_names(call: mesh_call.Call) -> None:
+  """`plgpu.kernel` hides its author's function in a `run_scoped`, and calls the operands `refs`."""
+  kernel, eqns = call.ctx.interface.kernel, call.jaxpr.eqns
+  if not locations.is_library(kernel.loc.file) or [e.primitive.name for e in eqns] != [
+    "run_scoped"
+  ]:
+    return
+  body = eqns[0].params["jaxpr"]
+  call.ctx.b.loc = kernel.loc = locations.of_function(body)
+  parameters = locations.parameters(body)
+  scratch = {re.split(r"\W", name)[0] for name in body.debug_info.arg_names or ()}
+  names = list(itertools.takewhile(lambda name: name not in scratch, parameters))
+  found = {}
+  for ref in call.operands:
+    attrs = memory.definition(ref.value).attrs if isinstance(ref, refs.Strided) else {}
+    if match := re.fullmatch(r"refs\[(\d+)\](.*)", attrs.get("name", "")):
+      found[match] = attrs
+  if len({match[1] for match in found}) == len(names):
+    for match, attrs in found.items():
+      attrs["name"] = names[int(match[1])] + match[2]
 
 
 def _run_warpgroup(
@@ -57,6 +77,24 @@ def _run_warpgroup(
   )
   ctx, scratch = allocation.scope(ctx, call.scratch, [()] * len(call.scratch), shared=True)
   ctx.lower(call.jaxpr, *call.operands, *scratch)
+
+
+def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], names: Sequence[str]) -> None:
+  """Lowers the body of a `pallas_call` as that of a block with one warpgroup.
+
+  The scratch among `arguments` that is no plain array, such as a barrier, is made anew.
+  """
+  b, zero = ctx.b, ctx.b.index(0)
+  prologue = Builder(ir.Region(), b.loc)
+  thread = Thread(Launch(gpu_core.Mesh(), prologue, prologue), zero, zero, zero)
+  ctx, arguments = thread.enter(ctx.replace(dialect=DIALECT)), list(arguments)
+  with b.inside(ir.Region()) as body:
+    for i, (aval, name) in enumerate(zip((v.aval for v in jaxpr.invars), names)):
+      if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.WGMMAAbstractAccumulatorRef):
+        ctx, (arguments[i],) = allocation.scope(ctx, [(aval, name)], [()], shared=True)
+    ctx.lower(jaxpr, *arguments)
+  b.region.ops += prologue.region.ops + body.ops
+  layouts.answer(ir.Kernel(ctx.interface.kernel.name, b.loc, b.region), thread.launch)
 
 
 def _watches_semaphore(op: ir.Op) -> bool:

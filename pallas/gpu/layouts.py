@@ -3,7 +3,6 @@
 They never change what the CPU computes, so they are inferred only when someone asks.
 """
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +12,7 @@ from smalti.mosaic import ir, layout, layout_constraints, memory
 from smalti.mosaic.layout import Layout
 from smalti.pallas import refs
 from smalti.pallas.gpu import storage
-from smalti.pallas.gpu.threads import LANES, WARPS, Thread, rule
+from smalti.pallas.gpu.threads import LANES, WARPS, Launch, Thread, rule
 from smalti.pallas.jax_internals import fragmented_array as fa
 from smalti.pallas.jax_internals import mgpu_layouts, tcgen05
 from smalti.pallas.lowering import Context
@@ -158,36 +157,32 @@ def _describe_ref(ctx: Context, ref: refs.Ref, applied: Sequence[Any]) -> str:
   return f"TMEM_DEFAULT(packing={packing})" if is_default else str(theirs)
 
 
-def _with_reductions(layouts: Iterable[Any]) -> Iterator[Any]:
+def _with_reductions(layouts: Iterable[Any], most_dims: int) -> Iterator[Any]:
   for theirs in layouts:
     rank = len(theirs.base_tile_shape)
-    yield theirs
-    for count in range(1, rank):
+    for count in range(max(0, rank - most_dims), rank):
       for axes in itertools.combinations(range(rank), count):
-        with contextlib.suppress(NotImplementedError, ValueError):
-          yield theirs.reduce(axes)
+        yield theirs.reduce(axes) if axes else theirs
 
 
 def name(ours: Layout, x: ir.Value, named: Sequence[Any] = ()) -> str:
   """What JAX calls the layout of `x`; if it has no word for it, our own notation."""
+  vectors = [n for n in range(1, x.size // _THREADS + 1) if x.size % (n * _THREADS) == 0]
+  # Equal layouts may have several names: the rows of TMEM's own layout are strided too.
   known = itertools.chain(
     [fa.WGSplatFragLayout(x.shape)],
-    (t for t in _with_reductions([*_MATRIX_LAYOUTS, *named]) if len(t.base_tile_shape) <= x.rank),
-    (
-      fa.WGStridedFragLayout(x.shape, n)
-      for n in range(1, x.size // _THREADS + 1)
-      if x.size % (n * _THREADS) == 0
-    ),
+    _with_reductions([*_MATRIX_LAYOUTS[:-1], *named], x.rank),
+    (fa.WGStridedFragLayout(x.shape, n) for n in vectors),
+    _with_reductions(_MATRIX_LAYOUTS[-1:], x.rank),
   )
   found = next((theirs for theirs in known if from_jax(theirs, x.shape) == ours), None)
   return str(ours) if found is None else mgpu_layouts.pprint_layout(found)
 
 
-def answer(
-  kernel: ir.Kernel, asked: Sequence[tuple[str, ir.Value | str]], named: Sequence[Any]
-) -> None:
+def answer(kernel: ir.Kernel, launch: Launch) -> None:
   """Prints a line for each `print_layout`."""
-  found = infer(kernel).of
-  for fmt, x in asked:
-    text = x if isinstance(x, str) else name(found.get(x) or layout.splat(x.rank), x, named)
-    print(fmt.format(text))
+  found = infer(kernel).of if launch.layouts_asked else {}
+  for fmt, x in launch.layouts_asked:
+    if not isinstance(x, str):
+      x = name(found.get(x) or layout.splat(x.rank), x, launch.layouts_named)
+    print(fmt.format(x))

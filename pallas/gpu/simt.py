@@ -13,11 +13,15 @@ from jax.extend.mlir import ir as mlir_ir
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
 from smalti.pallas import avals, refs
+from smalti.pallas.gpu import ptx
 from smalti.pallas.gpu.threads import LANES, WARPS, Thread
 from smalti.pallas.jax_internals import fragmented_array as fa
 
 _THREADS = WARPS * LANES
-_FLOATS = {"bf16": dtypes.BF16, "f16": dtypes.F16, "f32": dtypes.F32, "f64": dtypes.F64}
+_TYPES = {
+  **{str(dtype): dtype for dtype in dtypes.ALL.values()},
+  **{"i1": dtypes.BOOL, "index": dtypes.I64},
+}
 
 # MLIR's integers have no sign, and are signed here. These operations take them as unsigned.
 _UNSIGNED = {"divui": "div", "remui": "rem", "minui": "min", "maxui": "max"}
@@ -34,9 +38,7 @@ _COMPARISONS = ("eq", "ne", *("lt", "le", "gt", "ge") * 2)  # By number; the las
 
 
 def _dtype(type: Any) -> dtypes.DType:
-  name = str(getattr(type, "element_type", type))
-  special = {"i1": dtypes.BOOL, "index": dtypes.I64, **_FLOATS}
-  if found := special.get(name) or dtypes.ALL.get(name.replace("i", "int", 1)):
+  if found := _TYPES.get(str(getattr(type, "element_type", type)).lower()):
     return found
   raise avals.Unsupported(f"its function computes on values of type {type}")
 
@@ -199,6 +201,26 @@ class Code:
       return b.bitcast(b.reduce("or", fields, [2]), dtype)
     fields = b.apply("shr_logical", b.broadcast(bits, shape, (0, 1)), b.convert(shifts, bits.dtype))
     return b.bitcast(b.reshape(b.convert(fields, word), (rows, widths[1])), dtype)
+
+  def _vector_shuffle(self, op: Any, *xs: ir.Value) -> ir.Value:
+    b, rows = self.b, max(x.shape[0] if x.rank else 1 for x in xs)
+    both = b.concatenate(
+      [b.broadcast(x, (rows, _width(v.type))) for x, v in zip(xs, op.operands)], 1
+    )
+    picks = list(op.attributes["mask"])
+    if picks == list(range(picks[0], picks[0] + len(picks))):
+      return b.slice_dim(both, 1, picks[0], len(picks))
+    return b.concatenate([b.slice_dim(both, 1, max(i, 0), 1) for i in picks], 1)
+
+  def _llvm_inline_asm(self, op: Any, *xs: ir.Value) -> ir.Value | list[ir.Value]:
+    """Several outputs make a list, which stands for LLVM's struct."""
+    count = op.attributes["constraints"].value.count("=")
+    outputs = ptx.run(self.b, op.attributes["asm_string"].value, count, xs)
+    return outputs if count > 1 else self.b.bitcast(outputs[0], _dtype(op.result.type))
+
+  def _llvm_extractvalue(self, op: Any, struct: list[ir.Value]) -> ir.Value:
+    (at,) = op.attributes["position"]
+    return self.b.bitcast(struct[at], _dtype(op.result.type))
 
   def _memref_load(self, op: Any, ref: Any, *indices: ir.Value) -> ir.Value:
     return self._signless(ref.gather(self.b, indices, (_THREADS, 1)))

@@ -108,7 +108,7 @@ def resolve(
       ref = devices.on_peer(ctx, ref, transform.device_id, transform.device_id_type)
     else:
       local.append(transform)
-  if block is not None:
+  if block is not None and thread.launch.cluster_size > 1:
     if not isinstance(ref, PerBlock):
       raise avals.Unsupported("only SMEM, TMEM and barriers can be reached in another block")
     ref = ref.in_block(b, block)

@@ -22,8 +22,10 @@ def rule(*primitives: str) -> Callable[[lowering.Rule], lowering.Rule]:
 
 
 def axis_names(axes: Any) -> tuple[Hashable, ...]:
-  """JAX takes one name, a sequence of names or None wherever it takes axes."""
-  return () if axes is None else tuple(axes) if isinstance(axes, (tuple, list)) else (axes,)
+  """JAX takes one name, nested sequences of names or None wherever it takes axes."""
+  if isinstance(axes, (tuple, list)):
+    return tuple(name for group in axes for name in axis_names(group))
+  return () if axes is None else (axes,)
 
 
 @dataclasses.dataclass

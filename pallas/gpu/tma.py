@@ -46,7 +46,9 @@ def _copy_clipped(b: Builder, smem: refs.Ref, gmem: refs.Ref, *, inward: bool) -
   walked = {dim: n for n, (dim, step) in zip(gmem.shape, where.axes) if step == 1}
   if len(walked) < sum(n != 1 for n in gmem.shape) or smem.value.dtype is not array.dtype:
     return False
-  starts, skips, counts = [], {None: b.index(0)}, {None: b.index(1)}
+  starts = []
+  skips: dict[int | None, ir.Value] = {None: b.index(0)}  # By the array's dimension, if any.
+  counts: dict[int | None, ir.Value] = {None: b.index(1)}
   for dim, (start, n) in enumerate(zip((s.emit(b) for s in where.starts), array.shape)):
     extent = walked.get(dim, 1)
     skips[dim] = b.clamp(b.sub(0, start), 0, extent)

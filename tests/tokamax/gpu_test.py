@@ -91,6 +91,18 @@ class TokamaxTest(parameterized.TestCase):
     kernel = functools.partial(tokamax.ragged_dot, implementation="mosaic")
     self.compare(chip, kernel, plain, lhs, rhs, sizes)
 
+  @parameterized.parameters("int8", "float8_e4m3fn")
+  def test_ragged_dot_with_both_sides_quantized(self, stored):
+    lhs = qwix.quantize(normal(0, 128, 512), stored, channelwise_axes=(0,), tiled_axes={1: 512})
+    rhs = normal(1, 3, 512, 256)
+    rhs = qwix.quantize(rhs, "int4", channelwise_axes=(0, 2), tiled_axes={1: 512})
+
+    def plain(lhs, rhs, sizes):
+      return jax.lax.ragged_dot(*(wide(qwix.dequantize(x)) for x in (lhs, rhs)), sizes)
+
+    kernel = functools.partial(tokamax.ragged_dot, implementation="mosaic")
+    self.compare("b200", kernel, plain, lhs, rhs, jnp.array([50, 0, 78]))
+
   def test_ragged_dot_gradient(self):
     sizes = jnp.array([100, 0, 156])
 

@@ -1,0 +1,142 @@
+"""What `inline_mgpu` may hold, and what it may not."""
+
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import arith, nvvm
+
+import smalti
+from smalti.tests import harness
+from smalti.tests.gpu.kernels import (
+  LANE,
+  WARPGROUP,
+  agrees,
+  kernel,
+  next_line,
+  ramp,
+  small,
+)
+
+WGMMA, SPLAT = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT
+
+
+def ptx(text, *args):
+  @plgpu.inline_mgpu(arg_types=(SPLAT,) * len(args))
+  def instruction(_, *args):
+    mgpu.utils.inline_ptx(text, *(x.registers.item() for x in args))
+
+  instruction(*args)
+
+
+def on_registers(function, layout, want, x):
+  def body(x, out):
+    result = plgpu.ShapeDtypeStruct(want.shape, want.dtype, layout)
+    inline = plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(function)
+    plgpu.store(out, inline(plgpu.load(x, layout=layout, optimized=False)), optimized=False)
+
+  return kernel(body, want)
+
+
+class InlineTest(harness.GpuTestCase):
+  def test_fences(self):
+    @plgpu.inline_mgpu()
+    def fences(_):
+      mgpu.commit_shared()
+      mgpu.warpgroup_barrier()
+      nvvm.wgmma_fence_aligned()
+
+    def body(x, out):
+      fences()
+      ptx("fence.acq_rel.gpu; nanosleep.u32 10;")
+      out[...] = x[...]
+
+    agrees(kernel(body, ramp(128)), ramp(128), ramp(128))
+
+  @parameterized.parameters(LANE, WARPGROUP)
+  def test_numbered_barriers_guard_a_buffer(self, semantics):
+    x = ramp(6, 128)
+
+    def body(x, out, smem):
+      me = lax.axis_index("wg")
+
+      @pl.loop(0, 6)
+      def _(i):
+        ptx("@$1 bar.sync $0, 256;", 8 + i % 2, me == 0)
+        pl.when(me == 0)(lambda: plgpu.store(out.at[i], smem[...]))
+        pl.when(me == 1)(lambda: plgpu.store(smem, x[i] + 1))
+        ptx("@$1 bar.arrive $0, 256;", 8 + i % 2, me == 1)
+        ptx("barrier.sync 10;")
+
+    f = kernel(body, x, plgpu.SMEM.like(x[0]), threads={"wg": 3}, semantics=semantics)
+    agrees(f, x + 1, x)
+
+  @parameterized.parameters(
+    WGMMA,
+    plgpu.Layout.TCGEN05,
+    plgpu.Layout.TCGEN05_TMEM_NATIVE,
+    plgpu.Layout.WG_STRIDED((128, 16), vec_size=4),
+  )
+  def test_each_thread_holds_the_elements_that_its_layout_says(self, layout):
+    x = small(0, 128, 16, dtype=np.int32)
+
+    def add_place(_, xs):
+      def one(value, index):
+        row, column = (arith.index_cast(value.type, i) for i in index)
+        return arith.addi(arith.muli(value, column), row)
+
+      return xs.foreach(one, create_array=True, is_signed=True)
+
+    want = (x * np.arange(16) + np.arange(128)[:, None]).astype(np.int32)
+    agrees(on_registers(add_place, layout, want, x), want, x)
+
+  def test_arithmetic(self):
+    x = small(0, 64, 8, dtype=np.float32)
+    agrees(on_registers(lambda _, xs: xs * xs + 3.0, WGMMA, x, x), x * x + 3, x)
+
+  def test_ptx_that_shuffles_bits(self):
+    x = np.random.default_rng(0).integers(0, 1 << 32, (64, 8), np.uint32)
+    text = """{ .reg .b32 t;
+      shr.u32 t, $1, 4;
+      prmt.b32 $0, $1, t, 0xB140;
+      lop3.b32 $0, $0, 0x12345678, t, 0xCA; }"""
+
+    def shuffle(_, xs):
+      one = lambda value, _: mgpu.utils.inline_ptx(text, value, result_types=value.type)  # noqa: E731
+      return xs.foreach(one, create_array=True, is_signed=False)
+
+    t = x >> 4
+    bytes_picked = x & 0xFF | (t & 0xFF) << 8 | (x >> 8 & 0xFF) << 16 | (x >> 31) * 0xFF << 24
+    want = bytes_picked & 0x12345678 | ~bytes_picked & t
+    agrees(on_registers(shuffle, WGMMA, x, x), want, x)
+
+  @harness.virtual_only
+  def test_numbered_barrier_that_stays_shut(self):
+    def body(out):
+      pl.when(lax.axis_index("wg") == 1)(lambda: ptx("bar.sync 9, 256;"))
+
+    with self.assertRaisesRegex(Exception, "(?s)deadlock.*warpgroup 1 waits on .* barrier 9"):
+      np.asarray(kernel(body, ramp(128), threads={"wg": 2})())
+
+  @parameterized.parameters(
+    (lambda _, ref: mgpu.utils.inline_ptx("trap;"), "the instruction `trap`"),
+    (lambda launch, ref: launch.await_async_copy(0), "`await_async_copy` of the launch context"),
+    (lambda _, ref: mgpu.FragmentedArray.load_strided(ref).store_untiled(ref), "the operation"),
+  )
+  @harness.virtual_only
+  def test_anything_else_is_unsupported(self, function, reason):
+    lines = []
+
+    def body(out):
+      lines.append(next_line())
+      plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))(function)(out)
+
+    with self.assertRaisesRegex(smalti.UnsupportedError, reason) as raised:
+      kernel(body, ramp(128))()
+    self.assertIn(lines[0], str(raised.exception))
+
+
+if __name__ == "__main__":
+  absltest.main()
