@@ -25,9 +25,9 @@ from smalti.mosaic import ir, rewrite
 from smalti.mosaic.builder import Builder
 from smalti.mosaic.llvm import target
 from smalti.mosaic.passes import schedule_grid
-from smalti.tests.cpu import numpy_pallas, random_kernels, random_values
+from smalti.tests.cpu import numpy_pallas, random_kernels, random_writer
 
-_DTYPES = {name: jnp.dtype(name).type for name in random_values.DTYPES}
+_DTYPES = {name: jnp.dtype(name).type for name in random_writer.DTYPES}
 _MODULES = {"jax": jax, "jnp": jnp, "lax": jax.lax, "pl": pl, "pltpu": pltpu}
 
 

@@ -77,8 +77,8 @@ class _Window:
   """The block of an array that a kernel sees: a copy, which is replaced when its index changes."""
 
   def __init__(self, array, spec, is_output):
-    self.array, (self.sizes, self.index_map), self.is_output = array, spec, is_output
-    self.index = None
+    self.array, self.is_output, self.index = array, is_output, None
+    self.sizes, self.index_map = spec or (array.shape, lambda *_: [0] * array.ndim)
 
   def move(self, *args):
     index = tuple(map(int, self.index_map(*args)))
@@ -150,7 +150,11 @@ def _dot_general(lhs, rhs, dimension_numbers, preferred_element_type):
   for i, j in zip(lhs_summed + lhs_batch, rhs_summed + rhs_batch):
     right[j] = i
   out = [*lhs_batch, *(d for d in left + right if (d in left) != (d in right))]
-  return _summed(lambda a, b: np.einsum(a, left, b, right, out), preferred_element_type, lhs, rhs)
+
+  def product(a, b):
+    return np.einsum(a, left, b, right, out, optimize=True)
+
+  return _summed(product, preferred_element_type, lhs, rhs)
 
 
 def _dynamic_slice(x, starts, sizes):
@@ -202,7 +206,8 @@ class _Numpy(types.SimpleNamespace):
 
 
 _pl = types.SimpleNamespace(
-  BlockSpec=lambda sizes, index_map: (sizes, index_map),
+  ANY=None,
+  BlockSpec=lambda *spec, memory_space=None: spec,
   ds=lambda start, size, stride=1: slice(start, start + (size - 1) * stride + 1, stride),
   pallas_call=_pallas_call,
   run_scoped=lambda body, *shapes: body(*(Ref.holding(_junk(*s)) for s in shapes)),
@@ -240,5 +245,6 @@ MODULES = {
     PrefetchScalarGridSpec=types.SimpleNamespace,
     VMEM=lambda shape, dtype: (shape, dtype),
     store=_masked_store,
+    sync_copy=lambda source, target: _swap(target, ..., source[...]),
   ),
 }

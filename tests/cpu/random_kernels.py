@@ -6,8 +6,8 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from smalti.tests.cpu import random_values
-from smalti.tests.cpu.random_values import FLOATS, NUMBERS, Array, subscript, tupled
+from smalti.tests.cpu import random_values, random_writer
+from smalti.tests.cpu.random_writer import FLOATS, NUMBERS, Array, subscript, tupled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +26,15 @@ class Program:
 
 @dataclasses.dataclass(frozen=True)
 class _Operand:
-  ref: Array
+  name: str
+  ref: Array  # This step's block.
   shape: tuple[int, ...]
   spec: str
   axes: frozenset[int]  # Those of the grid that move its block.
   limits: tuple[str | None, ...]  # For each dimension that may overhang, how much of it is inside.
 
 
-class _Writer(random_values.Writer):
+class _Writer(random_writer.Writer):
   def __init__(self, seed):
     super().__init__(seed)
     rank = self.choice((0, 1, 1, 2, 2, 3))
@@ -41,7 +42,7 @@ class _Writer(random_values.Writer):
     self.counters = [(f"i{axis}", n) for axis, n in enumerate(self.grid)]
     self.targets = []
 
-  def operand(self, name, axes, *, revisits):
+  def operand(self, name, axes, *, revisits, may_be_direct=True):
     """A block that each of `axes` moves. Unless it `revisits`, each step has a block of its own."""
     sizes = list(max(self.shape(), self.shape(), key=math.prod))
     while self.large and math.prod(sizes) * math.prod(self.grid) > 500_000:
@@ -63,14 +64,20 @@ class _Writer(random_values.Writer):
       indices.append(index)
       limits += [f"{shape[-1]} - ({index}) * {size}" if overhang else None] * bool(size)
     ref = Array(name, tuple(filter(None, sizes)), self.dtype())
-    return _Operand(ref, tuple(shape), self._spec(sizes, indices), frozenset(axes), tuple(limits))
+    spec = self._spec(sizes, indices)
+    if may_be_direct and not any(limits) and self.chance(0.15):  # The kernel finds its own block.
+      window = (f"pl.ds(({i}) * {n}, {n})" if n else i for i, n in zip(indices, sizes))
+      ref = dataclasses.replace(ref, source=f"{name}.at{subscript(window)}")
+      spec = "pl.BlockSpec(memory_space=pl.ANY)"
+    return _Operand(name, ref, tuple(shape), spec, frozenset(axes), tuple(limits))
 
   def record(self, name, x):
     """An output with a block like `x` for each step."""
     axes = range(len(self.grid))
     indices = [*(f"i{axis}" for axis in axes), *[0] * len(x.shape)]
     spec = self._spec([*[None] * len(axes), *x.shape], indices)
-    return _Operand(Array(name, x.shape, x.dtype), self.grid + x.shape, spec, frozenset(axes), ())
+    ref = Array(name, x.shape, x.dtype)
+    return _Operand(name, ref, self.grid + x.shape, spec, frozenset(axes), ())
 
   def _spec(self, sizes, indices):
     parameters = ", ".join([*(f"i{axis}" for axis in range(len(self.grid))), "s"])
@@ -223,6 +230,18 @@ def _swap(w, nesting):
   w.let(f"jax.ref.swap({ref}, ..., {w.stored(ref, 2)})", ref.shape, ref.dtype)
 
 
+def _copy(w, nesting):
+  target = w.target()
+  ref, body = Array(w.name("t"), target.shape, target.dtype), w.name("f")
+  with w.block(f"def {body}({ref}):"):
+    w.line(f"pltpu.sync_copy({target}, {ref})  # Needed.")
+    w.refs += [ref] * 3
+    part = w.view(ref)
+    w.line(f"{part}[...] = {w.stored(part, 2)}")
+    w.line(f"pltpu.sync_copy({ref}, {target})")
+  w.line(f"pl.run_scoped({body}, pltpu.VMEM({ref.shape}, {ref.dtype}))")
+
+
 def _keep(w, nesting):
   """Loads what a later statement may use after this ref has changed."""
   ref = w.target()
@@ -293,6 +312,7 @@ _STORES = {
   _masked_store: 2,
   _scatter: 1,
   _swap: 1,
+  _copy: 1,
   _keep: 3,
 }
 _CONTROL = {_when: 2, _branch: 1, _loop: 3, _scan: 1, _scoped: 1}
@@ -319,8 +339,9 @@ def program(seed):
   ]
   aliases = {}
   if w.chance(0.25):  # A block that came up again later would race with its own write-back.
-    inputs[0] = w.operand("x0", w.leading_axes(), revisits=False)
-    outputs[0] = dataclasses.replace(inputs[0], ref=dataclasses.replace(inputs[0].ref, source="o0"))
+    inputs[0] = w.operand("x0", w.leading_axes(), revisits=False, may_be_direct=False)
+    ref = dataclasses.replace(inputs[0].ref, source="o0")
+    outputs[0] = dataclasses.replace(inputs[0], name="o0", ref=ref)
     aliases[1] = 0
   scratch = [Array(w.name(w.choice("ttu")), w.shape(), w.dtype()) for _ in range(w.randrange(3))]
 
@@ -334,20 +355,25 @@ def program(seed):
     w.initialize(operand.ref, operand.axes)
   first = len(w.lines)
   w.statements(w.randint(0, 5), nesting=2)
+  if w.large and w.chance(0.5):  # Few of the dots so far have been large in every dimension.
+    rows, dtype = max(w.size(8), w.size(8)), w.choice(("float32", "float32", "int32"))
+    shape = rows, max(w.size(rows), w.size(rows))
+    w.bind([(shape, dtype)], tupled([random_values.dot(w, shape, dtype, 1)]))
   # Later stores hide much, so scratch and some values are recorded at every step.
   carried = list(dict.fromkeys(x for x in w.values if x.source.startswith("c")))
-  for x in [*scratch, *carried[:3], *w.sample(w.values, min(len(w.values), w.randrange(3)))]:
+  for x in [*scratch, *carried[-3:], *w.sample(w.values, min(len(w.values), w.randrange(3)))]:
     if math.prod(x.shape) * math.prod(w.grid) < 1_000_000:
       outputs.append(w.record(f"o{len(outputs)}", x))
       w.line(f"{outputs[-1].ref}[...] = {x}{'[...]' * (x in scratch)}  # Needed.")
-  refs = [*(x.ref for x in inputs + outputs), *scratch]
+  refs = [*(x.name for x in inputs + outputs), *scratch]
   w.lines.insert(0, f"def kernel(s, {', '.join(map(str, refs))}):")
   body = range(first + 1, len(w.lines))
 
+  grid = tupled(f"jnp.int32({n})" if w.chance(0.1) else n for n in w.grid)  # Some are dynamic.
   shapes = (f"jax.ShapeDtypeStruct({x.shape}, {x.ref.dtype})" for x in outputs)
   w.lines += [
     "spec = pltpu.PrefetchScalarGridSpec(",
-    f"  num_scalar_prefetch=1, grid={w.grid},",
+    f"  num_scalar_prefetch=1, grid={grid},",
     f"  in_specs={tupled(x.spec for x in inputs)},",
     f"  out_specs={tupled(x.spec for x in outputs)},",
     f"  scratch_shapes={tupled(f'pltpu.VMEM({x.shape}, {x.dtype})' for x in scratch)},",

@@ -27,6 +27,7 @@ _MOVES = {
   "concatenate_columns": (lambda x, y: jnp.concatenate([x, -y], 1), (8, 128), (8, 256)),
   "split": (lambda x: jnp.subtract(*jnp.split(x, 2, 1)[::-1]), (8, 256)),
   "stack": (lambda x: jnp.stack([x, -x]), (8, 128)),
+  "sum_with_a_tile": (lambda x, y: (x - jnp.tile(y, 3)).sum(1, keepdims=True), (8, 384), (8, 128)),
   "tile": (lambda x: jnp.tile(x, (2, 3)), (8, 128)),
 }
 _MOVES_OFF_THE_CHIP = {
