@@ -10,6 +10,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax.experimental import checkify
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
@@ -33,6 +34,15 @@ class PrintTest(parameterized.TestCase):
     super().setUp()
     self.enter_context(smalti.enabled())
 
+  def test_gpu_kernel_prints_an_element_a_line(self):
+    def body(x, out):
+      pl.debug_print("x {}!", x[...])
+      pl.debug_print("second {}", x[0, 1])
+
+    x = np.int32([[5, 6], [7, 8]])
+    lines = ["x [0, 0]: 5!", "x [0, 1]: 6!", "x [1, 0]: 7!", "x [1, 1]: 8!", "second 6"]
+    self.assertEqual(printed_by(plgpu.kernel(body, out_type=jax.typeof(x)), x).splitlines(), lines)
+
   @parameterized.parameters(
     (lambda x: pl.debug_print("It works!"), "It works!"),
     (lambda x: pl.debug_print("{} and {}", x[0, 1], x[1, 0] / 2), "1 and 1.5"),
@@ -45,6 +55,7 @@ class PrintTest(parameterized.TestCase):
     (lambda x: pl.debug_print("{}", x[:, None]), str(np.arange(6).reshape(2, 1, 3))),
     (lambda x: jax.debug.print("{b} {0} {a:>3}", x[0, 2], a="s", b=x[0, :0]), "[] 2   s"),
     (lambda x: jax.debug.print("{}", {"k": (x[0, 1], x[0])}), "{'k': (1, [0 1 2])}"),
+    (lambda x: pl.debug_print("{:.2f}|{:<3}|{:#04x}", x[0, 2] / 3, *x[1, :2]), "0.67|3  |0x04"),
     (lambda x: jax.debug.print("{}", x[1, 1], ordered=True), "4"),
   )
   def test_formats(self, show, want):
