@@ -31,3 +31,12 @@ def work(region: ir.Region) -> int:
     elif op.name in ("gather", "scatter"):
       total += 1 + op.operands[-1].size
   return total
+
+
+def of_element(nest: ir.Op) -> int:
+  """The work of a nest for one register of elements."""
+  costs = {"constant": 0, "gather": _LANES, "scatter": _LANES}
+  return sum(
+    elementwise.OPS[op.name].cost if op.name in elementwise.OPS else costs.get(op.name, 1)
+    for op in nest.regions[0].ops
+  )

@@ -24,20 +24,37 @@ from smalti.mosaic.passes import (
   orient_dots,
   place_blocks,
   schedule_grid,
+  share_loops,
   simplify,
   sink_reshapes,
   tile_nests,
 )
+from smalti.mosaic.sanitize import claims, emulation, probes, races, shadows, steps
 
 Pass = Callable[[ir.Kernel], None]
 
 
-def passes(target: Target) -> list[tuple[str, Pass]]:
+def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
+  def if_sanitized(*named: tuple[str, Pass]) -> tuple[tuple[str, Pass], ...]:
+    return named if sanitized else ()
+
   return [
     # The kernel as written: blocks are copies, and accesses may be out of range.
+    *if_sanitized(
+      ("start_sanitizer", probes.start),
+      ("simplify", simplify.run),  # A load that nothing uses is no access.
+      ("sanitize_races", races.run),
+    ),
     ("issue_copies", issue_copies.run),
     ("simplify", simplify.run),
     ("schedule_grid", schedule_grid.run),  # Before checks and staging add effects of their own.
+    *if_sanitized(
+      ("sanitize_values", shadows.run),  # First, to see the kernel's own operations alone.
+      ("sanitize_steps", steps.run),
+      ("sanitize_claims", claims.run),
+      ("emulate_interpreter", emulation.run),
+      ("simplify", simplify.run),
+    ),
     ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
     ("place_blocks", place_blocks.run),
     ("lower_grid", lower_grid.run),
@@ -56,6 +73,7 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
     ("simplify", simplify.run),
     ("infer_layouts", functools.partial(infer_layouts.run, target=target)),
     ("tile_nests", tile_nests.run),
+    ("share_loops", share_loops.run),
     ("allocate", allocate.run),
   ]
 
@@ -70,7 +88,7 @@ def to_llvm(kernel: ir.Kernel, target: Target, label: str = "") -> str:
   careful = dump.folder is not None or bool(os.environ.get("SMALTI_VERIFY"))
   verifier.verify(kernel)
   dump.write("frontend.ir", lambda: printer.to_text(kernel, locations=True))
-  for name, run in passes(target):
+  for name, run in passes(target, "checks" in kernel.attrs):
     run(kernel)
     dump.write(f"{name}.ir", lambda: printer.to_text(kernel, locations=True))
     try:

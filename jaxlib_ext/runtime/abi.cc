@@ -7,6 +7,8 @@
 
 #include "jaxlib_ext/runtime/context.h"
 #include "jaxlib_ext/runtime/format.h"
+#include "jaxlib_ext/runtime/sanitizer/probes.h"
+#include "jaxlib_ext/runtime/sanitizer/state.h"
 
 namespace smalti::runtime {
 namespace {
@@ -74,6 +76,11 @@ int64_t smalti_next_task(Context* context) {
              context->device.next_task.fetch_add(1, std::memory_order_relaxed);
 }
 
+void smalti_share(Context* context, Piece piece, void* env, int64_t count) {
+  if (Crew* crew = context->worker.crew) return crew->Run(piece, env, count);
+  for (int64_t i = 0; i < count; ++i) piece(env, i);
+}
+
 void smalti_fail(Context* context, const char* format, const int64_t* values) {
   context->Fail(Failure::kKernel, Format(format, values));
 }
@@ -99,11 +106,18 @@ Status smalti_yield(Context* context) {
 
 Status smalti_fork(Context* context, Member member, void* env, int64_t count,
                    char* arena, int64_t arena_stride) {
+  sanitizer::WorkerState* const sanitizer = context->worker.sanitizer;
+  std::vector<sanitizer::Actor> actors;
   const auto run = [&](int64_t index) {
     Context child{context->worker, context->device, context->task};
+    if (sanitizer) {
+      child.actor = sanitizer->ordering.Start(context->actor);
+      actors.push_back(child.actor);
+    }
     child.Finish(member(&child, env, arena + index * arena_stride, index));
   };
   context->worker.scheduler.Fork(count, std::cref(run));
+  if (sanitizer) sanitizer->ordering.Join(context->actor, actors);
   return smalti_poll(context);
 }
 
@@ -170,11 +184,8 @@ void smalti_bind_barrier(Context* context, int64_t* cell, int64_t collective_id,
 }
 
 std::map<std::string, uintptr_t> AbiSymbols() {
-#define SMALTI_SYMBOL(name)                   \
-  {                                           \
-    #name, reinterpret_cast<uintptr_t>(&name) \
-  }
-  return {
+#define SMALTI_SYMBOL(name) {#name, reinterpret_cast<uintptr_t>(&name)}
+  std::map<std::string, uintptr_t> symbols = {
       SMALTI_SYMBOL(smalti_next_task),    SMALTI_SYMBOL(smalti_fail),
       SMALTI_SYMBOL(smalti_print),        SMALTI_SYMBOL(smalti_poll),
       SMALTI_SYMBOL(smalti_yield),        SMALTI_SYMBOL(smalti_copy),
@@ -183,8 +194,11 @@ std::map<std::string, uintptr_t> AbiSymbols() {
       SMALTI_SYMBOL(smalti_read),         SMALTI_SYMBOL(smalti_device),
       SMALTI_SYMBOL(smalti_device_count), SMALTI_SYMBOL(smalti_peer),
       SMALTI_SYMBOL(smalti_meet),         SMALTI_SYMBOL(smalti_bind_barrier),
+      SMALTI_SYMBOL(smalti_share),
   };
 #undef SMALTI_SYMBOL
+  symbols.merge(sanitizer::ProbeSymbols());
+  return symbols;
 }
 
 }  // namespace smalti::runtime

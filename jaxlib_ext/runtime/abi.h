@@ -4,7 +4,7 @@
 //
 // In a format, `{}` takes the next of `values` as a signed integer, `{u}` as an
 // unsigned one, `{f}` as the bits of a double and `{b}` as a bool. `{{` and
-// `}}` are braces.
+// `}}` are braces. `{%5.2f}` or `{%x}` is a conversion of printf's.
 
 #ifndef JAXLIB_EXT_RUNTIME_ABI_H_
 #define JAXLIB_EXT_RUNTIME_ABI_H_
@@ -29,12 +29,18 @@ using Main = Status (*)(Context*, void** buffers, char* arena);
 
 using Member = Status (*)(Context*, void* env, char* arena, int64_t index);
 
+using Piece = void (*)(void* env, int64_t index);
+
 extern "C" {
 
 // Work and errors.
 
 // 0, 1, 2, ... across the workers; INT64_MAX once failed or interrupted.
 int64_t smalti_next_task(Context* context);
+
+// Runs pieces 0 to count - 1, on several threads if the call has only one
+// worker and there are cores to spare. A piece cannot fail or wait.
+void smalti_share(Context* context, Piece piece, void* env, int64_t count);
 
 // Records the call's error. Of several, the lowest task's is kept.
 void smalti_fail(Context* context, const char* format, const int64_t* values);
@@ -110,7 +116,7 @@ void smalti_bind_barrier(Context* context, int64_t* cell, int64_t collective_id,
 
 }  // extern "C"
 
-// The addresses of the functions above, by name.
+// The addresses of the functions above and of sanitizer/probes.h, by name.
 std::map<std::string, uintptr_t> AbiSymbols();
 
 }  // namespace smalti::runtime

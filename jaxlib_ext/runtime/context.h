@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -21,6 +22,11 @@
 #include "jaxlib_ext/runtime/scheduler.h"
 
 namespace smalti::runtime {
+
+namespace sanitizer {
+class CallState;
+struct WorkerState;
+}  // namespace sanitizer
 
 inline constexpr Status kStop = 1;
 
@@ -41,8 +47,11 @@ class Call {
   // Once stopping: whether `task` should give up now.
   bool Abandons(int64_t task) const;
 
+  // Made on demand, so that other kernels pay nothing for it.
+  sanitizer::CallState& sanitizer();
+
   // Once the workers are done.
-  Outcome TakeOutcome() { return std::move(outcome_); }
+  Outcome TakeOutcome();
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -54,6 +63,7 @@ class Call {
   std::atomic<Clock::time_point> grace_end_{};
   std::mutex mutex_;
   Outcome outcome_;
+  std::shared_ptr<sanitizer::CallState> sanitizer_;
 };
 
 // One device's part in a call.
@@ -80,11 +90,13 @@ struct Worker {
   const int64_t device_count;
   Scheduler scheduler;
   std::function<void()> before_task;  // Optional.
+  Crew* crew = nullptr;               // Optional.
   BoundBarriers barriers;
   int64_t meets = 0;  // The semaphore behind smalti_meet.
   // Set by a deadlock: its task, and a line for each wait on a semaphore.
   std::optional<int64_t> deadlocked_task;
   std::vector<std::string> stuck;
+  sanitizer::WorkerState* sanitizer = nullptr;  // In a sanitized kernel.
 };
 
 struct Context {
@@ -104,6 +116,7 @@ struct Context {
   Device& device;
   int64_t task = -1;  // Before the first task.
   std::string printed = {};
+  int32_t actor = 0;  // Its number with the sanitizer.
 };
 
 }  // namespace smalti::runtime

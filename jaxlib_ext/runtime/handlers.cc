@@ -116,16 +116,17 @@ class Handoff {
   std::atomic<bool> ready_;
 };
 
-Outcome RunAlone(const Kernel& kernel, History& history, ffi::ThreadPool& pool,
+Outcome RunAlone(const Kernel& kernel, Site& site, ffi::ThreadPool& pool,
                  const Operands& operands) {
-  int64_t workers = std::min(kernel.max_workers, max_threads.load());
-  if (workers > 1) workers = std::min(workers, pool.num_threads());
-  return Launch(
-      kernel, operands, workers,
-      [&](std::function<void()> work) {
-        pool.Schedule(Handoff(std::move(work)));
-      },
-      history);
+  const int64_t threads = std::min(max_threads.load(), pool.num_threads());
+  const Schedule schedule = [&](std::function<void()> work) {
+    pool.Schedule(Handoff(std::move(work)));
+  };
+  // A crew spins between loops, so it gets no core that another device needs.
+  const int64_t spare = threads / site.devices() - 1;
+  Crew crew(spare, schedule);
+  return Launch(kernel, operands, std::min(kernel.max_workers, threads),
+                schedule, site.history(), spare > 0 ? &crew : nullptr);
 }
 
 ffi::Future Failed(ffi::Error error) {
@@ -146,7 +147,7 @@ ffi::Error Execute(Site* site, ffi::ThreadPool pool, int32_t ordinal,
   const Kernel* kernel = site->kernel();
   if (!kernel) return site->NotLoaded();
   const Outcome outcome =
-      RunAlone(*kernel, site->history(), pool,
+      RunAlone(*kernel, *site, pool,
                Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false));
   return outcome ? ToError(*outcome) : ffi::Error::Success();
 }
@@ -158,7 +159,7 @@ ffi::Future ExecuteSharded(Site* site, ffi::ThreadPool pool, ffi::RunId run,
   if (!kernel) return Failed(site->NotLoaded());
   ++site->attendance().running;
   Outcome outcome =
-      RunAlone(*kernel, site->history(), pool,
+      RunAlone(*kernel, *site, pool,
                Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false));
   --site->attendance().running;
   if (outcome) {

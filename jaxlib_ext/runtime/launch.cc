@@ -33,8 +33,10 @@ void RunMain(Worker& worker, Device& device, char* arena) {
 }
 
 void RunWorker(Call& call, Device& device, const Arena& arena,
+               Crew* crew = nullptr,
                std::function<void()> before_task = nullptr) {
   Worker worker(call, &device, 1);
+  worker.crew = crew;
   worker.before_task = std::move(before_task);
   RunMain(worker, device, arena.data());
   worker.Finish();
@@ -80,13 +82,13 @@ Failure Interrupted(const Kernel& kernel) {
 }
 
 Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
-               const Schedule& schedule, History& history) {
+               const Schedule& schedule, History& history, Crew* crew) {
   const Arena arena(kernel.arena_bytes, kernel.zeroed_bytes);
   if (!arena.data()) return NoArena(kernel);
   Call call(kernel);
   Device device{&operands};
   if (workers <= 1) {
-    RunWorker(call, device, arena);
+    RunWorker(call, device, arena, crew);
     return call.TakeOutcome();
   }
 
@@ -114,7 +116,7 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
   const auto recruit_if_long = [&] {
     if (!gate && Clock::now() - start > kBrief) recruit();
   };
-  RunWorker(call, device, arena, std::cref(recruit_if_long));
+  RunWorker(call, device, arena, nullptr, std::cref(recruit_if_long));
   work += (Clock::now() - start).count();
   if (gate) gate->CloseAndWait();
   history.brief = Clock::duration(work) < kBrief;

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "jaxlib_ext/runtime/crew.h"
 #include "jaxlib_ext/runtime/kernel.h"
 
 namespace smalti::runtime {
@@ -32,9 +33,6 @@ struct Operands {
   int64_t ordinal = 0;         // Names the device within the process.
 };
 
-// Has a function run on another thread, at any later time.
-using Schedule = std::function<void(std::function<void()>)>;
-
 // What a call site's last call showed.
 struct History {
   // If so, the next call starts alone, and gets help only once it proves long.
@@ -42,9 +40,11 @@ struct History {
 };
 
 // Runs on the calling thread and on up to `workers - 1` others. It never waits
-// for one that has not started, so a busy or nested pool cannot stall it.
+// for one that has not started, so a busy or nested pool cannot stall it. A
+// lone worker may have a `crew` for its loops.
 Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
-               const Schedule& schedule, History& history);
+               const Schedule& schedule, History& history,
+               Crew* crew = nullptr);
 
 // Runs every device as a member on the calling thread. `devices` is indexed by
 // logical id, and is null for a device that takes no part.

@@ -125,10 +125,27 @@ class _Emitter:
     refs.copy(self.fn, dst, src, [self.frame.index(size) for size in op.operands[2:]])
 
   def _nest(self, op: ir.Op) -> None:
-    nest.emit(self.frame, op)
+    if op["layout"].lane_dim is None:  # A single element.
+      nest.emit(self.frame, op)
+    else:
+      self.loops(op, op.regions[0].captures(), nest.emit)
 
   def _matmul(self, op: ir.Op) -> None:
-    matmul.emit(self.frame, op)
+    self.loops(op, list(dict.fromkeys(op.operands)), matmul.emit)
+
+  def loops(self, op: ir.Op, values: Sequence[ir.Value], emit: Callable[..., None]) -> None:
+    """Emits a nest or matmul as a function, which the runtime calls if it comes in pieces."""
+    if "pieces" not in op.attrs:
+      self.frame.outline(op.name, values, lambda frame: emit(frame, op))
+      return
+    module = self.fn.module
+    fn = module.function(op.name, VOID, [PTR, I64])
+    frame, environment = self.frame.close_over(fn, fn.parameters[0], values)
+    emit(frame, op, nest.Piece(fn.parameters[1], op["pieces"]))
+    fn.ret()
+    self.runtime(
+      "smalti_share", VOID, Val(PTR, f"@{module.intern(fn)}"), environment, i64(op["pieces"])
+    )
 
   # Control.
 
@@ -148,6 +165,19 @@ class _Emitter:
     if fallible:
       self.stop_on(result)
     return result
+
+  def _probe(self, op: ir.Op) -> Emitted | None:
+    fn, count = self.fn, len(ops.message_values(op))
+    message = self.message(op)
+    passed = self.arguments(op)[: len(op.operands) - count]
+    integers = [fn.cast("ptrtoint", x, I64) if x.type == PTR else x for x in passed]
+    arguments = frames.integers(fn, integers), *(message or [Val(PTR, "null")] * 2), i64(count)
+    if not op.results:
+      self.stop_on(self.runtime(op["function"], I32, *arguments))
+      return None
+    address = self.runtime(op["function"], PTR, *arguments)
+    fn.return_if(fn.compare("eq", address, Val(PTR, "null")), _FAILED)
+    return refs.at(address, op.result)
 
   def _variables(self, op: ir.Op, inits: Sequence[ir.Value] = ()) -> list[Variable]:
     variables = [self.fn.variable(builder.register_type(v.dtype)) for v in op.results]
@@ -194,17 +224,15 @@ class _Emitter:
     fn.jump(head, then_start=end)
 
   def _fork(self, op: ir.Op) -> None:
-    (body,), captured = op.regions, op.regions[0].captures()
-    shared = self.frame.registers(captured)
+    (body,) = op.regions
     member = self.fn.module.function("member", I32, [PTR, PTR, PTR, I64])
     context, environment, arena, index = member.parameters
-    received = [member.load(x.type, member.offset(environment, i, 8)) for i, x in enumerate(shared)]
-    frame = self.frame.passed_to(member, captured, iter(received))
+    frame, shared = self.frame.close_over(member, environment, body.captures())
     _Emitter(frame, context, arena).region(body, [index])
     member.ret(_OK)
     arguments = (
       Val(PTR, f"@{member.name}"),
-      self.fn.array(shared),
+      shared,
       self.frame.scalar(op.operands[0]),
       self.fn.offset(self.arena, op["offset"]),
       i64(op["frame_bytes"]),

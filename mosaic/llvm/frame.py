@@ -80,6 +80,14 @@ class Frame:
     fn.ret()
     self.fn.call(module.intern(fn), VOID, *arguments)
 
+  def close_over(
+    self, fn: Function, environment: Val, values: Sequence[ir.Value]
+  ) -> tuple[Frame, Val]:
+    """The frame of `fn`, which the runtime will call, and what to pass as its `environment`."""
+    shared = self.registers(values)
+    received = [fn.load(x.type, fn.offset(environment, i, 8)) for i, x in enumerate(shared)]
+    return self.passed_to(fn, values, iter(received)), self.fn.array(shared)
+
 
 def _is_register(part: Int) -> bool:
   return isinstance(part, Val) and part.name.startswith("%")

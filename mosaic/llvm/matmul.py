@@ -18,8 +18,8 @@ _CACHED_BYTES = 32 << 10  # An operand this small is not worth prefetching.
 _CONFLICTING_STRIDE = 2048  # Rows a multiple of this apart compete for two sets of the first cache.
 
 
-def emit(frame: Frame, op: ir.Op) -> None:
-  frame.outline("matmul", list(dict.fromkeys(op.operands)), lambda inner: _Matmul(inner, op).emit())
+def emit(frame: Frame, op: ir.Op, piece: nest.Piece | None = None) -> None:
+  _Matmul(frame, op).emit(piece)
 
 
 class _Matmul:
@@ -30,8 +30,8 @@ class _Matmul:
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
     self.runs = layout.tile(self.layout, self.out.shape)
 
-  def emit(self) -> None:
-    nest.for_each_patch(self.fn, self.runs, (0,), nest.Patch((0, 0), (0, 0)), self._rows)
+  def emit(self, piece: nest.Piece | None) -> None:
+    nest.for_each_patch(self.fn, self.runs, (0,), nest.Patch((0, 0), (0, 0)), self._rows, piece)
 
   def _rows(self, patch: nest.Patch) -> None:
     left = self.lhs.moved(self.fn, [patch.origin[0], 0])

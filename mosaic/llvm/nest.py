@@ -21,21 +21,40 @@ class Patch:
   extents: tuple[int, ...]
 
 
+class Piece(NamedTuple):
+  """One of several nearly equal parts of a loop."""
+
+  number: Val
+  parts: int
+
+  def of(self, fn: Function, start: int, run: layout.Run) -> tuple[Int, Int]:
+    def edge(number: Int) -> Int:
+      tiles = fn.binary("udiv", builder.i64(fn.product(number, run.count)), self.parts)
+      return fn.sum(start, fn.product(tiles, run.step))
+
+    return edge(self.number), edge(fn.sum(self.number, 1))
+
+
 def for_each_patch(
   fn: Function,
   runs: Sequence[Sequence[layout.Run]],
   dims: Sequence[int],
   patch: Patch,
   body: Callable[[Patch], None],
+  piece: Piece | None = None,
 ) -> None:
-  """Loops over `dims`, outermost first. The body is emitted for whole tiles, and for tails."""
+  """Loops over `dims`, outermost first. The body is emitted for whole tiles, and for tails.
+
+  Given a `piece`, the outermost loop covers only that part of its range.
+  """
   if not dims:
     body(patch)
     return
   d = dims[0]
   for run in runs[d]:
     start, stop = run.start + run.first, run.start + run.count * run.step
-    with fn.loop(start, stop, run.step) as i:
+    bounds = (start, stop) if piece is None else piece.of(fn, start, run)
+    with fn.loop(*bounds, run.step) as i:
       origin = (*patch.origin[:d], start if run.count == 1 else i, *patch.origin[d + 1 :])
       extents = (*patch.extents[:d], run.last - run.first + 1, *patch.extents[d + 1 :])
       for_each_patch(fn, runs, dims[1:], Patch(origin, extents), body)
@@ -50,11 +69,8 @@ class _Register(NamedTuple):
 _Values = dict[_Register, Val]
 
 
-def emit(frame: Frame, nest: ir.Op) -> None:
-  if nest["layout"].lane_dim is None:
-    _Nest(frame, nest).emit()
-  else:
-    frame.outline("nest", nest.regions[0].captures(), lambda inner: _Nest(inner, nest).emit())
+def emit(frame: Frame, nest: ir.Op, piece: Piece | None = None) -> None:
+  _Nest(frame, nest).emit(piece)
 
 
 class _Nest:
@@ -68,10 +84,11 @@ class _Nest:
     self.reduced: Sequence[int] = self.reductions[0]["dims"] if self.reductions else ()
     self.totals: dict[tuple[ir.Op, tuple[int, ...]], Variable] = {}
 
-  def emit(self) -> None:
+  def emit(self, piece: Piece | None) -> None:
     extents = tuple(map(min, self.shape, self.layout.tile_shape))
     kept = [d for d in self.order if d not in self.reduced]
-    for_each_patch(self.fn, self.runs, kept, Patch((0,) * len(extents), extents), self._reduce)
+    whole = Patch((0,) * len(extents), extents)
+    for_each_patch(self.fn, self.runs, kept, whole, self._reduce, piece)
 
   def _registers(self, patch: Patch) -> list[_Register]:
     steps = [self.lanes if d == self.lane_dim else 1 for d in range(len(self.shape))]

@@ -94,7 +94,7 @@ def _nest_variable(
   for d in dims:
     lanes = min(full, 1 << (shape[d] - 1).bit_length())
     registers = math.prod(shape) // shape[d] * -(-shape[d] // lanes)
-    each = cost.work(body) + sum(_access_cost(op, d, lanes, buffers) for op in accesses(nest))
+    each = cost.of_element(nest) + sum(_access_cost(op, d, lanes, buffers) for op in accesses(nest))
     across = [op for op in body.ops if op.name == "accumulate" and d in op["dims"]]
     kept = sum(math.prod(n for i, n in enumerate(shape) if i not in op["dims"]) for op in across)
     candidates.append(_along(len(shape), d, lanes))

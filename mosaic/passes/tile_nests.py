@@ -18,7 +18,7 @@ _CACHE_LINE, _PAGE = 64, 4096
 def run(kernel: ir.Kernel) -> None:
   def visit(b: Builder, op: ir.Op) -> None:
     if op.name == "nest":
-      if cost.work(op.regions[0]) > _LONG:
+      if cost.of_element(op) > _LONG:
         for access in accesses(op):
           if access.name == "read" and _cross_dim(op, access) is not None:
             access.operands[0] = _transposed_copy(b, op, access.operands[0])
@@ -56,14 +56,14 @@ def _tile(nest: ir.Op) -> None:
   lane_dim, lanes = nest["layout"].lane_dim, nest["layout"].lanes
   reduced = next((op["dims"] for op in body.ops if op.name == "accumulate"), ())
   scatters = any(op.name == "scatter" for op in body.ops)
-  tile, work = [1] * len(shape), cost.work(body)
+  tile, work = [1] * len(shape), cost.of_element(nest)
   crossed = [d for op in accesses(nest) if (d := _cross_dim(nest, op)) is not None]
   if crossed and work <= 2 * _LONG and not scatters:
     lanes = min(lanes, 16)
     tile[crossed[0]] = lanes
   elif lane_dim is not None and math.prod(shape) >= _WORTH_UNROLLING:
     # Several registers at once hide the latency of a reduction or of a long expression.
-    unroll = 4 if work <= _LONG else 2 if work <= 4 * _LONG else 1
+    unroll = 4 if work <= 2 * _LONG else 2 if work <= 8 * _LONG else 1
     tile[lane_dim] = math.gcd(unroll, max(1, shape[lane_dim] // lanes))
 
   # The loops follow the memory that is least likely to be in the cache.

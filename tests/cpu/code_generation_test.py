@@ -155,6 +155,9 @@ _DRIVER = """
 #include <stdlib.h>
 int32_t smalti_main(void*, void**, char*);
 int64_t smalti_next_task(void* context) { static int64_t next; return next++; }
+void smalti_share(void* context, void (*piece)(void*, int64_t), void* env, int64_t count) {
+  while (count--) piece(env, count);
+}
 int32_t smalti_poll(void* context) { return 0; }
 void smalti_fail(void* context, const char* format, const int64_t* values) { exit(2); }
 /* Takes the arena's size and each buffer's; reads all but the last buffer, and writes that. */

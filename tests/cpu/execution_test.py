@@ -105,6 +105,20 @@ class ThreadsTest(harness.TpuTestCase):
     want = sum(np.tanh(x @ y) for x, y in zip(np.split(a, 3, 1), np.split(b, 3)))
     np.testing.assert_allclose(results[0][0], want, atol=1e-4)
 
+  def test_one_long_step_gives_the_same_on_any_number_of_threads(self):
+    def kernel(a_ref, b_ref, o_ref):
+      o_ref[...] = jax.nn.softmax(a_ref[...] @ b_ref[...] / 16)
+
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape, np.float32) for shape in ((503, 301), (301, 405)))
+    call = pl.pallas_call(kernel, like(ramp(503, 405)))
+    self.addCleanup(runtime.set_max_threads, None)
+    runtime.set_max_threads(1)
+    alone = np.asarray(call(a, b))
+    runtime.set_max_threads(2)
+    assert_equal(call(a, b), alone)
+    np.testing.assert_allclose(alone, jax.nn.softmax(a @ b / 16), rtol=1e-4)
+
 
 if __name__ == "__main__":
   absltest.main()
