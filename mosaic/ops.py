@@ -218,7 +218,8 @@ SPECS: dict[str, Spec] = {
   ),
   "async": Spec(
     "(amount, *cells) [accesses] {events}: one copy, in flight until it is waited for. Each cell "
-    "is signalled at its event: once the source is 'read', or once the destination is 'written'",
+    "is signalled at its event: once the source is 'read', or once the destination is 'written'. "
+    "A cell whose event is 'queue' only names a queue, whose operations end in order",
     lambda op: _indices(op.operands[:1]) and len(op["events"]) == len(op.operands) - 1,
     visible=True,
     syncs=True,
@@ -234,13 +235,13 @@ SPECS: dict[str, Spec] = {
     repeats=True,
   ),
   "fork": Spec(
-    "(count) [member(i)]: members that run together and may wait on each other",
+    "(count) [member(i)] {member?}: members, cores by default, that may wait on each other",
     lambda op: _space(op) and op.operands[0].known is not None,
     syncs=True,
     repeats=True,
   ),
   "check": Spec(
-    "(condition, *values) {message}: fails the call unless the condition holds",
+    "(condition, *values) {message, hint?}: fails the call unless the condition holds",
     lambda op: _scalars(op) and op.operands[0].dtype is dtypes.BOOL,
     visible=True,
   ),
@@ -249,6 +250,17 @@ SPECS: dict[str, Spec] = {
     _scalars,
     visible=True,
     syncs=True,
+  ),
+  "drain": Spec(
+    "(queue, count): waits until at most `count` of the queue's operations are in flight",
+    lambda op: op.operands[0].is_ref and _indices(op.operands[1:], 1),
+    visible=True,
+  ),
+  "probe": Spec(
+    "(*arguments, *values) {function, message?}: a call of the sanitizer, which may fail. It takes "
+    "refs for their addresses, and may give a ref to memory of its own",
+    _scalars,
+    visible=True,
   ),
   # Made by passes, in place of the grid and of every tile but scalars.
   "tasks": Spec("(count) [task(i)]: spread over threads, in any order", _space, repeats=True),

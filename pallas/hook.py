@@ -14,6 +14,7 @@ from smalti.pallas import (  # noqa: F401
   mesh_call,
   outer_refs,
   rules,
+  sanitizing,
   settings,
 )
 from smalti.pallas.interface import Interface
@@ -62,4 +63,5 @@ def _lower(
     if not current.fallback:
       raise
     return fallback.lower(error, original, ctx, operands, params)
+  sanitizing.configure(interface, current, params["interpret"])
   return custom_call.lower(ctx, interface, operands)

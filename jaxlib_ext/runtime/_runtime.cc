@@ -7,6 +7,7 @@
 #include "jaxlib_ext/runtime/handlers.h"
 #include "jaxlib_ext/runtime/kernel.h"
 #include "jaxlib_ext/runtime/rendezvous.h"
+#include "jaxlib_ext/runtime/sanitizer/probes.h"
 
 namespace smalti::runtime {
 
@@ -32,6 +33,7 @@ PYBIND11_MODULE(_runtime, m) {
   m.def("find_kernel", &FindKernel);
   m.def("take_dead_entries", &TakeDeadEntries);
   m.def("abi_symbols", &AbiSymbols);
+  m.def("races_found", &sanitizer::RacesFound);
   m.def("set_max_threads", &SetMaxThreads);
   m.def("set_rendezvous_patience", [](int64_t milliseconds) {
     SetRendezvousPatience(std::chrono::milliseconds(milliseconds));

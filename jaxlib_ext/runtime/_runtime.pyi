@@ -31,6 +31,9 @@ def take_dead_entries() -> list[int]:
 def abi_symbols() -> dict[str, int]:
   """The addresses of the functions of abi.h."""
 
+def races_found() -> int:
+  """How many races the sanitizer has met in this process."""
+
 def set_max_threads(threads: int, /) -> None: ...
 def set_rendezvous_patience(milliseconds: int, /) -> None: ...
 def handlers() -> dict[str, Any]:

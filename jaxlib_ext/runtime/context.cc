@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <utility>
 
+#include "jaxlib_ext/runtime/sanitizer/state.h"
+
 namespace smalti::runtime {
 namespace {
 
@@ -41,6 +43,21 @@ void Call::Fail(int64_t task, Failure failure) {
 bool Call::Abandons(int64_t task) const {
   return interrupted() || task >= failed_task_ ||
          Clock::now() > grace_end_.load();
+}
+
+sanitizer::CallState& Call::sanitizer() {
+  std::lock_guard lock(mutex_);
+  if (!sanitizer_) sanitizer_ = std::make_shared<sanitizer::CallState>();
+  return *sanitizer_;
+}
+
+Outcome Call::TakeOutcome() {
+  if (!outcome_ && sanitizer_) {
+    if (auto report = sanitizer_->Verdict()) {
+      return Failure{Failure::kKernel, *report};
+    }
+  }
+  return std::move(outcome_);
 }
 
 void Worker::Finish() {

@@ -9,11 +9,12 @@ from smalti.mosaic.builder import Builder
 def run(kernel: ir.Kernel) -> None:
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     if op.name != "async":
-      return None
+      return [] if op.name == "drain" else None
     amount, *cells = op.operands
     b.region.ops += op.regions[0].ops
-    for cell in cells:
-      b.op("call", [cell, amount], function="smalti_signal")
+    for event, cell in zip(op["events"], cells):
+      if event != "queue":
+        b.op("call", [cell, amount], function="smalti_signal")
     return []
 
   rewrite.rewrite(kernel.body, visit)

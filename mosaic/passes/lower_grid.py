@@ -32,6 +32,7 @@ def _locate_errors(kernel: ir.Kernel, region: ir.Region, ids: Sequence[ir.Value]
     if "message" in op.attrs and not op.attrs.get("verbatim"):
       position = f", grid position ({', '.join(['{}'] * len(ids))})" if ids else ""
       op.attrs["message"] += ops.escape(f", in kernel `{kernel.name}` at {op.loc}") + position
+      op.attrs["message"] += ops.escape(f". {op['hint']}") if "hint" in op.attrs else ""
       op.operands += ids
     for inner in op.regions:
       _locate_errors(kernel, inner, inner.args if op.name == "grid" else ids)

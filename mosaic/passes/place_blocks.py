@@ -35,7 +35,7 @@ def _place(outside: Builder, grid: ir.Op) -> None:
       return None
     array, *starts = op.operands
     window = b.slice(array, starts, op.result.shape, op["axes"])
-    whole = _is_whole(b, op)
+    whole = is_whole(b, op)
     staged = b.const(1, dtypes.BOOL) if op in copied else b.apply("not", whole)
     if staged.known == 0 or op.result not in used:
       return [window]
@@ -45,7 +45,7 @@ def _place(outside: Builder, grid: ir.Op) -> None:
     in_buffer, in_array, sizes = _overlap(b, op, buffer)
     with b.when(b.all([staged, moved])):
       with b.when(b.apply("not", whole)):
-        b.store(buffer, b.const(0, buffer.dtype, buffer.shape))
+        b.store(buffer, b.const(op.attrs.get("fill", 0), buffer.dtype, buffer.shape))
       b.copy(in_buffer, in_array, sizes)
     staged_ops[:] = b.region.ops
     if op["output"]:
@@ -92,7 +92,7 @@ def _is_overwritten(block: ir.Op, grid: ir.Op) -> bool:
 def _needs_density(block: ir.Op, step: ir.Region) -> bool:
   array = memory.strides(block.operands[0])
   in_place = tuple(array[dim] for dim, _ in block["axes"])
-  overhangs = _is_whole(Builder(ir.Region()), block).known != 1
+  overhangs = is_whole(Builder(ir.Region()), block).known != 1
   return any(
     block.result in memory.roots(op.result)
     and (overhangs or None in memory.strides(op.result, {block.result: in_place}))
@@ -100,7 +100,7 @@ def _needs_density(block: ir.Op, step: ir.Region) -> bool:
   )
 
 
-def _is_whole(b: Builder, block: ir.Op) -> ir.Value:
+def is_whole(b: Builder, block: ir.Op) -> ir.Value:
   array, *starts = block.operands
   if array.size == 0:
     return b.const(0, dtypes.BOOL)

@@ -12,7 +12,7 @@ from smalti.pallas.gpu import barriers, devices, storage
 from smalti.pallas.gpu.threads import Thread, rule
 from smalti.pallas.jax_internals import pallas_primitives
 from smalti.pallas.lowering import Context
-from smalti.pallas.rules import debugging, reductions
+from smalti.pallas.rules import atomics, debugging, reductions
 
 _BARRIER_SEMAPHORES = 1024
 
@@ -86,7 +86,8 @@ def combine(b: Builder, how: str, old: ir.Value, x: ir.Value) -> ir.Value:
 def update(b: Builder, ref: refs.Ref, how: str, x: ir.Value, mask: ir.Value | None = None) -> None:
   """An atomic update. A block's threads take turns, and so do blocks that read what they write."""
   if not ref.may_repeat:
-    ref.store(b, combine(b, how, ref.load(b), x), mask)
+    with atomics.marked(b):
+      ref.store(b, combine(b, how, ref.load(b), x), mask)
     return
   with b.loop(ref.shape[0]) as i:
     update(b, ref.index(b, [i]), how, b.at(x, i), mask and b.at(mask, i))
@@ -188,7 +189,6 @@ def _print(ctx: Context, *values: ir.Value, fmt: str, **params: Any) -> list[Any
   "griddepcontrol_wait",
   "set_max_registers",
   "wait_load_tmem",
-  "wgmma_wait",
 )
 def _already_so(ctx: Context, *_: Any, **__: Any) -> list[Any]:
   """Hints, and fences for operations that here take effect when they are issued."""

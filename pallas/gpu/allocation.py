@@ -12,7 +12,7 @@ import jax
 
 from smalti.mosaic import dtypes, ir, memory
 from smalti.pallas import avals, grid_call, peers, refs
-from smalti.pallas.gpu import barriers, storage
+from smalti.pallas.gpu import barriers, queues, storage
 from smalti.pallas.gpu.threads import LANES, WARPS, Thread, rule
 from smalti.pallas.jax_internals import gpu_core
 from smalti.pallas.lowering import Context, Lowered
@@ -132,4 +132,5 @@ def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[L
     for arg, var, name in zip(args, jaxpr.invars, grid_call.ref_names(jaxpr), strict=True)
   ]
   ctx.lower(jaxpr, *states)
+  queues.drain(ctx, "wgmma", 0)
   return [state if state is arg else state.load(ctx.b) for state, arg in zip(states, args)]

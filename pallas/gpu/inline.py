@@ -14,7 +14,7 @@ from jax.extend.mlir import ir as mlir_ir
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Index
 from smalti.pallas import avals, refs, settings
-from smalti.pallas.gpu import barriers, layouts, ptx, simt, storage
+from smalti.pallas.gpu import barriers, layouts, ptx, queues, simt, storage
 from smalti.pallas.gpu.threads import LANES, WARPS, Thread, rule
 from smalti.pallas.jax_internals import fragmented_array as fa
 from smalti.pallas.jax_internals import mgpu_utils, mlir
@@ -119,6 +119,8 @@ def _run(ctx: Context, code: simt.Code, block: Any) -> None:
 
 def _instruction(ctx: Context, code: simt.Code, text: str, operands: Sequence[Any]) -> None:
   b = ctx.b
+  if "wgmma.wait_group" in text:
+    queues.drain(ctx, "wgmma", int(last) if (last := text.split()[-1]).isdigit() else 0)
   if _NO_OPS.match(re.sub(r"^@\S+\s+", "", text)):
     return
   found = _BARRIER.fullmatch(text)

@@ -26,7 +26,8 @@ def launch(call: mesh_call.Call) -> None:
   shared = Launch(mesh, Builder(ir.Region(), b.loc), Builder(ir.Region(), b.loc))
   members = shared.cluster_size * shared.warpgroups
   with b.inside(ir.Region(ids)) as step:
-    with b.loop(members, "fork") if members > 1 else contextlib.nullcontext(b.index(0)) as member:
+    fork = b.loop(members, "fork", member="warpgroup")
+    with fork if members > 1 else contextlib.nullcontext(b.index(0)) as member:
       _run_warpgroup(call, shared, ids, member)
       b.region.ops[:0] = shared.per_warpgroup.region.ops
   step.ops[:0] = shared.per_cluster.region.ops
@@ -110,7 +111,7 @@ def _run_together(b: Builder, shared: Launch, step: ir.Region) -> None:
   per_core = max(1, min(by_memory, _WARPGROUPS_PER_CORE // shared.warpgroups))
   total = math.prod(shared.mesh.grid)
   resident = min(total, per_core * max(chip.cores for chip in gpus) // shared.cluster_size)
-  with b.loop(resident, "fork") as first, b.loop(-(-total // resident)) as wave:
+  with b.loop(resident, "fork", member="cluster") as first, b.loop(-(-total // resident)) as wave:
     cluster = b.add(first, b.mul(wave, resident))
     with b.when(b.apply("lt", cluster, total)):
       ids = b.unravel(b.apply("min", cluster, total - 1), shared.mesh.grid)
@@ -125,7 +126,7 @@ def _warp_map(
   b, thread = ctx.b, Thread.of(ctx)
   if len(meshes) > 1 or not isinstance(meshes[0], gpu_core.WarpMesh) or thread.warp is not None:
     raise avals.Unsupported("inside a GPU kernel, only a warpgroup can be mapped over a `WarpMesh`")
-  with b.loop(WARPS, "fork") as warp:
+  with b.loop(WARPS, "fork", member="warp") as warp:
     name = meshes[0].axis_name
     inner = thread.enter(ctx, warp=warp).replace(
       axis_indices={**ctx.axis_indices, name: b.convert(warp, dtypes.I32)},

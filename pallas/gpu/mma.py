@@ -7,7 +7,7 @@ from typing import Any
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
 from smalti.pallas import refs
-from smalti.pallas.gpu import barriers, storage
+from smalti.pallas.gpu import barriers, queues, storage
 from smalti.pallas.gpu.threads import Thread, axis_names, rule
 from smalti.pallas.lowering import Context, Lowered
 from smalti.pallas.rules.dot import accumulator_type
@@ -34,11 +34,20 @@ def _wgmma(ctx: Context, *args: Any, **trees: Any) -> list[Any]:
   b = ctx.b
   applied = storage.unflatten(args[3:], *(trees[f"{x}_transforms_tree"] for x in ("acc", "a", "b")))
   acc = storage.resolve(ctx, args[0], applied[0])
-  lhs, rhs = (
-    x if isinstance(x, ir.Value) else _fetched(b, storage.resolve(ctx, x, transforms))
-    for x, transforms in zip(args[1:3], applied[1:])
-  )
-  acc.store(b, _multiply_add(b, acc.load(b), lhs, rhs, "wgmma"))
+  with queues.issued(ctx, "wgmma"):
+    lhs, rhs = (
+      x if isinstance(x, ir.Value) else _fetched(b, storage.resolve(ctx, x, transforms))
+      for x, transforms in zip(args[1:3], applied[1:])
+    )
+    acc.store(b, _multiply_add(b, acc.load(b), lhs, rhs, "wgmma"))
+  # PTX does not promise it, but JAX's own kernels count on each one's pushing out the last.
+  queues.drain(ctx, "wgmma", 1)
+  return []
+
+
+@rule("wgmma_wait")
+def _wgmma_wait(ctx: Context, *, n: int) -> list[Any]:
+  queues.drain(ctx, "wgmma", n)
   return []
 
 
@@ -49,12 +58,15 @@ def _fetched(b: Builder, ref: refs.Ref) -> ir.Value:
 
 
 @rule("wgmma_accumulator_deref")
-def _accumulator_load(ctx: Context, acc: refs.Ref, **_: Any) -> ir.Value:
+def _accumulator_load(ctx: Context, acc: refs.Ref, *, wait_n: int | None) -> ir.Value:
+  if wait_n is not None:
+    queues.drain(ctx, "wgmma", wait_n)
   return acc.load(ctx.b)
 
 
 @rule("wgmma_accumulator_store")
 def _accumulator_store(ctx: Context, acc: refs.Ref, x: ir.Value) -> ir.Value:
+  queues.drain(ctx, "wgmma", 0)
   acc.store(ctx.b, x)
   return x
 
@@ -85,7 +97,7 @@ def _tcgen05_mma(
     return storage.resolve(ctx, *given[name], thread.neighbour(b, pair, [member] * len(pair)))
 
   with b.when(b.apply("eq", thread.axis_index(b, pair), 0)):
-    with b.loop(count) as row, b.loop(count) as column:
+    with queues.issued(ctx, "tcgen05"), b.loop(count) as row, b.loop(count) as column:
       lhs, rhs = _fetched(b, ref("a", row)), _fetched(b, ref("b", column))
       (m, _), n = lhs.shape, rhs.shape[1]
       if sparse:
@@ -101,8 +113,14 @@ def _tcgen05_mma(
         acc.store(b, b.const(0, acc.dtype, acc.shape))
       acc.store(b, _multiply_add(b, acc.load(b), lhs, rhs, "tcgen05"))
     if arrive:
-      barriers.arrive_at(ctx, *given["barrier"], thread.neighbours(b, pair))
+      _commit(ctx, *given["barrier"], thread.neighbours(b, pair))
   return []
+
+
+def _commit(ctx: Context, barrier: Any, applied: Sequence[Any], blocks: Sequence[ir.Value]) -> None:
+  """Arrives in each of `blocks` once the instructions so far have ended."""
+  with queues.issued(ctx, "tcgen05", [barriers.cell(ctx, barrier, applied, to) for to in blocks]):
+    pass
 
 
 def _scaled(b: Builder, x: ir.Value, scales: refs.Ref) -> ir.Value:
@@ -155,7 +173,7 @@ def _commit_arrive(
   b, thread, pair = ctx.b, Thread.of(ctx), axis_names(collective_axis)
   applied, predicate = storage.unflatten(leaves, barrier_transforms_tree)
   with storage.if_all(b, [*predicate, b.apply("eq", thread.axis_index(b, pair), 0)]):
-    barriers.arrive_at(ctx, barrier, applied, thread.neighbours(b, pair))
+    _commit(ctx, barrier, applied, thread.neighbours(b, pair))
   return []
 
 
@@ -193,7 +211,7 @@ def _copy_to_tmem(
 ) -> Sequence[Any]:
   b, thread, pair = ctx.b, Thread.of(ctx), axis_names(collective_axis)
   from_smem, to_tmem, _ = storage.unflatten(leaves, smem_tree, tmem_tree)
-  with b.when(b.apply("eq", thread.axis_index(b, pair), 0)):
+  with b.when(b.apply("eq", thread.axis_index(b, pair), 0)), queues.issued(ctx, "tcgen05"):
     for block in thread.neighbours(b, pair):
       source = storage.resolve(ctx, smem, from_smem, block)
       target = storage.resolve(ctx, tmem, to_tmem, block)

@@ -1,0 +1,54 @@
+// The accesses to one buffer that a later one could still conflict with.
+
+#ifndef JAXLIB_EXT_RUNTIME_SANITIZER_HISTORY_H_
+#define JAXLIB_EXT_RUNTIME_SANITIZER_HISTORY_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "jaxlib_ext/runtime/sanitizer/ordering.h"
+#include "jaxlib_ext/runtime/sanitizer/region.h"
+#include "jaxlib_ext/runtime/sanitizer/site.h"
+
+namespace smalti::runtime::sanitizer {
+
+struct Access {
+  Region region;
+  bool write = false;
+  bool atomic = false;
+  Epoch epoch = {};
+  std::shared_ptr<Copy> copy = nullptr;  // That it is a part of, if any.
+  Site site = {};
+};
+
+struct Conflict {
+  Access earlier;
+  int64_t byte;
+};
+
+class History {
+ public:
+  // Whether an earlier access is sure to be over when the new one starts.
+  using Precedes = std::function<bool(const Access&)>;
+
+  // Records `access` unless it conflicts, and drops those that it stands for.
+  std::optional<Conflict> Add(Access access, const Precedes& precedes);
+
+ private:
+  // By the power of two that bounds a region's span, then by its first byte,
+  // so that a few wide accesses do not slow the search among narrow ones.
+  using Index = std::map<int64_t, std::multimap<int64_t, Access>>;
+
+  static std::optional<Conflict> Search(Index& index, const Access& access,
+                                        const Precedes& precedes);
+
+  Index reads_;
+  Index writes_;
+};
+
+}  // namespace smalti::runtime::sanitizer
+
+#endif  // JAXLIB_EXT_RUNTIME_SANITIZER_HISTORY_H_

@@ -1,0 +1,317 @@
+#include "jaxlib_ext/runtime/sanitizer/probes.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <new>
+#include <utility>
+
+#include "jaxlib_ext/runtime/context.h"
+#include "jaxlib_ext/runtime/sanitizer/state.h"
+
+namespace smalti::runtime::sanitizer {
+namespace {
+
+std::atomic<int64_t> races_found{0};
+
+// One call of a probe. Arguments are taken in order.
+struct Probe {
+  int64_t Take() { return *arguments++; }
+  BufferId TakeBuffer() { return BufferId{Take(), Take()}; }
+  Integers TakeList() {
+    const int64_t length = Take();
+    arguments += length;
+    return Integers(arguments - length, arguments);
+  }
+
+  Site site() const {
+    return {format, Integers(values, values + value_count),
+            context.worker.device_count > 1 ? context.device.id : -1};
+  }
+  WorkerState& state() const { return *context.worker.sanitizer; }
+  Status Fail(const std::string& report) const {
+    context.Fail(Failure::kKernel, report);
+    return kStop;
+  }
+
+  Context& context;
+  const int64_t* arguments;
+  const char* format;
+  const int64_t* values;
+  int64_t value_count;
+};
+
+Status Start(Probe& probe) {
+  Worker& worker = probe.context.worker;
+  if (!worker.sanitizer)
+    worker.sanitizer = &worker.call.sanitizer().AddWorker();
+  worker.sanitizer->origins = reinterpret_cast<const char*>(probe.Take());
+  worker.sanitizer->races_only_warn = probe.Take();
+  probe.context.actor = worker.sanitizer->ordering.Start(std::nullopt);
+  return 0;
+}
+
+// Values.
+
+uint8_t* Shadow(Probe& probe) {
+  const BufferId buffer = probe.TakeBuffer();
+  CallState::Shadow shadow;
+  shadow.initial = probe.Take();
+  if (probe.Take()) shadow.output = probe.site();
+  shadow.shape = probe.TakeList();
+  CallState& state = probe.context.worker.call.sanitizer();
+  if (uint8_t* bytes = state.ShadowOf(buffer, std::move(shadow))) return bytes;
+  probe.context.Fail(Failure::kOutOfMemory,
+                     "out of memory for the shadow of " + probe.site().Text());
+  return nullptr;
+}
+
+Status Fill(Probe& probe) {
+  const BufferId buffer = probe.TakeBuffer();
+  const int64_t count = probe.Take(), itemsize = probe.Take();
+  probe.context.worker.call.sanitizer().FillOnce(buffer, count, itemsize,
+                                                 probe.Take());
+  return 0;
+}
+
+Status Stray(Probe& probe) {
+  probe.state().trail.NoteStray(probe.Take(), probe.site());
+  return 0;
+}
+
+Status Sink(Probe& probe) {
+  const WorkerState& state = probe.state();
+  return probe.Fail(DescribeBadValue(
+      state.origins, probe.Take(), state.trail.strays(), probe.site().Text()));
+}
+
+Status Write(Probe& probe) {
+  const int64_t array = probe.Take();
+  probe.state().trail.NoteWrite(array, probe.TakeList(), probe.site());
+  return 0;
+}
+
+Status Visit(Probe& probe) {
+  const int64_t array = probe.Take(), step = probe.Take();
+  const bool may_revisit = probe.Take();
+  Trail::Box box = probe.TakeList();
+  const auto last =
+      probe.state().trail.NoteVisit(array, box, step, probe.site());
+  if (!last || may_revisit) return 0;
+  box.resize(box.size() / 2);
+  return probe.Fail(
+      "Revisited block at " + IndexText(box) + ": " + probe.site().Text() +
+      ", was left and written back after being " + last->Text() +
+      ". A chip does not fetch it again, so it comes back uninitialized, and "
+      "its two write-backs race. Make the grid axes that its index map ignores "
+      "the last ones.");
+}
+
+// Races.
+
+// Calls `visit` with each region of a footprint, until one gives a Status.
+template <typename Visitor>
+Status ForEachRegion(Probe& probe, bool scattered, Visitor visit) {
+  const int64_t offset = probe.Take(), width = probe.Take();
+  if (!scattered) {
+    std::vector<Region::Dimension> dimensions(probe.Take() / 2 + 1, {width, 1});
+    for (size_t d = 1; d < dimensions.size(); ++d) {
+      dimensions[d] = {probe.Take(), probe.Take()};
+      if (dimensions[d].size <= 0) return 0;
+    }
+    return visit(Region(offset, std::move(dimensions)));
+  }
+  const auto* first = reinterpret_cast<const int64_t*>(offset);
+  Integers offsets(first, first + probe.TakeList()[0]);
+  if (!std::is_sorted(offsets.begin(), offsets.end())) {
+    std::sort(offsets.begin(), offsets.end());
+  }
+  auto next = std::lower_bound(offsets.begin(), offsets.end(), 0);
+  while (next != offsets.end()) {
+    const int64_t begin = *next;
+    int64_t end = begin;
+    while (next != offsets.end() && *next <= end) end = *next++ + width;
+    if (const Status status = visit(Region(begin, {{end - begin, 1}}))) {
+      return status;
+    }
+  }
+  return 0;
+}
+
+// Enters the access that the rest of the arguments describe. `advise` gives
+// the end of a report from the earlier access.
+template <typename Adviser>
+Status Record(Probe& probe, History& history, int64_t flags, Epoch epoch,
+              const std::shared_ptr<Copy>& copy,
+              const History::Precedes& precedes, Adviser advise) {
+  WorkerState& state = probe.state();
+  const int64_t itemsize = probe.Take();
+  Probe at_shape = probe;
+  probe.arguments += 1 + *probe.arguments;
+  return ForEachRegion(probe, flags & kScattered, [&](Region region) {
+    const auto conflict =
+        history.Add({std::move(region), (flags & kWrite) != 0,
+                     (flags & kAtomic) != 0, epoch, copy, probe.site()},
+                    precedes);
+    if (!conflict) return 0;
+    ++races_found;
+    const Access& earlier = conflict->earlier;
+    if (!state.warned.emplace(probe.format, earlier.site.format).second) {
+      return 0;
+    }
+    const std::string report =
+        "race at element " +
+        IndexText(Unravel(conflict->byte / itemsize, at_shape.TakeList())) +
+        " between " + probe.site().Text() + ", and " + earlier.site.Text() +
+        ". " + advise(earlier);
+    if (!state.races_only_warn) return probe.Fail(report);
+    std::fprintf(stderr, "smalti: warning: %s\n", report.c_str());
+    return 0;
+  });
+}
+
+Status CheckAccess(Probe& probe) {
+  WorkerState& state = probe.state();
+  Ordering& ordering = state.ordering;
+  const Actor actor = probe.context.actor;
+  WorkerState::Buffer& buffer = state.buffers[probe.TakeBuffer()];
+  const int64_t flags = probe.Take();
+  const std::shared_ptr<Copy>& copy = state.issuing[actor];
+  // A lock may be made of atomics, so they order those who use them.
+  if ((flags & kAtomic) && !copy) ordering.PassThrough(actor, buffer.atomics);
+
+  const auto precedes = [&](const Access& earlier) {
+    if (!earlier.copy) return ordering.IsAfter(actor, earlier.epoch);
+    return earlier.copy == copy ||
+           (copy && copy->queue && copy->queue == earlier.copy->queue) ||
+           ordering.IsAfterAny(actor, earlier.copy->written) ||
+           (!earlier.write && ordering.IsAfterAny(actor, earlier.copy->read));
+  };
+  const auto advise = [&](const Access& earlier) {
+    if (earlier.copy && earlier.copy->written.empty() &&
+        (earlier.write || earlier.copy->read.empty())) {
+      return "The latter is still in flight: wait for it first.";
+    }
+    return "Nothing orders the two: signal a semaphore or barrier after the "
+           "one and wait for it before the other, or give each its own memory.";
+  };
+  return Record(probe, buffer.history, flags, ordering.Now(actor), copy,
+                std::cref(precedes), advise);
+}
+
+Status CheckStepAccess(Probe& probe) {
+  const int64_t key = probe.Take();
+  CallState::Steps& steps = probe.context.worker.call.sanitizer().steps;
+  std::lock_guard lock(steps.mutex);
+  History& history = steps.histories[probe.TakeBuffer()];
+  const int64_t flags = probe.Take();
+  const auto precedes = [&](const Access& earlier) {
+    return earlier.epoch.time == key;
+  };
+  const auto advise = [](const Access&) {
+    return "These steps differ along a parallel grid axis, so a chip may run "
+           "them at once. Give each its own part of the array; or mark the "
+           "axis 'arbitrary' on a TPU, and use atomics on a GPU.";
+  };
+  return Record(probe, history, flags, {0, key}, nullptr, precedes, advise);
+}
+
+Status Forget(Probe& probe) {
+  probe.state().buffers.erase(probe.TakeBuffer());
+  return 0;
+}
+
+Status Issue(Probe& probe) {
+  const auto copy = std::make_shared<Copy>();
+  copy->queue = probe.Take();
+  if (copy->queue) probe.state().ordering.Enqueue(probe.context.actor, copy);
+  probe.state().issuing[probe.context.actor] = copy;
+  return 0;
+}
+
+Status Issued(Probe& probe) {
+  probe.state().issuing[probe.context.actor] = nullptr;
+  return 0;
+}
+
+Status Send(Probe& probe) {
+  const int64_t cell = probe.Take(), amount = probe.Take();
+  const int64_t flags = probe.Take();
+  const Actor actor = probe.context.actor;
+  Signal signal{amount, probe.site(), (flags & kMustBeConsumed) != 0};
+  if (flags & (kSourceRead | kWritten)) {
+    signal.copy = probe.state().issuing[actor];
+    signal.written = flags & kWritten;
+  }
+  probe.state().ordering.Send(actor, cell, std::move(signal));
+  return 0;
+}
+
+Status Waited(Probe& probe) {
+  const int64_t cell = probe.Take(), at_least = probe.Take();
+  probe.state().ordering.Receive(probe.context.actor, cell, at_least,
+                                 probe.Take());
+  return 0;
+}
+
+Status Drained(Probe& probe) {
+  const int64_t queue = probe.Take();
+  probe.state().ordering.Drain(probe.context.actor, queue, probe.Take());
+  return 0;
+}
+
+Status Reset(Probe& probe) {
+  const int64_t first = probe.Take();
+  probe.state().ordering.Reset(first, first + probe.Take() * sizeof(int64_t));
+  return 0;
+}
+
+// No exception may reach generated code.
+template <auto kBody>
+auto Entry(Context* context, const int64_t* arguments, const char* format,
+           const int64_t* values, int64_t value_count) {
+  Probe probe{*context, arguments, format, values, value_count};
+  using Result = decltype(kBody(probe));
+  try {
+    return kBody(probe);
+  } catch (const std::bad_alloc&) {
+    context->Fail(Failure::kOutOfMemory, "the sanitizer is out of memory");
+    if constexpr (std::is_pointer_v<Result>) {
+      return Result{nullptr};
+    } else {
+      return kStop;
+    }
+  }
+}
+
+template <auto kBody>
+std::pair<const std::string, uintptr_t> Symbol(const std::string& name) {
+  return {"smalti_probe_" + name, reinterpret_cast<uintptr_t>(&Entry<kBody>)};
+}
+
+}  // namespace
+
+std::map<std::string, uintptr_t> ProbeSymbols() {
+  return {
+      Symbol<Start>("start"),
+      Symbol<Shadow>("shadow"),
+      Symbol<Fill>("fill"),
+      Symbol<Stray>("stray"),
+      Symbol<Sink>("sink"),
+      Symbol<Write>("write"),
+      Symbol<Visit>("visit"),
+      Symbol<CheckAccess>("access"),
+      Symbol<CheckStepAccess>("step_access"),
+      Symbol<Forget>("forget"),
+      Symbol<Issue>("issue"),
+      Symbol<Issued>("issued"),
+      Symbol<Send>("signal"),
+      Symbol<Waited>("waited"),
+      Symbol<Drained>("drained"),
+      Symbol<Reset>("reset"),
+  };
+}
+
+int64_t RacesFound() { return races_found; }
+
+}  // namespace smalti::runtime::sanitizer

@@ -1,0 +1,55 @@
+// The contract between sanitized code and the runtime.
+//
+// Every probe is `Status (Context*, const int64_t* arguments, const char*
+// format, const int64_t* values, int64_t value_count)`. The format says what
+// the kernel is doing, and where. Among the arguments, a list is its length and
+// then its items, a buffer is an address and a number, and a box is a list of
+// first indices and then last ones.
+//
+//   smalti_probe_    Arguments
+//   start            origins, whether races only warn. Precedes all others.
+//
+//   shadow           buffer, initial byte, whether it is an output, shape.
+//                    Returns the shadow, or null, in place of a Status.
+//   fill             buffer, count, itemsize, pattern. Once in a call.
+//   stray            origin: a read of it is out of bounds.
+//   sink             origin: a value of it is used, which fails the call.
+//   write            output, box: it may have been given bad values.
+//   visit            output, step, whether revisits are allowed, box.
+//
+//   access           buffer, flags, itemsize, shape, and a footprint.
+//   step_access      a key that steps share if they run in order, then as
+//                    access.
+//   forget           buffer: it has been allocated anew.
+//   issue            queue or zero. The accesses until `issued` are one copy.
+//   issued           -.
+//   signal           cell, amount, flags.
+//   waited           cell, at least, decrement.
+//   drained          queue, how many may still be in flight.
+//   reset            first cell, count.
+//
+// A footprint is in bytes: an offset, a width, then a list of sizes each with
+// its stride. With kScattered the offset is the address of an array of offsets,
+// -1 where there is none, and the list is just that array's length.
+
+#ifndef JAXLIB_EXT_RUNTIME_SANITIZER_PROBES_H_
+#define JAXLIB_EXT_RUNTIME_SANITIZER_PROBES_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace smalti::runtime::sanitizer {
+
+enum AccessFlags { kWrite = 1, kAtomic = 2, kScattered = 4 };
+enum SignalFlags { kMustBeConsumed = 1, kSourceRead = 2, kWritten = 4 };
+
+// The addresses of the probes, by name.
+std::map<std::string, uintptr_t> ProbeSymbols();
+
+// How many races this process has reported or warned of.
+int64_t RacesFound();
+
+}  // namespace smalti::runtime::sanitizer
+
+#endif  // JAXLIB_EXT_RUNTIME_SANITIZER_PROBES_H_

@@ -1,0 +1,106 @@
+#include "jaxlib_ext/runtime/sanitizer/state.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <new>
+#include <numeric>
+
+namespace smalti::runtime::sanitizer {
+namespace {
+
+bool AllZero(const uint8_t* bytes, int64_t size) {
+  return size == 0 || (!*bytes && !std::memcmp(bytes, bytes + 1, size - 1));
+}
+
+}  // namespace
+
+WorkerState& CallState::AddWorker() {
+  std::lock_guard lock(mutex_);
+  return workers_.emplace_back();
+}
+
+uint8_t* CallState::ShadowOf(BufferId buffer, Shadow shadow) {
+  std::lock_guard lock(mutex_);
+  Allocated*& found = by_buffer_[buffer];
+  if (!found) {
+    const int64_t size =
+        std::accumulate(shadow.shape.begin(), shadow.shape.end(), int64_t{1},
+                        std::multiplies<>());
+    std::unique_ptr<uint8_t[]> bytes(new (std::nothrow) uint8_t[size]);
+    if (!bytes) return nullptr;
+    std::memset(bytes.get(), shadow.initial, size);
+    found = &shadows_.emplace_back(
+        Allocated{shadow, buffer, size, std::move(bytes)});
+  }
+  // A peer may have asked before the owner, who alone says what it is.
+  if (shadow.output) found->output = std::move(shadow.output);
+  return found->bytes.get();
+}
+
+void CallState::FillOnce(BufferId buffer, int64_t count, int64_t itemsize,
+                         int64_t pattern) {
+  std::lock_guard lock(mutex_);
+  if (count == 0 || !filled_.insert(buffer).second) return;
+  constexpr int64_t kCachedBytes = 16 << 10;
+  char* bytes = reinterpret_cast<char*>(buffer.first);
+  std::memcpy(bytes, &pattern, itemsize);
+  for (int64_t done = itemsize, size = count * itemsize; done < size;) {
+    const int64_t more = std::min({done, size - done, kCachedBytes});
+    std::memcpy(bytes + done, bytes, more);
+    done += more;
+  }
+}
+
+std::string CallState::DescribeOutput(const Allocated& shadow,
+                                      int64_t flat) const {
+  const uint8_t* bytes = shadow.bytes.get();
+  const int64_t origin = bytes[flat];
+  const int64_t others =
+      std::count(bytes + flat + 1, bytes + shadow.size, origin);
+  const Integers index = Unravel(flat, shadow.shape);
+  const std::string elements =
+      "element " + IndexText(index) +
+      (others ? " and " + std::to_string(others) + " more of " : " of ");
+  const int64_t array = shadow.buffer.first;
+
+  if (origin == shadow.initial) {
+    const std::string text =
+        "never written: " + elements + shadow.output->Text();
+    for (const WorkerState& worker : workers_) {
+      if (const Trail::Note* visit = worker.trail.VisitOf(array, index)) {
+        return text + ". It lies in " + visit->site.Text() +
+               ". Write the whole of each block, or alias the output to an "
+               "input that holds the rest.";
+      }
+    }
+    return text +
+           ". Make the grid, index map or copies cover the whole output, or "
+           "alias it to an input that holds the rest.";
+  }
+  const char* origins = workers_.front().origins;
+  for (const WorkerState& worker : workers_) {
+    if (const Trail::Note* write = worker.trail.WriteOf(array, index)) {
+      return DescribeBadValue(origins, origin, *write->strays,
+                              elements + write->site.Text());
+    }
+  }
+  return DescribeBadValue(origins, origin, {},
+                          elements + shadow.output->Text());
+}
+
+std::optional<std::string> CallState::Verdict() const {
+  for (const WorkerState& worker : workers_) {
+    if (auto report = worker.ordering.Leftover()) return report;
+  }
+  for (const Allocated& shadow : shadows_) {
+    const uint8_t* bytes = shadow.bytes.get();
+    if (!shadow.output || AllZero(bytes, shadow.size)) continue;
+    const auto* bad = std::find_if(bytes, bytes + shadow.size,
+                                   [](uint8_t origin) { return origin; });
+    return DescribeOutput(shadow, bad - bytes);
+  }
+  return std::nullopt;
+}
+
+}  // namespace smalti::runtime::sanitizer

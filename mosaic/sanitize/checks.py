@@ -1,0 +1,24 @@
+"""What the sanitizer is to look for in one kernel. It is the kernel's attribute `checks`."""
+
+import dataclasses
+from typing import Literal
+
+from smalti.mosaic import ir
+
+
+@dataclasses.dataclass(frozen=True)
+class Checks:
+  # What only `sanitize=True` asks for: tracing bad values to where they matter, unwritten outputs,
+  # leftover semaphores, `multiple_of`, and tensor-core instructions that are still in flight.
+  thorough: bool = False
+  races: Literal["raise", "warn"] | None = None
+  parallel_steps: bool = False  # Races between grid steps that a chip may run at once.
+  every_axis_parallel: bool = False  # As on a GPU, where a block is no copy either.
+  revisits: bool = False
+  # As JAX's interpreters have them: what new memory holds, and what a read out of bounds does.
+  fill: Literal["nan", "zero"] | None = None
+  stray_reads: Literal["raise", "fill"] | None = None
+
+
+def of(kernel: ir.Kernel) -> Checks:
+  return kernel.attrs["checks"]

@@ -1,0 +1,84 @@
+"""How badness passes from an operation's operands to its result.
+
+A shadow is a u8 tile of its value's shape, or None if the value is sure to be sound. Where origins
+meet, the highest number wins.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from smalti.mosaic import dtypes, elementwise, ir
+from smalti.mosaic.builder import Builder
+
+Shadow = ir.Value | None
+
+
+def join(b: Builder, shadows: Sequence[Shadow]) -> Shadow:
+  present = list(dict.fromkeys(filter(None, shadows)))
+  return functools.reduce(functools.partial(b.apply, "max"), present) if present else None
+
+
+def or_sound(b: Builder, shadow: Shadow, shape: ir.Shape) -> ir.Value:
+  return b.broadcast(shadow, shape) if shadow else b.const(0, dtypes.U8, shape)
+
+
+def worst(b: Builder, shadow: ir.Value) -> ir.Value:
+  return b.reduce("max", shadow, range(shadow.rank))
+
+
+def through(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:
+  """The shadow of what `op` computes from operands with these `shadows`."""
+  shape, first = op.result.shape, shadows[0]
+  if op.name in elementwise.OPS or op.name == "annotate":
+    return _elementwise(b, op, shadows)
+  if op.name == "slice":
+    window = first and b.slice(first, op.operands[1:], shape, op["axes"])
+    return or_sound(b, join(b, [window, *shadows[1:]]), shape)
+  if op.name == "concatenate":
+    pieces = [or_sound(b, s, x.shape) for s, x in zip(shadows, op.operands)]
+    return b.concatenate(pieces, op["dim"])
+  if op.name == "dot":
+    (lhs, rhs), last = shadows, len(shape) - 1
+    rows = lhs and b.broadcast(b.reduce("max", lhs, [last]), shape, range(last))
+    kept = [*range(last - 1), last]
+    return join(b, [rows, rhs and b.broadcast(b.reduce("max", rhs, [last - 1]), shape, kept)])
+  if first is None:
+    return None
+  match op.name:
+    case "broadcast":
+      return b.broadcast(first, shape, op["dims"])
+    case "transpose":
+      return b.transpose(first, op["order"])
+    case "reshape":
+      return b.reshape(first, shape)
+    case "reduce":
+      return b.reduce("max", first, op["dims"])
+  raise NotImplementedError(f"The sanitizer has no rule for `{op.name}`.")
+
+
+def _elementwise(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:
+  dtype, shape = op.result.dtype, op.result.shape
+  if op.name == "select":
+    chosen = b.select(op.operands[0], *(or_sound(b, s, shape) for s in shadows[1:]))
+    return join(b, [shadows[0], chosen if any(shadows[1:]) else None])
+  if op.name == "or" and dtype.is_integer and all(map(_is_field, op.operands)):
+    # A word that is being packed may be unpacked again, and its bad part dropped.
+    return b.apply("min", *filter(None, shadows)) if all(shadows) else None
+  result = join(b, shadows)
+  if result and op.name in ("and", "or", "mul") and not dtype.is_float:
+    # A sound operand may decide the result alone. A float zero does not: NaN * 0 is NaN.
+    absorbing = -1 if op.name == "or" else 0
+    for x, shadow, other in zip(op.operands, shadows, reversed(shadows)):
+      if other:
+        decides = b.all([b.apply("eq", x, absorbing), b.apply("eq", or_sound(b, shadow, shape), 0)])
+        result = b.select(decides, 0, result)
+  return result
+
+
+def _is_field(x: ir.Value, depth: int = 16) -> bool:
+  """Whether some of the bits of `x` have been cleared, to make room for another's."""
+  if op := x.made_by("or", "broadcast"):
+    return depth > 0 and all(_is_field(operand, depth - 1) for operand in op.operands)
+  if op := x.made_by("convert"):
+    return op.operands[0].dtype.kind == "uint" and op.operands[0].dtype.bits < x.dtype.bits
+  return x.made_by("shl", "shr_logical", "and") is not None

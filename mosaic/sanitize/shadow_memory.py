@@ -1,0 +1,161 @@
+"""The shadows of buffers: where they live, and loads, stores and copies that mirror a kernel's.
+
+A worker's own buffer has its shadow beside it in the arena. The runtime holds those of operands and
+of memory that peers reach, because whoever touches them first must find them set up.
+"""
+
+import numpy as np
+
+from smalti.mosaic import dtypes, ir, memory
+from smalti.mosaic.builder import Builder, Values
+from smalti.mosaic.passes import place_blocks
+from smalti.mosaic.sanitize import origins, probes, propagation
+from smalti.mosaic.sanitize.propagation import Shadow
+from smalti.mosaic.sanitize.suspects import Suspects
+
+_LONGEST_ZERO_ROW = 1 << 14
+
+
+class ShadowMemory:
+  def __init__(self, suspects: Suspects, table: origins.Table) -> None:
+    self._suspects, self._table = suspects, table
+    self._shadows: dict[ir.Value, ir.Value] = {}  # By root.
+
+  def has(self, ref: ir.Value) -> bool:
+    return probes.root_of(ref) in self._suspects.values
+
+  def define(self, b: Builder, op: ir.Op) -> None:
+    """Sets up the shadow of the buffer that `op` has just made."""
+    root, reached = op.result, op.result in self._suspects.reached
+    if op.name == "operand" or (op.name == "alloc" and reached):
+      shadow = self._shared(b, root, root)
+    elif op.name == "block" and op["output"]:
+      array = self._shadows[op.operands[0]]
+      if reached:
+        shadow = b.regroup(array, root.shape)
+      else:
+        attrs = {key: value for key, value in op.attrs.items() if key != "fill"}
+        shadow = b.value("block", [array, *op.operands[1:]], self._type(root), **attrs)
+    else:
+      layout = {"strides": op["strides"]} if "strides" in op.attrs else {}
+      shadow = b.alloc(root.shape, self._type(root).dtype, op["name"], op["space"], **layout)
+      self._initialize(b, op, shadow)
+    self._shadows[root] = shadow
+
+  def _type(self, ref: ir.Value) -> ir.Ref:
+    by_byte = probes.root_of(ref) in self._suspects.retyped
+    return ir.Ref(ref.shape, dtypes.unsigned(8 * ref.dtype.itemsize) if by_byte else dtypes.U8)
+
+  def _initial(self, root: ir.Value) -> int:
+    origin = self._suspects.fresh.get(root)
+    return self._table.number(origin) if origin else 0
+
+  def _shared(self, b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
+    """The shadow of `buffer` on the core and device where `ref` is."""
+    op = memory.definition(buffer)
+    is_output = ref is buffer and is_result(buffer)
+    arguments = [*probes.identity(b, ref, buffer), self._initial(buffer), is_output]
+    arguments += probes.listed(buffer.shape)
+    what = f"{'the output ' * is_output}{probes.name_of(buffer)}"
+    attrs = {"name": op["name"], "space": op["space"]}
+    return probes.probe(b, "shadow", arguments, what, (), [self._type(buffer)], **attrs).result
+
+  def _initialize(self, b: Builder, op: ir.Op, shadow: ir.Value) -> None:
+    initial = b.const(self._initial(op.result), dtypes.U8, shadow.shape)
+    if op.name == "alloc":
+      if op["space"] != "temp":
+        b.store(shadow, _widened(b, initial, shadow.dtype))
+      return
+    array, *starts = op.operands
+    b.store(shadow, b.const(0, dtypes.U8, shadow.shape))
+    with b.when(b.apply("not", place_blocks.is_whole(b, op))):
+      inside = []
+      for d, (dim, _) in enumerate(op["axes"]):
+        limits = b.sub(0, starts[dim]), b.sub(array.shape[dim], starts[dim])
+        first, end = (b.convert(b.clamp(x, 0, shadow.shape[d]), dtypes.I32) for x in limits)
+        index = b.iota(shadow.shape, d)
+        inside += [b.apply("ge", index, first), b.apply("lt", index, end)]
+      b.store(shadow, b.select(b.all(inside), 0, initial))
+
+  def mirror(self, b: Builder, ref: ir.Value) -> ir.Value:
+    """The same view of the shadow as `ref` is of its buffer."""
+    root = probes.root_of(ref)
+    shadow = self._shadows[root]
+    if probes.is_remote(ref):
+      block = root.made_by("block")
+      shadow = self._shared(b, ref, block.operands[0] if block else root)
+      shadow = b.regroup(shadow, root.shape) if block else shadow
+    for op in probes.derivation(ref):
+      if op.name != "peer":
+        shadow = b.value(op.name, [shadow, *op.operands[1:]], self._type(op.result), **op.attrs)
+    return shadow
+
+  def load(self, b: Builder, op: ir.Op) -> Shadow:
+    """For a load or gather. A mark that the buffer itself made learns the line that read it."""
+    ref, *picked = op.operands
+    if not self.has(ref):
+      return None
+    source = self.mirror(b, ref)
+    shadow = _narrowed(b, b.gather(source, picked, op.result.shape) if picked else b.load(source))
+    root = probes.root_of(ref)
+    block = root.made_by("block")
+    carried = self._suspects.carried.get(root)
+    fresh = self._suspects.fresh.get(block.operands[0] if block and block["output"] else root)
+    for mark in filter(None, (fresh, carried and carried.origin)):
+      if not self._table.is_filling_up:
+        marked = b.apply("eq", shadow, self._table.number(mark))
+        shadow = b.select(marked, self._table.number(mark.read_at(op.loc)), shadow)
+    return shadow
+
+  def store(self, b: Builder, op: ir.Op, shadow: Shadow) -> None:
+    """For a store or scatter."""
+    ref, x, *rest = op.operands
+    target = self.mirror(b, ref)
+    stored = _widened(b, propagation.or_sound(b, shadow, x.shape), target.dtype)
+    b.op(op.name, [target, stored, *rest])
+
+  def copy(self, b: Builder, dst: ir.Value, src: ir.Value, sizes: Values) -> None:
+    target = self.mirror(b, dst)
+    if self.has(src):
+      source = self.mirror(b, src)
+      if source.dtype is not target.dtype:
+        source = b.spill(_widened(b, _narrowed(b, b.load(source)), target.dtype))
+      b.copy(target, source, sizes)
+    elif tuple(size.known for size in sizes) == target.shape:
+      b.store(target, b.const(0, target.dtype, target.shape))
+    else:
+      b.copy(target, _zeros(b, target), sizes)
+
+  def mark(self, b: Builder, root: ir.Value, origin: origins.Origin) -> None:
+    """Gives `origin` to all that is sound in a buffer."""
+    target = self._shadows[root]
+    old = _narrowed(b, b.load(target))
+    new = b.select(b.apply("eq", old, 0), self._table.number(origin), old)
+    b.store(target, _widened(b, new, target.dtype))
+
+
+def is_result(root: ir.Value) -> bool:
+  """Whether `root` is an array that the caller gets back."""
+  attrs = memory.definition(root).attrs
+  return attrs.get("role") == "output" or bool(attrs.get("aliased"))
+
+
+def _widened(b: Builder, shadow: ir.Value, dtype: dtypes.DType) -> ir.Value:
+  """The same in every byte."""
+  return b.mul(b.convert(shadow, dtype), dtype.limits[1] // 255)
+
+
+def _narrowed(b: Builder, words: ir.Value) -> ir.Value:
+  """A word counts as bad only if it is so at both ends: its sound part may be all that is used."""
+  if words.dtype is dtypes.U8:
+    return words
+  top = b.apply("shr_logical", words, words.dtype.bits - 8)
+  return b.apply("min", b.convert(words, dtypes.U8), b.convert(top, dtypes.U8))
+
+
+def _zeros(b: Builder, like: ir.Value) -> ir.Value:
+  """A ref that repeats one row of zeros, or one zero if that row would be long."""
+  by_row = like.rank > 0 and like.shape[-1] <= _LONGEST_ZERO_ROW
+  row = b.table(np.zeros(like.shape[-1] if by_row else 1, like.dtype.numpy), like.dtype)
+  axes = [(0, 1) if by_row and d == like.rank - 1 else (None, 0) for d in range(like.rank)]
+  return b.slice(row, [0], like.shape, tuple(axes))

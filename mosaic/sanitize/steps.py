@@ -1,0 +1,82 @@
+"""Checks how grid steps share arrays: revisited output blocks, and races along parallel axes."""
+
+import functools
+
+from smalti.mosaic import ir, memory
+from smalti.mosaic.affine import IndexMap
+from smalti.mosaic.builder import Builder, Index
+from smalti.mosaic.sanitize import accesses, checks, probes
+
+
+def run(kernel: ir.Kernel) -> None:
+  wanted = checks.of(kernel)
+  for grid in [op for op in kernel.body.walk() if op.name == "grid"]:
+    if wanted.parallel_steps:
+      _watch_parallel_steps(grid, parallel_axes(grid, wanted))
+    if wanted.revisits or wanted.thorough:
+      _note_visits(grid, wanted.revisits)
+
+
+def parallel_axes(grid: ir.Op, wanted: checks.Checks) -> list[int]:
+  """The axes whose steps a chip may run at once, and that are not proved independent."""
+  axes = [axis for axis, size in enumerate(grid.operands) if size.known != 1]
+  if grid.attrs.get("unordered"):
+    return axes
+  claims = grid.attrs.get("declared") or [None] * len(grid.operands)
+  claimed = [a for a in axes if wanted.every_axis_parallel or "parallel" in (claims[a] or "")]
+  return [axis for axis in claimed if not grid["independent"][axis]]
+
+
+def box(b: Builder, where: IndexMap) -> list[Index]:
+  """The first and the last indices that `where` reaches, as a probe takes them."""
+  ends = ([s + where.reach(d)[end] for d, s in enumerate(where.starts)] for end in (0, 1))
+  return probes.listed([index.emit(b) for corner in ends for index in corner])
+
+
+def _note_visits(grid: ir.Op, forbid_revisits: bool) -> None:
+  """The notes also say which step should have written an element that none did."""
+  (step,) = grid.regions
+
+  def after(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
+    if op.name == "block" and op["output"] and probes.attribute(op.operands[0], "role") == "output":
+      where = IndexMap.of(op)
+      assert where is not None
+      arguments = [op.operands[0], b.ravel(step.args, grid.operands), not forbid_revisits]
+      probes.probe(
+        b, "visit", [*arguments, *box(b, where)], f"the block of {probes.name_of(op.result)}"
+      )
+
+  probes.instrument(step, None, after)
+
+
+def _watch_parallel_steps(grid: ir.Op, axes: list[int]) -> None:
+  (step,) = grid.regions
+  walk = list(step.walk())
+  # Steps that take a lock or a ticket order themselves, in ways that are not followed here.
+  if not axes or any(op.attrs.get("atomic") and op.results and not op.result.rank for op in walk):
+    return
+  watched = {
+    root
+    for root in memory.written_roots(walk)
+    if root.made_by("operand") or memory.definition(root).attrs.get("output")
+  }
+  masks = accesses.load_masks(step)
+
+  def send(
+    b: Builder, access: accesses.Access, enclosing: probes.Enclosing, footprint: list[Index]
+  ) -> None:
+    key = b.ravel([step.args[a] for a in axes], [grid.operands[a] for a in axes])
+    buffer = probes.identity(b, access.ref)
+    if block := probes.root_of(access.ref).made_by("block"):
+      # Blocks are told apart by their place in the array, since several may share one buffer.
+      buffer[0] = b.slice(block.operands[0], block.operands[1:], (), ())
+    probes.probe(
+      b, "step_access", [key, *buffer, *footprint], *accesses.describe(access, enclosing)
+    )
+
+  def after(b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
+    for access in accesses.of(op, masks.get(op)):
+      if probes.root_of(access.ref) in watched and not probes.is_remote(access.ref):
+        accesses.report(b, op, access, functools.partial(send, b, access, enclosing))
+
+  probes.instrument(step, None, after)

@@ -1,0 +1,61 @@
+"""Stray reads: those that may be out of bounds, which a plain run lets pass."""
+
+from collections.abc import Sequence
+
+from smalti.mosaic import dtypes, ir, memory
+from smalti.mosaic.builder import Builder
+from smalti.mosaic.passes import bound_accesses
+from smalti.mosaic.sanitize import probes
+
+
+def may_stray(op: ir.Op) -> bool:
+  if op.name not in ("load", "gather") or "checked" in op.attrs:
+    return False
+  ref, *picked = op.operands
+  if probes.attribute(ref, "space") in (None, *probes.INTERNAL_SPACES):
+    return False
+  b = Builder(ir.Region())
+  if bound_accesses.is_inside(b, ref).known != 1:
+    return True
+  return outside(b, ref, [b.index(i) for i in picked]).known != 0
+
+
+def indices(b: Builder, ref: ir.Value, picked: Sequence[ir.Value] | None) -> list[ir.Value]:
+  """The i64 indices into `ref` of a gather that has `picked` them, or else of a load."""
+  if picked:
+    return [b.index(i) for i in picked]
+  return [b.iota(ref.shape, d, dtypes.I64) for d in range(ref.rank)]
+
+
+def outside(b: Builder, ref: ir.Value, at: Sequence[ir.Value]) -> ir.Value:
+  """Whether each element `at` these indices lies outside `ref`, or what that is a view of."""
+  conditions = []
+  while True:
+    for i, n in zip(at, ref.shape):
+      conditions += [b.apply("ge", i, 0), b.apply("lt", i, n)]
+    op = ref.made_by("view", "regroup", "peer")
+    if op is None or bound_accesses.is_inside(b, ref).known == 1:
+      return b.apply("not", b.all(conditions))
+    at, ref = bound_accesses.source_indices(b, op, at), op.operands[0]
+
+
+def has_strayed(b: Builder, op: ir.Op) -> ir.Value:
+  ref, *picked = op.operands
+  if not picked:
+    return b.apply("not", bound_accesses.is_inside(b, ref))
+  mask = outside(b, ref, indices(b, ref, picked))
+  return b.reduce("or", mask, range(mask.rank))
+
+
+def check(b: Builder, ref: ir.Value, picked: Sequence[ir.Value]) -> None:
+  """Fails the call if a load of `ref`, or a gather of the `picked` elements, strays."""
+  if picked:
+    bound_accesses.check_elements(b, ref, picked, b.const(1, dtypes.BOOL), "read of")
+  else:
+    bound_accesses.check_window(b, ref, "read of")
+
+
+def as_one_view(b: Builder, ref: ir.Value) -> ir.Value:
+  """`ref`, with no bounds but its own and its buffer's."""
+  base, where = memory.locate(ref)
+  return where.apply(b, base)
