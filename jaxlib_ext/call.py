@@ -94,6 +94,8 @@ def _default_threads() -> int:
 
 @functools.cache
 def _register() -> None:
+  # Before the backend starts, JAX would queue these, and then register handlers ahead of types.
+  jax.devices("cpu")
   _runtime.set_max_threads(_default_threads())
   capsules = _runtime.handlers()
   jax.ffi.register_ffi_type(
