@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import re
 import sys
 import traceback
 from unittest import mock
@@ -110,20 +111,28 @@ def _without(program, start):
   return dataclasses.replace(program, lines=lines[:start] + lines[end:], body=range(first, last))
 
 
+def _simpler(program, start):
+  """Programs in which the statement on line `start` is gone, or stores only zeros."""
+  lines, text = program.lines, program.lines[start]
+  if (start in program.body or text.lstrip().startswith("v")) and not text.endswith("# Needed."):
+    yield _without(program, start)
+  if store := re.match(r" *(\w+)\[\.\.\.\] = ", text):
+    zeros = f"{store[0]}jnp.zeros({store[1]}.shape, {store[1]}.dtype)"
+    yield dataclasses.replace(program, lines=(*lines[:start], zeros, *lines[start + 1 :]))
+
+
 def shrunk(program, complaint, machine):
-  """Drops each line without which the program fails in the same way."""
+  """Simplifies each line, last first, where the program then fails in the same way."""
   for start in reversed(range(1, program.body.stop)):
-    line = program.lines[start].lstrip()
-    if not (start in program.body or line.startswith("v")) or line.endswith("# Needed."):
-      continue
-    smaller = _without(program, start)
-    try:
-      want = expected(smaller)
-    except (NameError, SyntaxError, TypeError, ValueError, numpy_pallas.Inexact):
-      continue  # The line is needed.
-    again = failure(smaller, want, machine)
-    if again and again.splitlines()[0] == complaint.splitlines()[0]:
-      program, complaint = smaller, again
+    for smaller in _simpler(program, start):
+      try:
+        want = expected(smaller)
+      except (NameError, SyntaxError, TypeError, ValueError, numpy_pallas.Inexact):
+        continue  # The line is needed.
+      again = failure(smaller, want, machine)
+      if again and again.splitlines()[0] == complaint.splitlines()[0]:
+        program, complaint = smaller, again
+        break
   return program, complaint
 
 

@@ -42,6 +42,7 @@ class Ref:
 
   def __init__(self, buffer, positions):
     self.buffer, self.positions = buffer, np.asarray(positions)
+    self.shape, self.dtype = self.positions.shape, buffer.dtype
 
   @staticmethod
   def holding(array):

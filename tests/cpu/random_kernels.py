@@ -191,6 +191,10 @@ class _Writer(random_writer.Writer):
     return results
 
 
+def _sum_sign(ref):
+  return "^" if ref.dtype == "bool" else "+"
+
+
 def _store(w, nesting):
   ref = w.target()
   w.line(f"{ref}[...] = {w.stored(ref, 3)}")
@@ -199,8 +203,7 @@ def _store(w, nesting):
 def _accumulate(w, nesting):
   ref = w.target()
   term = w.chance(0.5) and random_values.dot(w, ref.shape, ref.dtype, 1)
-  sign = "^" if ref.dtype == "bool" else "+"
-  w.line(f"{ref}[...] {sign}= {term or w.stored(ref, 2)}")
+  w.line(f"{ref}[...] {_sum_sign(ref)}= {term or w.stored(ref, 2)}")
 
 
 def _move_within(w, nesting):
@@ -267,7 +270,11 @@ def _branch(w, nesting):
 
 def _loop(w, nesting):
   types, body, i, count = w.types(), w.name("f"), w.name("j"), w.randint(1, 4)
+  ref = w.target()
+  before = w.chance(0.4) and w.let(f"{ref}[...]", ref.shape, ref.dtype)
   with w.block(f"def {body}({i}, carry):"):
+    if before:  # Later trips must still see what the ref held before the first.
+      w.line(f"{ref}[...] {_sum_sign(ref)}= {before}")
     w.counters += [(i, count)] * 2
     w.line(f"return {tupled(w.results(types, nesting, w.bind(types, 'carry')))}")
   inits = tupled(w.value(*type, 1) for type in types)
