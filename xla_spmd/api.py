@@ -244,7 +244,9 @@ class Partitioned:
 
     stored = [uneven.storage(x) for x in arrays]
     outer = jax.sharding.get_abstract_mesh()
-    if AxisType.Explicit not in (self._mesh if outer.empty else outer).axis_types:
+    meshes = [outer, *(jax.typeof(x).sharding.mesh for x in stored)]
+    explicit = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+    if explicit is None:
       return trace.out_tree.unflatten(call(*stored))
 
     # With explicit axes a result's sharding is part of its type, which has to divide its shape.
@@ -253,7 +255,7 @@ class Partitioned:
       self._dividing(planned.spec(node), aval.shape)
       for node, aval in zip(planned.outputs, trace.jaxpr.out_avals)
     ]
-    with jax_internals.ambient_mesh(self._mesh.abstract_mesh if outer.empty else outer):
+    with jax_internals.ambient_mesh(explicit):
       results = jax.sharding.auto_axes(call, out_sharding=out_specs)(*stored)
     return trace.out_tree.unflatten(results)
 
@@ -263,10 +265,8 @@ class Partitioned:
 
 
 def _type_of(leaf: Any) -> tuple[geometry.Shape, Any, bool]:
-  if isinstance(leaf, jax.Array):
-    return leaf.shape, leaf.dtype, leaf.weak_type  # type: ignore[attr-defined]
-  if isinstance(leaf, UnevenArray):
-    return leaf.shape, leaf.dtype, uneven.storage(leaf).weak_type
+  if isinstance(leaf, jax.Array | UnevenArray):
+    return leaf.shape, leaf.dtype, getattr(uneven.storage(leaf), "weak_type", False)
   if isinstance(leaf, jax.ShapeDtypeStruct):
     dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
     return leaf.shape, dtype, leaf.weak_type
@@ -288,12 +288,16 @@ def _is_complete(spec: jax.P | None) -> bool:
   return spec is not None and all(entry is not jax.P.UNCONSTRAINED for entry in spec)
 
 
+@functools.lru_cache(maxsize=_CACHE_SIZE)
+def _resharder(mesh: Mesh, source: jax.P, target: jax.P) -> Partitioned:
+  return Partitioned(lambda x: x, mesh, source, target)
+
+
 def _place(x: Any, sharding: NamedSharding) -> jax.Array:
   """The padded form of `x` under `sharding`."""
   held = getattr(x, "sharding", None)
-  in_place = held is sharding or (
-    isinstance(held, NamedSharding)
-    and held.mesh == sharding.mesh
-    and held.is_equivalent_to(sharding, x.ndim)
-  )
-  return uneven.storage(x if in_place else creation.device_put(x, sharding))
+  if not isinstance(held, NamedSharding) or held.mesh != sharding.mesh:
+    x = creation.device_put(x, sharding)
+  elif held.spec != sharding.spec and not held.is_equivalent_to(sharding, x.ndim):
+    x = _resharder(held.mesh, jax.P(*held.spec[: x.ndim]), sharding.spec)(x)
+  return uneven.storage(x)

@@ -4,6 +4,7 @@
 #include "xla_spmd/assignment.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 namespace smalti::spmd {
@@ -17,7 +18,8 @@ class Assigner {
         router_(router),
         shardings_(shardings),
         forced_(shardings.size()),
-        kept_(shardings) {}
+        kept_(shardings),
+        needs_(shardings.size()) {}
 
   std::vector<Assignment> Run() {
     for (const Op& op : program_.ops) FindForced(op);
@@ -25,13 +27,16 @@ class Assigner {
     for (size_t n = program_.ops.size(); n-- > 0;) {
       const Op& op = program_.ops[n];
       for (size_t t = op.num_operands; t < op.values.size(); ++t) {
-        shardings_[op.values[t]] = kept_[op.values[t]];
+        const int v = op.values[t];
+        const bool agreed = op.dictator == kNone && needs_[v].size() == 1;
+        shardings_[v] = agreed ? *needs_[v].begin() : kept_[v];
       }
       assignments[n] = Choose(op);
       for (int t = 0; t < op.num_operands; ++t) {
         const int v = op.values[t];
-        kept_[v] =
-            Relaxed(v, kept_[v], TensorSharding(RuleOf(op), t, assignments[n]));
+        Sharding need = TensorSharding(RuleOf(op), t, assignments[n]);
+        kept_[v] = Relaxed(v, kept_[v], need);
+        needs_[v].insert(std::move(need));
       }
     }
     return assignments;
@@ -162,6 +167,7 @@ class Assigner {
   std::vector<AxisSet> forced_;
   // The part of each value's sharding that its consumers so far can live with.
   std::vector<Sharding> kept_;
+  std::vector<std::set<Sharding>> needs_;
 };
 
 }  // namespace

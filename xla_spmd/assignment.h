@@ -16,9 +16,9 @@ using Assignment = std::vector<Axes>;
 // Where an op's tensors agree it takes all their axes. Where they do not, it
 // follows the tensor that leaves the fewest bytes to move.
 //
-// This also undoes propagation that would cost a gather: a value that is
-// sharded only because one consumer is, and that another needs whole, is
-// computed whole and loses those axes in `shardings`.
+// This also corrects `shardings`. A value whose consumers all need one sharding
+// gets that one. A value that is sharded only because one consumer is, and that
+// another needs whole, is computed whole instead of being gathered.
 std::vector<Assignment> Assign(const Program& program, Router& router,
                                std::vector<Sharding>& shardings);
 

@@ -67,7 +67,7 @@ def positions(shape: tuple[int, ...], dim: int, start: Any = 0) -> jax.Array:
 def select(keep: Any, x: Any, otherwise: Any) -> jax.Array:
   """`jnp.where` for one dtype. `keep` is matched to the leading dimensions of `x`."""
   shape = jnp.shape(x)
-  keep = lax.broadcast_in_dim(keep, shape, tuple(range(jnp.ndim(keep))))
+  keep = lax.broadcast_in_dim(keep, shape, tuple(range(np.ndim(keep))))
   return lax.select(keep, x, jnp.broadcast_to(otherwise, shape))
 
 

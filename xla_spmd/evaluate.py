@@ -100,7 +100,8 @@ def _apply(eqn: JaxprEqn, args: list[Any], override: Override | None) -> Sequenc
 
       return scan_like(eqn, body, carry, xs)
     case "run_scoped":
-      scoped = params["jaxpr"].in_avals[len(args) :]
-      inner = jax_internals.trace(lambda *refs: call(params["jaxpr"], *args, *refs), scoped)
-      return rule.bind(eqn, inner.consts, {"jaxpr": jax_internals.without_consts(inner)})
+      scope = jax_internals.without_consts(params["jaxpr"])  # The operands are its constants.
+      refs = [jax_internals.on_this_mesh(aval) for aval in scope.in_avals[len(args) :]]
+      inner = jax_internals.trace(lambda *refs: call(scope, *args, *refs), refs)
+      return rule.bind(eqn, inner.consts, {"jaxpr": inner})
   return rule.bind(eqn, args, {})

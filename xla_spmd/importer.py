@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from smalti.xla_spmd import elements, jax_internals, regions, rule, rules
+from smalti.xla_spmd import elements, jax_internals, regions, rule, rules, source_lines
 from smalti.xla_spmd.graph import Atom, Graph, Node
 from smalti.xla_spmd.rule import Expansion, Operation, Rule
 from smalti.xla_spmd.rules import intervals
@@ -51,7 +51,7 @@ class Importer:
     graph, caller = self.graph, self.graph.origin
     # A library's jaxpr is cached, and its equations remember only its first caller.
     file = jaxpr.debug_info.func_filename
-    own_lines &= caller is None or (file is not None and jax_internals.is_user_file(file))
+    own_lines &= caller is None or (file is not None and source_lines.is_users(file))
     consts = [self._constant(c, var.aval) for c, var in zip(jaxpr.consts, jaxpr.constvars)]
     env: dict[Any, Atom] = dict(zip(jaxpr.all_invars, [*consts, *args], strict=True))
     for eqn in jaxpr.eqns:

@@ -19,7 +19,6 @@ from jax.extend.core import Jaxpr, JaxprEqn
 ReadEffect = state_types.ReadEffect
 
 apply_primitive = dispatch.apply_primitive
-is_user_file = source_info_util.is_user_filename
 random_bits = prng.random_bits_impl_base
 random_split = prng.random_split_impl_base
 raw_bits = prng.raw_bits_impl_base

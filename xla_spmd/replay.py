@@ -77,7 +77,7 @@ class Machine:
       buffer = self._plan.buffer(number)
       found = rule.shape_of(jax.typeof(array))
       assert found == tuple(buffer.shape), f"{node.eqn} gave {found}, not {buffer.shape}"
-      self._arrays[number] = self._poisoned(array, buffer) if self._poison else array
+      self._arrays[number] = self._poisoned(array, number) if self._poison else array
 
   def define_all(self, edges: Sequence[Node], arrays: Sequence[Any]) -> None:
     for edge, array in zip(edges, arrays, strict=True):
@@ -106,22 +106,20 @@ class Machine:
       source = jnp.asarray(self._arrays[step.source])
       self._arrays[step.target] = steps.run(step, source, self._plan, graph.mesh, shape)
 
-  def _poisoned(self, array: Any, buffer: _spmd.Buffer) -> Any:
-    if not any(buffer.sharding) or elements.is_key(array.dtype):
+  def _poisoned(self, array: Any, number: int) -> Any:
+    buffer = self._plan.buffer(number)
+    if not any(buffer.sharding) or elements.is_key(array.dtype) or array.dtype == jax.dtypes.float0:
       return array
-    arbitrary, promised = jnp.bool_(False), jnp.bool_(False)
-    parity: Any = 0
-    for d, size in enumerate(self._program.graph.shape(buffer.value)):
-      start = self._program.group(buffer.sharding[d]).index() * buffer.shape[d]
-      at = elements.positions(array.shape, d, start)
-      parity += at
-      if buffer.fills[d] == Fill.ANY:
-        arbitrary |= at >= size
-      else:
-        promised |= at >= size
-    if jnp.issubdtype(array.dtype, jnp.inexact):
-      junk = np.array(np.nan, array.dtype)
-    else:
-      extremes = (elements.fill_value(fill, array.dtype) for fill in (Fill.LOWEST, Fill.HIGHEST))
-      junk = jnp.where(parity % 2 == 0, *extremes)
-    return elements.select(promised | ~arbitrary, array, junk)
+    junk = np.array(np.nan)
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+      junk = elements.fill_value(Fill.HIGHEST if number % 2 else Fill.LOWEST, array.dtype)
+    result = array
+    sizes = self._program.graph.shape(buffer.value)
+    # Where padding has a promised value, corners included, it is put back afterwards.
+    for promised in (False, True):
+      for d, (size, chunk, fill) in enumerate(zip(sizes, buffer.shape, buffer.fills)):
+        group = self._program.group(buffer.sharding[d])
+        if chunk * group.size > size and promised == (fill != Fill.ANY):
+          real = elements.positions(array.shape, d) < size - group.index() * chunk
+          result = elements.select(real, result, array if promised else junk.astype(array.dtype))
+    return result

@@ -2,16 +2,22 @@
 
 import os
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from smalti.xla_spmd import jax_internals
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, jax.__file__))
+
+
+def is_users(file: str) -> bool:
+  """JAX counts the kernels that it ships as the user's code; here the line of their call is."""
+  return not file.startswith(_LIBRARIES) or file.endswith("_test.py")
 
 
 def locate(eqn: JaxprEqn | None) -> tuple[str, int] | None:
   for file, line in jax_internals.user_lines(eqn) if eqn else ():
-    if not file.startswith(_PACKAGE) or file.endswith("_test.py"):
+    if is_users(file):
       return file, line
   return None
 

@@ -34,6 +34,14 @@ def warn_of_replication(planned: program.Program) -> None:
     warnings.warn_explicit(str(note), UserWarning, note.file, note.line)
 
 
+def _resize(x: jax.Array, shape: geometry.Shape, sharding: jax.NamedSharding) -> jax.Array:
+  """Both sides get one sharding, in which XLA's own padding is the same and nothing moves."""
+  if x.shape == shape:
+    return x
+  resized = uneven.resize(jax.lax.with_sharding_constraint(x, sharding), shape)
+  return jax.lax.with_sharding_constraint(resized, sharding)
+
+
 def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, mesh: geometry.AnyMesh) -> Any:
   def partitioned(*args: jax.Array) -> list[jax.Array]:
     planned = program.make(
@@ -44,15 +52,14 @@ def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, mesh: geometry.AnyMesh) 
       (ctx.platforms or ctx.module_context.platforms)[0],
     )
     warn_of_replication(planned)
+    ins, outs = (
+      [jax.NamedSharding(mesh, planned.spec(node)) for node in nodes]
+      for nodes in (planned.inputs, planned.outputs)
+    )
     with jax_internals.ambient_mesh(mesh.abstract_mesh):
-      padded = [
-        uneven.resize(
-          x, geometry.padded_shape(x.shape, jax.NamedSharding(mesh, planned.spec(node)))
-        )
-        for x, node in zip(args, planned.inputs)
-      ]
+      padded = [_resize(x, geometry.padded_shape(x.shape, s), s) for x, s in zip(args, ins)]
       results = replay.as_shard_map(planned, mesh)(*padded)
-      return [uneven.resize(y, aval.shape) for y, aval in zip(results, ctx.avals_out)]
+      return [_resize(y, aval.shape, s) for y, aval, s in zip(results, ctx.avals_out, outs)]
 
   return mlir.lower_fun(partitioned)(ctx, *operands)
 

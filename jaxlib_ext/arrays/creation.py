@@ -1,6 +1,5 @@
 """`device_put` and the `make_array_*` functions, for even and uneven shards alike."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -48,8 +47,8 @@ def make_array_from_single_device_arrays(
     list(arrays), slots, "" if dtype is None else str(dtype), _same_bits if check_replicas else None
   )
   if padded != shape:
-    with jax.set_mesh(None):  # Each buffer is padded on its own device.
-      buffers = [_pad_in_place(b, sharding.shard_shape(padded)) for b in buffers]
+    with jax.set_mesh(None):
+      buffers = [_pad_on_its_device(b, sharding.shard_shape(padded)) for b in buffers]
   array = jax.make_array_from_single_device_arrays(padded, sharding, buffers, dtype=dtype)
   return uneven.wrap(shape, sharding, array)
 
@@ -96,43 +95,32 @@ def _put(x: Any, sharding: Any) -> jax.Array | UnevenArray:
   if np.shape(source) == shape == padded:
     return jax.device_put(source, sharding)
   if isinstance(x, jax.core.Tracer):
-    return jax.lax.with_sharding_constraint(x, _with_auto_axes(sharding))
-  if isinstance(source, jax.Array):
-    if np.shape(source) == padded:
-      return uneven.wrap(shape, sharding, jax.device_put(source, sharding))
-    if _on_same_devices(source.sharding, sharding):
-      with jax.set_mesh(None):
-        source = jax.device_put(source, _with_auto_axes(source.sharding))
-        moved = _resizer(padded, _with_auto_axes(sharding))(source)
-      return uneven.wrap(shape, sharding, jax.device_put(moved, sharding))
-    if jax.dtypes.issubdtype(source.dtype, jax.dtypes.prng_key):
-      data = np.asarray(jax.random.key_data(source))[tuple(map(slice, shape))]
-      data = uneven.storage(_put(data, sharding))
-      keys = jax.random.wrap_key_data(data, impl=jax.random.key_impl(source))
-      return uneven.wrap(shape, sharding, jax.device_put(keys, sharding))
-  return make_array_from_callback(shape, sharding, np.asarray(x).__getitem__)
+    auto = sharding.update(mesh=geometry.with_auto_axes(sharding.mesh))
+    return jax.lax.with_sharding_constraint(x, auto)
+  if not isinstance(source, jax.Array):
+    return make_array_from_callback(shape, sharding, np.asarray(x).__getitem__)
+  if source.shape == padded:
+    return uneven.wrap(shape, sharding, jax.device_put(source, sharding))
+
+  # The padding changes. XLA's partitioner can abort on that, so the array goes through the host.
+  if not source.is_fully_addressable:
+    source = jax.device_put(source, NamedSharding(x.sharding.mesh, jax.P()))
+  if not jax.dtypes.issubdtype(source.dtype, jax.dtypes.prng_key):
+    return _put(np.asarray(source)[tuple(map(slice, shape))], sharding)
+  data = _put(np.asarray(jax.random.key_data(source))[tuple(map(slice, shape))], sharding)
+  keys = jax.random.wrap_key_data(uneven.storage(data), impl=jax.random.key_impl(source))
+  return uneven.wrap(shape, sharding, jax.device_put(keys, sharding))
 
 
-@functools.lru_cache(maxsize=256)
-def _resizer(shape: geometry.Shape, sharding: Sharding) -> Callable[[jax.Array], jax.Array]:
-  return jax.jit(functools.partial(uneven.resize, shape=shape), out_shardings=sharding)
+_resize = jax.jit(uneven.resize, static_argnums=1)
 
 
-def _pad_in_place(buffer: jax.Array, shape: geometry.Shape) -> jax.Array:
-  (device,) = buffer.devices()
+def _pad_on_its_device(buffer: jax.Array, shape: geometry.Shape) -> jax.Array:
   if buffer.shape == shape:
     return buffer
-  return _resizer(shape, jax.sharding.SingleDeviceSharding(device))(buffer)
-
-
-def _with_auto_axes(sharding: Any) -> NamedSharding:
-  return sharding.update(mesh=geometry.with_auto_axes(sharding.mesh))
-
-
-def _on_same_devices(*shardings: Any) -> bool:
-  if not all(isinstance(s, NamedSharding) for s in shardings):
-    return False
-  return len({tuple(s.mesh.devices.flat) for s in shardings}) == 1
+  (device,) = buffer.devices()
+  # The result of padding an empty buffer would otherwise land on the default device.
+  return jax.device_put(_resize(jax.device_put(buffer, device), shape), device)
 
 
 def _addressable_indices(shape: geometry.Shape, sharding: Sharding) -> dict[Any, geometry.Index]:

@@ -100,5 +100,8 @@ def resize(x: jax.Array, shape: geometry.Shape) -> jax.Array:
     data = jax.random.key_data(x)
     data = resize(data, shape + data.shape[x.ndim :])
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+  x = jax.lax.slice(x, (0,) * x.ndim, tuple(map(min, x.shape, shape)))
+  if x.shape == shape:
+    return x
   growth = [(0, new - old, 0) for old, new in zip(x.shape, shape)]
   return jax.lax.pad(x, np.zeros((), x.dtype), growth)

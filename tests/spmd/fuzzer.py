@@ -47,7 +47,9 @@ def main() -> int:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--programs", type=int, default=2000)
   parser.add_argument("--first_seed", type=int, default=0)
+  parser.add_argument("--quick_compile", action="store_true", help="turn XLA's optimiser down")
   flags = parser.parse_args()
+  jax.config.update("jax_disable_most_optimizations", flags.quick_compile)
   failed = []
   for seed in range(flags.first_seed, flags.first_seed + flags.programs):
     try:

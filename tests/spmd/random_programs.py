@@ -33,7 +33,8 @@ class Program:
 
 
 def small(x: jax.Array) -> jax.Array:
-  return x % 13 - 6
+  """Wraps into [-6, 6]. The offset keeps the remainder from being a negative zero."""
+  return lax.rem(x + 13 * 2**15, np.array(13, x.dtype)) - 6
 
 
 class Builder:
@@ -324,8 +325,8 @@ class Builder:
     other, axis, turns = self.argument(shape), self.axis(shape), self.argument((), 0, 4, np.int32)
     reverse = self.rng.random() < 0.5
 
-    def step(x):
-      return small(jnp.roll(x, 1, axis) + other() * jnp.max(x, axis, keepdims=True))
+    def step():  # A new function each time: JAX would cache one, with a stale `other`.
+      return lambda x: small(jnp.roll(x, 1, axis) + other() * jnp.max(x, axis, keepdims=True))
 
     def scan(x):
       carry, ys = lax.scan(lambda c, row: (small(c + row), c * row.sum()), x[0], x, reverse=reverse)
@@ -338,16 +339,16 @@ class Builder:
       (
         scan,
         lambda x: lax.map(lambda row: row - row.min(), x),
-        lambda x: lax.fori_loop(0, turns(), lambda _, c: step(c), x),
-        lambda x: lax.fori_loop(0, 2, lambda _, c: lax.cond(c.sum() > 0, step, jnp.flip, c), x),
-        lambda x: lax.switch(turns(), (step, jnp.flip, lambda _: other()), x),
+        lambda x: lax.fori_loop(0, turns(), lambda _, c: step()(c), x),
+        lambda x: lax.fori_loop(0, 2, lambda _, c: lax.cond(c.sum() > 0, step(), jnp.flip, c), x),
+        lambda x: lax.switch(turns(), (step(), jnp.flip, lambda _: other()), x),
         jax.vmap(countdown),
-        jax.checkpoint(step),
+        lambda x: jax.checkpoint(step())(x),
       )
     )
 
   def op_gradient(self, shape):
-    """The cotangents of an op that is linear, or nearly so, in its array and its other arguments."""
+    """The cotangents of an op that is linear, or nearly so, in each of its arguments."""
     first = len(self.args)
     name = self.rng.choice(
       "concatenate convolution convolution dot dynamic_slice dynamic_update gather pad pool pool "

@@ -147,8 +147,11 @@ class _Walker:
         return np.asarray(atom.val)[()] if np.ndim(atom.val) == 0 else None
       return env.get(atom)
 
+    atoms = [*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.invars)]
+    used = {atom for atom in atoms if isinstance(atom, core.Var)}
     for eqn in jaxpr.eqns:
-      env.update(zip(eqn.outvars, self._equation(eqn, [read(v) for v in eqn.invars])))
+      results = self._equation(eqn, [read(v) for v in eqn.invars], not used.isdisjoint(eqn.outvars))
+      env.update(zip(eqn.outvars, results))
     return [read(v) for v in jaxpr.outvars]
 
   def _maybe(self, jaxpr: Jaxpr, args: Sequence[Any]) -> dict[int, np.ndarray]:
@@ -159,7 +162,7 @@ class _Walker:
     after, self.written = self.written, before
     return after
 
-  def _equation(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+  def _equation(self, eqn: JaxprEqn, args: list[Any], used: bool) -> Sequence[Any]:
     name, params = eqn.primitive.name, eqn.params
     refs = [arg if isinstance(arg, _Ref) else None for arg in args]
     if (axis := grid_axis_of(eqn, self.grid)) is not None:
@@ -174,7 +177,7 @@ class _Walker:
       return self.walk(params[evaluate.CALLS[name]], args)
     match name:
       case "run_scoped":
-        return self.walk(params["jaxpr"], args)
+        return self.walk(jax_internals.without_consts(params["jaxpr"]), args)
       case "cond" if args[0] is not None:
         return self.walk(params["branches"][int(args[0])], args[1:])
       case "cond":
@@ -195,7 +198,7 @@ class _Walker:
       case "get" | "swap" if refs[0]:
         indices = _with_unknowns(args[1 if name == "get" else 2 :])
         region = _region(params["tree"].unflatten(indices))
-        if name == "get" or not isinstance(eqn.outvars[0], core.DropVar):
+        if used:
           self._read(refs[0].number, region)
         if name == "swap":
           self._write(refs[0].number, region)
