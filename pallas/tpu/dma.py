@@ -1,10 +1,11 @@
 """Rules for a TPU's copies. A DMA semaphore counts bytes, so one wait may cover several copies."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from smalti.mosaic import dtypes, ir, memory
-from smalti.mosaic.builder import Builder
+from smalti.mosaic.builder import Builder, Index
 from smalti.pallas import copies, peers, refs, semaphores, transforms
 from smalti.pallas.lowering import Context, Lowered, rule
 
@@ -18,6 +19,11 @@ def _cases(b: Builder, *operands: Any) -> Iterator[tuple[Any, ...]]:
     yield from ((first, *rest) for rest in _cases(b, *operands[1:]))
 
 
+def _unless_empty(b: Builder, *amounts: Index) -> AbstractContextManager[None]:
+  """Kernels skip a step by giving it no bytes, and may then name a semaphore that is not there."""
+  return b.when(b.apply("not", b.all([b.apply("eq", amount, 0) for amount in amounts])))
+
+
 @rule("dma_start")
 def _start(
   ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: bool, **_: Any
@@ -28,7 +34,11 @@ def _start(
     dst = dst.rebased(there)
     written = arrival and there(semaphores.cell(arrival))
     read = departure and semaphores.cell(departure)
-    with semaphores.in_flight(b, copies.byte_count(b, dst), written=written, read=read):
+    amount = copies.byte_count(b, dst)
+    with (
+      _unless_empty(b, amount, copies.byte_count(b, src)),
+      semaphores.in_flight(b, amount, written=written, read=read),
+    ):
       copies.copy(b, dst, src, add=add)
   return []
 
@@ -41,7 +51,8 @@ def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool, **_: An
     purpose = f" for the bytes of a copy to {'leave' if is_wait_send else 'arrive'}"
     for side, chosen in _cases(ctx.b, ref, semaphore):
       amount = copies.byte_count(ctx.b, side)
-      peers.wait(ctx, chosen, amount, amount, purpose)
+      with _unless_empty(ctx.b, amount):
+        peers.wait(ctx, chosen, amount, amount, purpose)
   return []
 
 

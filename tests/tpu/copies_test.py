@@ -70,6 +70,14 @@ class CopyTest(harness.TpuTestCase):
     want = np.where(np.arange(32)[:, None] < rows, x, 0)
     np.testing.assert_array_equal(_in_hbm(kernel, x, size, scratch=[DMA]), want)
 
+  @harness.virtual_only
+  def test_a_copy_of_nothing_may_name_any_semaphore(self):
+    def kernel(size_ref, x_ref, o_ref, sems):
+      rows = pl.ds(0, size_ref[0])
+      pltpu.async_copy(x_ref.at[rows], o_ref.at[rows], sems.at[size_ref[0] - 1]).wait()
+
+    np.testing.assert_array_equal(_in_hbm(kernel, X, 0, scratch=[DMA((2,))]), 0 * X)
+
   def test_packs_int4_into_words_with_a_dynamic_size(self):
     x = (np.arange(128 * 128).reshape(128, 128) // 37 % 16).astype(jnp.uint4)
     words = (x.astype(np.uint32).reshape(16, 8, 128) << 4 * np.uint32(range(8))[:, None]).sum(1)
