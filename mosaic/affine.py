@@ -64,10 +64,11 @@ class Linear:
     return self.constant % n == 0 and all(factor % n == 0 for _, factor in self.terms)
 
   def emit(self, b: Builder) -> ir.Value:
-    total = b.index(self.constant)
+    total = b.index(self.constant) if self.constant else None
     for value, factor in sorted(self.terms, key=lambda term: term[0].serial):
-      total = b.add(total, b.mul(b.index(value), factor))
-    return total
+      term = b.index(value) if factor == 1 else b.mul(b.index(value), factor)
+      total = term if total is None else b.add(total, term)
+    return total or b.index(0)
 
 
 def _depth(value: ir.Value, limit: int) -> bool:

@@ -67,6 +67,11 @@ class _Level:
   ref: ir.Value
   ends: Sequence[tuple[Linear, Linear]]
 
+  @property
+  def is_surely_inside(self) -> bool:
+    dims = zip(self.ends, self.ref.shape)
+    return all(first.bounds[0] >= 0 and last.bounds[1] < n for (first, last), n in dims)
+
   def conditions(self, b: Builder) -> Iterator[ir.Value]:
     for (first, last), n in zip(self.ends, self.ref.shape):
       if first.bounds[0] < 0:
@@ -120,7 +125,7 @@ def is_inside(b: Builder, ref: ir.Value, sizes: Sequence[Linear] | None = None) 
 
 
 def _guarded(b: Builder, ref: ir.Value) -> ir.Value:
-  if is_inside(b, ref).known == 1:
+  if all(level.is_surely_inside for level in _levels(b, ref)):
     return ref
   return b.value("guard", [ref, _whole(b, ref)], ref.type)
 
