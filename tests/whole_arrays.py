@@ -20,7 +20,7 @@ def in_kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any
       for ref, result in zip(refs[len(args) :], jax.tree.leaves(results)):
         ref[...] = result
 
-    return tree.unflatten(pl.pallas_call(kernel, out_shape=shapes, **options)(*args))
+    return jax.tree.unflatten(tree, pl.pallas_call(kernel, out_shape=shapes, **options)(*args))
 
   return jax.jit(call)
 

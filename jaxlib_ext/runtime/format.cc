@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cmath>
+#include <cstdio>
 #include <cstring>
 
 namespace smalti::runtime {
@@ -27,6 +28,23 @@ std::string FormatFloat(int64_t bits) {
   return text;
 }
 
+// `spec` is what follows the percent sign in printf's format, with no length.
+std::string FormatAsPrintf(std::string_view spec, int64_t bits) {
+  const auto print = [&](const char* length, auto value) {
+    std::string format = "%" + std::string(spec);
+    format.insert(format.size() - 1, length);
+    std::string text(std::snprintf(nullptr, 0, format.c_str(), value), ' ');
+    std::snprintf(text.data(), text.size() + 1, format.c_str(), value);
+    return text;
+  };
+  if (std::strchr("eEfFgG", spec.back()) == nullptr) {
+    return print("ll", static_cast<long long>(bits));
+  }
+  double value;
+  std::memcpy(&value, &bits, sizeof(value));
+  return print("", std::isnan(value) ? std::fabs(value) : value);
+}
+
 }  // namespace
 
 std::string Format(std::string_view format, const int64_t* values) {
@@ -49,6 +67,10 @@ std::string Format(std::string_view format, const int64_t* values) {
       text += FormatFloat(*values++);
     } else if (consume("{b}")) {
       text += *values++ ? "True" : "False";
+    } else if (consume("{%")) {
+      const std::string_view spec = format.substr(0, format.find('}'));
+      text += FormatAsPrintf(spec, *values++);
+      format.remove_prefix(spec.size() + 1);
     } else {
       text += format.front();
       format.remove_prefix(1);

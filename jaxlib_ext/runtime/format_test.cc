@@ -25,6 +25,11 @@ TEST(Format, BracesTakeNoValue) {
   EXPECT_EQ(Format("{{}} {{{}}} {x} {", &value), "{} {7} {x} {");
 }
 
+TEST(Format, PrintfConversions) {
+  const int64_t values[] = {-7, 255, 0x3FF8000000000000};
+  EXPECT_EQ(Format("{%04d} {%#x} {%6.2f}", values), "-007 0xff   1.50");
+}
+
 TEST(Format, FloatsReadAsInPython) {
   EXPECT_EQ(Float(3), "3.0");
   EXPECT_EQ(Float(-0.0), "-0.0");

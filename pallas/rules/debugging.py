@@ -1,21 +1,32 @@
 """Rules that print and assert, which the runtime does without calling back into Python."""
 
+import re
 import string
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from smalti.mosaic import dtypes, ir, ops
 from smalti.mosaic.builder import Builder
-from smalti.pallas import avals, settings
+from smalti.pallas import avals, refs, settings
 from smalti.pallas.jax_internals import jax_debugging, pallas_core
 from smalti.pallas.lowering import Context, rule
 
-Piece = str | ir.Value  # Of a line: text as it should come out, or a value to show.
+
+class _Field(NamedTuple):
+  """A value to show, each element by a format of Python's if there is one."""
+
+  value: ir.Value
+  spec: str = ""
+
+
+Piece = str | _Field  # Of a line. Text stands as it should come out.
 
 _PLACEHOLDERS = {"bool": "{b}", "int": "{}", "uint": "{u}", "float": "{f}"}
+# The formats that mean the same to Python and to printf.
+_SPEC = re.compile(r"(?P<align>[<>]?)(?P<rest>[+ ]?#?\d{0,3}(\.\d{1,2})?)(?P<type>[dxXeEfFgG]?)")
 
 
 def _pieces(format: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Piece]:
@@ -31,28 +42,36 @@ def _pieces(format: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterato
       value, _ = formatter.get_field(field, args, kwargs)
     except (AttributeError, LookupError, TypeError):
       raise avals.Unsupported(f"no argument fits {{{field}}} in the format {format!r}") from None
-    if not any(isinstance(leaf, ir.Value) for leaf in jax.tree.leaves(value)):
+    if not any(isinstance(leaf, (ir.Value, refs.Ref)) for leaf in jax.tree.leaves(value)):
       yield formatter.format_field(formatter.convert_field(value, conversion), spec or "")
-    elif spec:
-      raise avals.Unsupported(f"only Python can apply the format `:{spec}`; use a plain `{{}}`")
     else:
-      yield from _shown(value)
+      yield from _shown(value, spec or "")
 
 
-def _shown(tree: Any) -> Iterator[Piece]:
+def _shown(tree: Any, spec: str = "") -> Iterator[Piece]:
   """A value, or a container of them as Python would show it."""
   leaves, structure = jax.tree.flatten(tree)
-  first, *rest = str(structure.unflatten([_Hole()] * len(leaves))).split(repr(_Hole()))
+  first, *rest = str(jax.tree.unflatten(structure, [_Hole()] * len(leaves))).split(repr(_Hole()))
   yield first
   for leaf, text in zip(leaves, rest):
-    if not isinstance(leaf, ir.Value) and hasattr(leaf, "gather"):
+    if isinstance(leaf, refs.Ref):
       raise avals.Unsupported("a ref cannot be printed; print what it holds, `ref[...]`")
-    yield from (leaf if isinstance(leaf, ir.Value) else str(leaf), text)
+    yield from (_Field(leaf, spec) if isinstance(leaf, ir.Value) else str(leaf), text)
 
 
 class _Hole:
   def __repr__(self) -> str:
     return "\0"
+
+
+def _placeholder(dtype: dtypes.DType, spec: str) -> str:
+  if not spec:
+    return _PLACEHOLDERS[dtype.kind]
+  match = _SPEC.fullmatch(spec)
+  conversion = match and (match["type"] or ("g" if dtype.is_float else "d"))
+  if not match or not conversion or (dtype.is_float and conversion in "dxX"):
+    raise avals.Unsupported(f"only Python can show {dtype} as `:{spec}`; use a plain `{{}}`")
+  return f"{{%{'-' * (match['align'] == '<')}{match['rest']}{conversion}}}"
 
 
 def _message(b: Builder, pieces: Sequence[Piece]) -> tuple[str, list[ir.Value]]:
@@ -62,35 +81,40 @@ def _message(b: Builder, pieces: Sequence[Piece]) -> tuple[str, list[ir.Value]]:
     if isinstance(piece, str):
       text += ops.escape(piece)
       continue
-    text += _PLACEHOLDERS[piece.dtype.kind]
-    wide = dtypes.F64 if piece.dtype.is_float else dtypes.I64
-    values.append(b.bitcast(b.convert(piece, wide), dtypes.I64))
+    text += _placeholder(piece.value.dtype, piece.spec)
+    wide = dtypes.F64 if text[-2] in "eEfFgG" else dtypes.I64
+    values.append(b.bitcast(b.convert(piece.value, wide), dtypes.I64))
   return text, values
 
 
-def print_pieces(b: Builder, pieces: Sequence[Piece]) -> None:
+def _print(b: Builder, *pieces: Piece) -> None:
   """An array is shown in full, in nested brackets with a line for each row."""
   for i, piece in enumerate(pieces):
-    if isinstance(piece, ir.Value) and piece.rank:
-      print_pieces(b, pieces[:i])
-      _print_array(b, b.spill(piece), 1)
-      print_pieces(b, pieces[i + 1 :])
+    if isinstance(piece, _Field) and piece.value.rank:
+      _print(b, *pieces[:i])
+      _print_array(b, b.spill(piece.value), piece.spec, 1)
+      _print(b, *pieces[i + 1 :])
       return
   text, values = _message(b, pieces)
   if text:
     b.op("call", values, function="smalti_print", message=text, verbatim=True, ordered="it prints")
 
 
-def _print_array(b: Builder, ref: ir.Value, depth: int) -> None:
+def print_pieces(b: Builder, pieces: Sequence[str | ir.Value]) -> None:
+  """Prints text and values, with nothing between them."""
+  _print(b, *(piece if isinstance(piece, str) else _Field(piece) for piece in pieces))
+
+
+def _print_array(b: Builder, ref: ir.Value, spec: str, depth: int) -> None:
   if ref.rank == 0 or ref.size == 0:
-    print_pieces(b, [b.load(ref) if ref.size else "[]"])
+    _print(b, _Field(b.load(ref), spec) if ref.size else "[]")
     return
-  print_pieces(b, ["["])
+  _print(b, "[")
   with b.loop(ref.shape[0]) as i:
     with b.when(b.apply("gt", i, 0)):
-      print_pieces(b, ["\n" * (ref.rank - 1) + " " * (depth if ref.rank > 1 else 1)])
-    _print_array(b, b.at(ref, i), depth + 1)
-  print_pieces(b, ["]"])
+      _print(b, "\n" * (ref.rank - 1) + " " * (depth if ref.rank > 1 else 1))
+    _print_array(b, b.at(ref, i), spec, depth + 1)
+  _print(b, "]")
 
 
 @rule("debug_print")
@@ -108,8 +132,8 @@ def _debug_print(
     pieces = list(_pieces(fmt, args, kwargs))
   else:
     pieces = [fmt, *(piece for arg in args for piece in (" ", *_shown(arg)))]
-  ctx.interface.has_side_effect = True
-  print_pieces(ctx.b, [*pieces, "\n"])
+  ctx.interface.has_side_effect = True  # Or XLA would merge two calls that are alike.
+  _print(ctx.b, *pieces, "\n")
   return []
 
 
@@ -124,10 +148,10 @@ def _check(ctx: Context, *leaves: ir.Value, err_tree: Any, debug: bool) -> list[
     if not hasattr(exception, "fmt_string") or len(error._pred) != len(error._metadata):
       raise avals.Unsupported("only `debug_check` and `checkify.check` can fail a kernel")
     pieces = _pieces(exception.fmt_string, exception.args, exception.kwargs)
-    text, values = _message(b, [p if isinstance(p, str) or not p.rank else "[...]" for p in pieces])
+    scalars = ["[...]" if isinstance(p, _Field) and p.value.rank else p for p in pieces]
+    text, values = _message(b, scalars)
     holds = b.apply("not", b.reduce("or", failed, range(failed.rank)))
     b.check(holds, f"check failed: {text}", values)
-  ctx.interface.has_side_effect = True
   return []
 
 

@@ -14,6 +14,10 @@ from smalti.pallas.lowering import Context, Lowered, rule, traced
 from smalti.pallas.rules import composites
 
 
+def _jax_rule(ctx: Context) -> Any:
+  return mlir._lowerings[ctx.eqn.primitive].rule
+
+
 @rule(
   "cholesky_update",
   "custom_linear_solve",
@@ -31,14 +35,14 @@ from smalti.pallas.rules import composites
 )
 def _as_jax_lowers_it(ctx: Context, *args: Lowered, **params: Any) -> Any:
   """JAX's portable lowering of each of these is `lower_fun` of a JAX function."""
-  function = inspect.getclosurevars(mlir._lowerings[ctx.eqn.primitive].rule).nonlocals["fun"]
+  function = inspect.getclosurevars(_jax_rule(ctx)).nonlocals["fun"]
   return ctx.trace(functools.partial(function, **params), *args)
 
 
 @rule("sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "atan2pi", "exp2m1", "log2p1")
 def _as_jax_computes_it(ctx: Context, *xs: ir.Value) -> ir.Value:
   """JAX's lowering of each of these is a partial application to a function of f32 or f64."""
-  return ctx.trace(composites.at_least_f32(mlir._lowerings[ctx.eqn.primitive].rule.args[0]), *xs)
+  return ctx.trace(composites.at_least_f32(_jax_rule(ctx).args[0]), *xs)
 
 
 @traced("einshape_lo")
@@ -47,7 +51,7 @@ def _einshape(x: jax.Array, *, equation: str, sizes: Any, **_: Any) -> jax.Array
 
 
 @traced("ragged_dot_general")
-def _ragged_dot(*args: jax.Array, reduction_order: Any = None, **params: Any) -> jax.Array:
+def _ragged_dot(*args: Any, reduction_order: Any = None, **params: Any) -> jax.Array:
   return lax_primitives._ragged_dot_general_impl(*args, **params)
 
 
@@ -83,7 +87,7 @@ def _device_put(ctx: Context, *xs: Lowered, **_: Any) -> Sequence[Lowered]:
 
 
 # The branch that each kind of chip takes, then those that will do instead. None is `default`.
-_PLATFORMS = {
+_PLATFORMS: dict[str, tuple[str | None, ...]] = {
   "tpu": ("mosaic", None, "tpu", "cpu"),
   "gpu": ("cuda", None, "cpu"),
   "host": ("cpu", None, "mosaic"),
@@ -96,6 +100,6 @@ def _platform_index(ctx: Context, *, platforms: Sequence[Sequence[str] | None]) 
   wanted = _PLATFORMS[current.chip.platform if current and current.chip else "host"]
   for name in wanted:
     for index, names in enumerate(platforms):
-      if name in (names or [None]):
+      if name is None if names is None else name in names:
         return ctx.b.const(index, ctx.out.dtype)
   raise avals.Unsupported(f"it has no branch for `{wanted[0]}`, and no default")

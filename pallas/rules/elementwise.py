@@ -31,7 +31,9 @@ def _native(ctx: Context, *xs: ir.Value, **_: Any) -> ir.Value:
   op = _NATIVE[ctx.eqn.primitive.name]
   if elementwise.OPS[op].form == "uniform":  # `mul` may widen, and `pow` takes integer exponents.
     xs = tuple(ctx.b.convert(x, ctx.out.dtype) for x in xs)
-  return ctx.b.apply(op, *xs, dtype=ctx.out.dtype)
+  result = ctx.b.apply(op, *xs, dtype=ctx.out.dtype)
+  words = range(len(ctx.out.shape), result.rank)  # Keys are equal if all their words are.
+  return ctx.b.reduce("and" if op == "eq" else "or", result, words) if words else result
 
 
 @rule("round")

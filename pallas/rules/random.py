@@ -156,12 +156,12 @@ def _raw_bits(ctx: Context, keys: ir.Value, *, shape: ir.Shape) -> Words:
 
 
 @traced("random_gamma")
-def _random_gamma(key: jax.Array, a: jax.Array, *, log_space: bool, **_: Any) -> jax.Array:
+def _random_gamma(key: Any, a: jax.Array, *, log_space: bool, **_: Any) -> jax.Array:
   return random_core._gamma_impl_local(key, a, log_space=log_space, use_vmap=True)
 
 
 @traced("random_poisson")
-def _random_poisson(key: jax.Array, rate: jax.Array, *, dtype: Any, **_: Any) -> jax.Array:
+def _random_poisson(key: Any, rate: jax.Array, *, dtype: Any, **_: Any) -> jax.Array:
   return random_core._poisson_impl_local(key, rate, dtype=dtype)
 
 

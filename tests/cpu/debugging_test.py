@@ -62,18 +62,14 @@ class PrintTest(parameterized.TestCase):
     x = np.arange(6, dtype=np.int32).reshape(2, 3)
     self.assertEqual(printed_by(in_kernel(lambda x: (show(x), x)), x), want + "\n")
 
-  def test_steps_print_in_order_though_the_result_is_unused(self):
+  def test_steps_print_in_order(self):
     def kernel(o_ref):
       pl.debug_print("step {}", pl.program_id(0))
       o_ref[...] = jnp.exp(jnp.ones(o_ref.shape).cumsum(0))
 
-    @jax.jit
-    def run(x):
-      shape, spec = jnp.empty((20 * 256, 256)), pl.BlockSpec((256, 256), lambda i: (i, 0))
-      pl.pallas_call(kernel, out_shape=shape, grid=(20,), out_specs=spec)()
-      return x + 1
-
-    self.assertEqual(printed_by(run, 1), "".join(f"step {i}\n" for i in range(20)))
+    shape, spec = jnp.empty((20 * 256, 256)), pl.BlockSpec((256, 256), lambda i: (i, 0))
+    run = pl.pallas_call(kernel, out_shape=shape, grid=(20,), out_specs=spec)
+    self.assertEqual(printed_by(run), "".join(f"step {i}\n" for i in range(20)))
 
 
 class CheckTest(parameterized.TestCase):

@@ -41,7 +41,11 @@ class KeyTest(harness.TpuTestCase):
   def test_arrays_of_keys(self):
     def draw(keys, i):
       keys = jnp.where(i > 1, keys[i], jax.vmap(random.fold_in)(keys, i))
-      return keys[::-1].reshape(2, 2).T, jax.vmap(lambda key: random.bits(key, (3,)))(keys)
+      return (
+        keys.reshape(2, 2).T,
+        keys == keys[1],
+        jax.vmap(lambda key: random.bits(key, (3,)))(keys),
+      )
 
     assert_matches_xla(draw, random.split(random.key(0), 4), np.int32([2, 0, 3, 1]))
 
