@@ -42,6 +42,7 @@ def einshape() -> types.ModuleType:
 # Imported when first named, so that only the users of GPU kernels wait for them.
 _GPU_MODULES = {
   "gpu_core": "jax._src.pallas.mosaic_gpu.core",
+  "gpu_lowering": "jax._src.pallas.mosaic_gpu.lowering",
   "fragmented_array": "jax.experimental.mosaic.gpu.fragmented_array",
   "mgpu_layouts": "jax.experimental.mosaic.gpu.layouts",
   "mgpu_utils": "jax.experimental.mosaic.gpu.utils",
@@ -60,6 +61,15 @@ def tpu_interpret_params() -> object:
   from jax.experimental.pallas import tpu
 
   return tpu.InterpretParams()
+
+
+def show_race_state(state: object, *, on_tpu: bool) -> None:
+  """Puts `state` where the users of JAX's TPU or GPU interpreter look for `races_found`."""
+  if on_tpu:
+    module, name = "jax._src.pallas.mosaic.interpret.interpret_pallas_call", "races"
+  else:
+    module, name = "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks", "_races"
+  setattr(importlib.import_module(module), name, state)
 
 
 def backend_rules() -> dict[str, Iterable[Any]]:

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
+from smalti.jaxlib_ext.runtime import _runtime
 from smalti.mosaic.sanitize.checks import Checks
+from smalti.pallas import jax_internals
 from smalti.pallas.interface import Interface
 from smalti.pallas.settings import Settings
 
@@ -29,9 +31,19 @@ def configure(interface: Interface, current: Settings, interpret: Any) -> None:
       op.attrs["aliased"] = True
 
 
+class _RaceState:
+  """Stands in for the interpreter's, which test suites ask after a call."""
+
+  @property
+  def races_found(self) -> bool:
+    return _runtime.race_found()
+
+
 def _as_interpreter(params: Any) -> Checks:
   """What JAX's own interpreter would raise with these parameters, and no more."""
   on_tpu = hasattr(params, "dma_execution_mode")
+  if params.detect_races:
+    jax_internals.show_race_state(_RaceState(), on_tpu=on_tpu)
   # With padded bounds, how far a read may overhang depends on the chip. Any distance is let pass.
   strict = (
     params.out_of_bounds_reads == "raise" and getattr(params, "buffer_bounds", "") != "padded"

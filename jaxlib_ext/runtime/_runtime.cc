@@ -33,7 +33,7 @@ PYBIND11_MODULE(_runtime, m) {
   m.def("find_kernel", &FindKernel);
   m.def("take_dead_entries", &TakeDeadEntries);
   m.def("abi_symbols", &AbiSymbols);
-  m.def("races_found", &sanitizer::RacesFound);
+  m.def("race_found", &sanitizer::RaceFound);
   m.def("set_max_threads", &SetMaxThreads);
   m.def("set_rendezvous_patience", [](int64_t milliseconds) {
     SetRendezvousPatience(std::chrono::milliseconds(milliseconds));

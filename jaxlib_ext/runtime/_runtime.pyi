@@ -31,8 +31,8 @@ def take_dead_entries() -> list[int]:
 def abi_symbols() -> dict[str, int]:
   """The addresses of the functions of abi.h."""
 
-def races_found() -> int:
-  """How many races the sanitizer has met in this process."""
+def race_found() -> bool:
+  """Whether the sanitizer has met a race since the last call that looks for them began."""
 
 def set_max_threads(threads: int, /) -> None: ...
 def set_rendezvous_patience(milliseconds: int, /) -> None: ...

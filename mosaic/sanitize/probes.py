@@ -26,7 +26,8 @@ def start(kernel: ir.Kernel) -> None:
   origins = b.table(np.zeros(1, np.uint8), dtypes.U8)
   # Naming the outputs keeps one that the kernel never touches from being dropped.
   outputs = [op.result for op in operands if op["role"] == "output"]
-  probe(b, "start", [origins, checks.of(kernel).races == "warn", *outputs])
+  on_race = [None, "raise", "warn"].index(checks.of(kernel).races)
+  probe(b, "start", [origins, on_race, *outputs])
   kernel.body.ops = b.region.ops + [op for op in kernel.body.ops if op.name != "operand"]
 
 

@@ -12,7 +12,7 @@
 namespace smalti::runtime::sanitizer {
 namespace {
 
-std::atomic<int64_t> races_found{0};
+std::atomic<bool> race_found{false};
 
 // One call of a probe. Arguments are taken in order.
 struct Probe {
@@ -46,7 +46,11 @@ Status Start(Probe& probe) {
   if (!worker.sanitizer)
     worker.sanitizer = &worker.call.sanitizer().AddWorker();
   worker.sanitizer->origins = reinterpret_cast<const char*>(probe.Take());
-  worker.sanitizer->races_only_warn = probe.Take();
+  const int64_t on_race = probe.Take();
+  worker.sanitizer->races_only_warn = on_race == kWarn;
+  if (on_race != kIgnore) {
+    std::call_once(worker.call.sanitizer().started, [] { race_found = false; });
+  }
   probe.context.actor = worker.sanitizer->ordering.Start(std::nullopt);
   return 0;
 }
@@ -154,7 +158,7 @@ Status Record(Probe& probe, History& history, int64_t flags, Epoch epoch,
                      (flags & kAtomic) != 0, epoch, copy, probe.site()},
                     precedes);
     if (!conflict) return 0;
-    ++races_found;
+    race_found = true;
     const Access& earlier = conflict->earlier;
     if (!state.warned.emplace(probe.format, earlier.site.format).second) {
       return 0;
@@ -312,6 +316,6 @@ std::map<std::string, uintptr_t> ProbeSymbols() {
   };
 }
 
-int64_t RacesFound() { return races_found; }
+bool RaceFound() { return race_found; }
 
 }  // namespace smalti::runtime::sanitizer

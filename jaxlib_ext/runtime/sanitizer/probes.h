@@ -7,7 +7,7 @@
 // first indices and then last ones.
 //
 //   smalti_probe_    Arguments
-//   start            origins, whether races only warn. Precedes all others.
+//   start            origins, OnRace. Precedes all others.
 //
 //   shadow           buffer, initial byte, whether it is an output, shape.
 //                    Returns the shadow, or null, in place of a Status.
@@ -41,14 +41,15 @@
 
 namespace smalti::runtime::sanitizer {
 
+enum OnRace { kIgnore, kRaise, kWarn };
 enum AccessFlags { kWrite = 1, kAtomic = 2, kScattered = 4 };
 enum SignalFlags { kMustBeConsumed = 1, kSourceRead = 2, kWritten = 4 };
 
 // The addresses of the probes, by name.
 std::map<std::string, uintptr_t> ProbeSymbols();
 
-// How many races this process has reported or warned of.
-int64_t RacesFound();
+// Whether a race has been met since the last call that looks for them began.
+bool RaceFound();
 
 }  // namespace smalti::runtime::sanitizer
 

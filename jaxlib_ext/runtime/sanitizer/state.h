@@ -57,6 +57,8 @@ class CallState {
     std::map<BufferId, History> histories;
   } steps;
 
+  std::once_flag started;
+
   WorkerState& AddWorker();
 
   // The same bytes for the same buffer. Null if there is no memory for them.

@@ -1,0 +1,339 @@
+"""The sanitizer on copies, cores, devices and GPU threads. Each kernel runs right, then broken."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas import triton as pltriton
+
+from smalti.tests.cpu.reports import SanitizerTestCase, line, run
+from smalti.tests.gpu import kernels as gpu
+from smalti.tests.kernels import assert_equal, like, ramp
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+X = ramp(4, 8, 128)
+ANY = pl.BlockSpec(memory_space=pl.ANY)
+DMA, REGULAR = pltpu.SemaphoreType.DMA, pltpu.SemaphoreType.REGULAR
+TILE = pltpu.VMEM.like(X[0])
+
+
+def in_hbm(kernel, *scratch, **options):
+  return pl.pallas_call(
+    kernel, like(X), in_specs=[ANY], out_specs=ANY, scratch_shapes=scratch, **options
+  )
+
+
+class _RaceTestCase(SanitizerTestCase):
+  def check(self, make, want, parts, *args):
+    """`make(broken)` gives a function. A part that starts with # names a line of `make`."""
+    assert_equal(run(make(False), *args), want)
+    with self.reports(*(line(make, p[2:]) if p[0] == "#" else p for p in parts)):
+      run(make(True), *args)
+
+
+class CopiesTest(_RaceTestCase):
+  def test_read_before_the_wait(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, buffer, sem):
+        copy = pltpu.async_copy(x_ref.at[pl.program_id(0)], buffer, sem)  # copy
+        late = broken & (pl.program_id(0) == 2)
+        pl.when(~late)(copy.wait)
+        o_ref[...] = buffer[3:, 5:]  # read
+        pl.when(late)(copy.wait)
+
+      specs = {"in_specs": [ANY], "out_specs": pl.BlockSpec((None, 5, 123), lambda i: (i, 0, 0))}
+      return pl.pallas_call(
+        kernel, like(X[:, 3:, 5:]), grid=(4,), scratch_shapes=[TILE, DMA], **specs
+      )
+
+    parts = "race at element [3, 5]", "a read of `buffer`", "# read", "# copy", "position (2)"
+    self.check(make, X[:, 3:, 5:], [*parts, "`kernel`", "wait for it"], X)
+
+  def test_source_overwritten_in_flight(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, buffers, sems):
+        def out(i):
+          return pltpu.make_async_copy(buffers.at[i % 2], o_ref.at[i], sems.at[i % 2])
+
+        for i in range(4):
+          if i >= 2 and not broken:
+            out(i - 2).wait()
+          pltpu.sync_copy(x_ref.at[i], buffers.at[i % 2])  # refill
+          out(i).start()  # copy
+        for i in range(0 if broken else 2, 4):
+          out(i).wait()
+
+      return in_hbm(kernel, pltpu.VMEM.like(X[:2]), DMA((2,)))
+
+    self.check(make, X, ["a copy to `buffers`", "a copy from `buffers`", "# refill", "# copy"], X)
+
+  def test_interleaved_columns(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, sem):
+        halves = pl.ds(0, 64 + broken), pl.ds(64, 64)
+        copies = [pltpu.async_copy(x_ref.at[..., h], o_ref.at[..., h], sem) for h in halves]
+        for copy in copies:
+          copy.wait()
+
+      return in_hbm(kernel, DMA)
+
+    self.check(make, X, ["race at element [0, 0, 64]"], X)
+
+  def test_wait_covers_copies_in_the_order_issued(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, buffers, sem):
+        copies = [pltpu.async_copy(x_ref.at[i], buffers.at[i], sem) for i in range(4)]
+        for i, copy in enumerate(copies):
+          copy.wait()
+          pltpu.sync_copy(buffers.at[(i + broken) % 4], o_ref.at[i])
+
+      return in_hbm(kernel, pltpu.VMEM.like(X), DMA)
+
+    self.check(make, X, ["race at element [1, 0, 0]"], X)
+
+  def test_copy_never_waited_for(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, sems):
+        copy = pltpu.async_copy(x_ref, o_ref, sems.at[1])  # copy
+        if not broken:
+          copy.wait()
+
+      return in_hbm(kernel, DMA((2,)))
+
+    self.check(
+      make, X, ["semaphore is left nonzero", f"holds {X.nbytes}", "`sems`[1]", "# copy"], X
+    )
+
+  def test_signal_never_consumed(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, sem):
+        pltpu.sync_copy(x_ref, o_ref)
+        pl.semaphore_signal(sem, 3)  # signal
+        pl.semaphore_wait(sem, 3 - broken)
+
+      return in_hbm(kernel, REGULAR, grid=(2,))
+
+    self.check(make, X, ["semaphore", "holds 2", "`sem`", "# signal", "grid position (1)"], X)
+
+
+class PeersTest(_RaceTestCase):
+  @parameterized.parameters(0, 1)
+  def test_cores(self, producer):
+    def make(broken):
+      def kernel(x_ref, o_ref, buffer, barrier):
+        core = lax.axis_index("core")
+        pltpu.sync_copy(x_ref.at[core], o_ref.at[core])  # write
+        if not broken:
+          pltpu.core_barrier(barrier, core_axis_name="core")
+
+        @pl.when(core != producer)
+        def _():
+          pltpu.sync_copy(o_ref.at[producer], buffer)  # read
+
+      mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=2)
+      return pl.kernel(kernel, out_type=like(X[:2]), mesh=mesh, scratch_types=[TILE, REGULAR])
+
+    self.check(make, X[:2], [f"[{producer}, 0, 0]", "core 0", "core 1", "# write", "# read"], X)
+
+  def on_ring(self, kernel, *scratch):
+    one = pl.pallas_call(
+      kernel,
+      like(X[:1]),
+      scratch_shapes=scratch,
+      compiler_params=pltpu.CompilerParams(collective_id=0),
+    )
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("x",))
+    return jax.shard_map(one, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=False)
+
+  def test_sender_runs_ahead_of_its_receiver(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, inbox, sems, free):
+        left, right = ({"x": (lax.axis_index("x") + step) % 4} for step in (3, 1))
+        o_ref[...] = jnp.zeros_like(o_ref)
+        for _ in range(2):
+          if not broken:
+            pl.semaphore_signal(free, device_id=left)
+            pl.semaphore_wait(free)
+          pltpu.async_remote_copy(x_ref, inbox, sems.at[0], sems.at[1], right).wait()  # copy
+          o_ref[...] += inbox[...]
+
+      return self.on_ring(kernel, pltpu.VMEM.like(X[:1]), DMA((2,)), REGULAR)
+
+    self.check(make, 2 * np.roll(X, 1, 0), ["race", "`inbox`", "# copy", "on device"], X)
+
+  def test_sent_is_not_received(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, sems):
+        right = {"x": (lax.axis_index("x") + 1) % 4}
+        copy = pltpu.async_remote_copy(x_ref, o_ref, sems.at[0], sems.at[1], right)  # copy
+        copy.wait_send()
+        if not broken:
+          copy.wait_recv()
+        o_ref[...] *= 2  # use
+        if broken:
+          copy.wait_recv()
+
+      return self.on_ring(kernel, DMA((2,)))
+
+    self.check(make, 2 * np.roll(X, 1, 0), ["race", "`o_ref`", "# copy", "# use"], X)
+
+  def test_garbage_from_another_device(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, outbox, sems):
+        me = lax.axis_index("x")
+        pl.when(me != (2 if broken else 4))(lambda: outbox.__setitem__(..., x_ref[...]))
+        pltpu.async_remote_copy(outbox, o_ref, sems.at[0], sems.at[1], {"x": (me + 1) % 4}).wait()
+
+      return self.on_ring(kernel, pltpu.VMEM.like(X[:1]), DMA((2,)))
+
+    self.check(make, np.roll(X, 1, 0), ["uninitialized value of `outbox`", "on device 2"], X)
+
+
+class HopperTest(_RaceTestCase):
+  chip = "h100"
+
+  def test_copy_to_smem(self):
+    def make(broken):
+      def body(x, out, smem, barrier):
+        plgpu.copy_gmem_to_smem(x, smem, barrier)  # copy
+        if not broken:
+          plgpu.barrier_wait(barrier)
+        out[...] = smem[...]  # read
+
+      return gpu.kernel(body, X, plgpu.SMEM.like(X), plgpu.Barrier())
+
+    self.check(make, X, ["race", "`smem`", "# copy", "# read"], X)
+
+  def test_copies_to_gmem_left_in_flight(self):
+    def make(broken):
+      def body(x, out, smem):
+        @pl.loop(0, 4)
+        def _(i):
+          plgpu.wait_smem_to_gmem(1 + broken, wait_read_only=True)
+          smem[i % 2] = x[i]  # write
+          plgpu.commit_smem()
+          plgpu.copy_smem_to_gmem(smem.at[i % 2], out.at[i])  # copy
+
+        plgpu.wait_smem_to_gmem(0)
+
+      return gpu.kernel(body, X, plgpu.SMEM.like(X[:2]))
+
+    self.check(make, X, ["race at element [0, 0, 0]", "# copy", "# write"], X)
+
+  def test_warpgroups(self):
+    x = ramp(3, 2, 128)
+
+    def make(broken):
+      def body(x, out, smem, barrier):
+        block, me = lax.axis_index("x"), lax.axis_index("wg")
+        smem[me] = x[block, me]  # write
+        if not broken:
+          plgpu.barrier_arrive_and_wait(barrier)
+        out[block, me] = smem[1 - me]  # read
+
+      scratch = plgpu.SMEM.like(x[0]), plgpu.Barrier(num_arrivals=2)
+      return gpu.kernel(body, x, *scratch, grid={"x": 3}, threads={"wg": 2})
+
+    self.check(make, x[:, ::-1], ["warpgroup 0", "warpgroup 1", "# write", "# read"], x)
+
+  def test_blocks(self):
+    def make(broken):
+      def body(x, out):
+        i = lax.axis_index("x")
+        out[jnp.minimum(i, 3 - broken)] = x[i]  # write
+
+      return gpu.kernel(body, X, grid={"x": 4})
+
+    self.check(make, X, ["race at element [2, 0, 0]", "position (2)", "position (3)", "# write"], X)
+
+  def test_operand_refilled_under_wgmma(self):
+    a = gpu.small(0, 64, 64)
+
+    def make(broken):
+      def body(a, out, smem, acc, barrier):
+        gpu.fetch(a, smem, barrier)
+        plgpu.wgmma(acc, smem, smem)  # wgmma
+        plgpu.wgmma_wait(int(broken))
+        gpu.fetch(a, smem, barrier)
+        plgpu.store(out, acc[...], optimized=False)
+
+      scratch = gpu.swizzled(64, 64), plgpu.ACC((64, 64), np.float32), plgpu.Barrier()
+      return gpu.kernel(body, gpu.product(a, a), *scratch)
+
+    self.check(make, gpu.product(a, a), ["a tensor core's read of `smem`", "# wgmma"], a)
+
+  def test_members_of_a_union_share_their_bytes(self):
+    x = ramp(2, 128)
+
+    def make(broken):
+      def body(x, out, union):
+        wide, narrow = union
+        narrow[: 4 - broken] = jnp.ones((4 - broken, 128), np.float16)
+        out[...] = jnp.where(wide[...] != 0, x[...], 0)
+
+      members = plgpu.SMEM.like(x), plgpu.SMEM((4, 128), np.float16)
+      return gpu.kernel(body, x, plgpu.RefUnion(*members))
+
+    self.check(make, x, ["uninitialized", "[1, 64] and 63 more"], x)
+
+  def test_triton_programs_with_masks(self):
+    x = ramp(100)
+
+    def make(broken):
+      def kernel(x_ref, o_ref):
+        start = 25 * pl.program_id(0)
+        mine, window = jnp.arange(32) < 25 + broken * (start == 25), pl.ds(start, 32)
+        value = pltriton.load(x_ref.at[window], mask=mine)
+        pltriton.store(o_ref.at[window], value, mask=mine)  # write
+
+      return pl.pallas_call(kernel, like(x), grid=(4,))
+
+    self.check(make, x, ["race at element [50]", "# write"], x)
+
+  def test_triton_atomics(self):
+    def make(broken):
+      def kernel(x_ref, _, o_ref):
+        if broken:
+          o_ref[...] += x_ref[pl.program_id(0)]
+        else:
+          pltriton.atomic_add(o_ref, ..., x_ref[pl.program_id(0)])
+
+      return pl.pallas_call(kernel, like(X[0]), grid=(4,), input_output_aliases={1: 0})
+
+    self.check(make, X.sum(0), ["race", "atomics"], X, 0 * X[0])
+
+
+class BlackwellTest(_RaceTestCase):
+  chip = "b200"
+
+  def test_accumulator_read_before_the_wait(self):
+    a, b = gpu.small(0, 128, 64), gpu.small(1, 64, 64)
+
+    def make(broken):
+      def body(a, b, out, a_smem, b_smem, acc, arrived, done):
+        gpu.fetch(a, a_smem, arrived)
+        gpu.fetch(b, b_smem, arrived)
+        for accumulate in False, True:
+          plgpu.tcgen05_mma(acc, a_smem, b_smem, accumulate=accumulate)  # mma
+        plgpu.tcgen05_commit_arrive(done)
+        if not broken:
+          plgpu.barrier_wait(done)
+        plgpu.store(out, plgpu.async_load_tmem(acc), optimized=False)  # read
+
+      want = gpu.product(a, b)
+      memory = gpu.swizzled(128, 64), gpu.swizzled(64, 64), plgpu.TMEM.like(want)
+      return gpu.kernel(
+        body, want, *memory, plgpu.Barrier(), plgpu.Barrier(orders_tensor_core=True)
+      )
+
+    parts = "a tensor core's write to `acc`", "# mma", "# read"
+    self.check(make, 2 * gpu.product(a, b), parts, a, b)
+
+
+if __name__ == "__main__":
+  absltest.main()
