@@ -34,11 +34,11 @@ def _plain_aval(aval: avals.Aval) -> avals.Aval:
 
 
 def _stored_aval(aval: avals.Aval) -> avals.Aval:
-  """XLA packs types narrower than a byte, and the tile IR gives each element a whole one."""
+  """XLA packs types of two and four bits, and the tile IR gives each element a whole one."""
   if avals.is_complex(aval):
     return jax_core.ShapedArray(aval.shape, aval.dtype)
   type = avals.tile_type(_plain_aval(aval))
-  narrow = type.dtype.kind != "bool" and type.dtype.bits < 8
+  narrow = type.dtype.bits in (2, 4)
   dtype = (jnp.int8 if type.dtype.kind == "int" else jnp.uint8) if narrow else type.dtype.numpy
   return jax_core.ShapedArray(type.shape, jnp.dtype(dtype))
 

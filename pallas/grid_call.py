@@ -43,7 +43,7 @@ def _argument_names(jaxpr: Any, mapping: Any) -> list[str]:
 def allocate(b: Builder, aval: avals.Aval, name: str) -> refs.Ref:
   type = avals.tile_type(aval)
   ref = b.alloc(type.shape, type.dtype, name, avals.memory_space(aval))
-  if hasattr(aval.memory_space, "mxu_id"):  # A matrix unit's accumulator starts at zero.
+  if avals.memory_space(aval).startswith("acc(mxu"):  # A matrix unit's accumulator starts at zero.
     b.store(ref, b.const(0, type.dtype, type.shape))
   return refs.Strided(ref)
 

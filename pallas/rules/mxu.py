@@ -47,7 +47,9 @@ def _accumulate(
 ) -> Sequence[ir.Value]:
   b, space = ctx.b, ctx.in_avals[0].memory_space
   total = transforms.resolve(b, ref, acc_transforms_tree.unflatten(leaves))
-  product = _multiply(ctx, lhs, space.mxu_id, load_staged_rhs, total.shape[1])
+  product = _multiply(
+    ctx, lhs, getattr(space, "memory_space", space).mxu_id, load_staged_rhs, total.shape[1]
+  )
   total.store(b, b.add(total.load(b), b.convert(product, total.dtype)))
   return []
 

@@ -172,7 +172,7 @@ class ResultFifoTest(harness.TpuTestCase):
 
 @harness.virtual_only
 class BoundaryTest(harness.TpuTestCase):
-  @parameterized.parameters(name for name in dtypes.ALL if not name.startswith("float6"))
+  @parameterized.parameters(*dtypes.ALL)
   def test_every_type_passes_through_blocks(self, name):
     def kernel(x_ref, o_ref):
       o_ref[...] = x_ref[...].T
