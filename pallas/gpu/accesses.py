@@ -5,6 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
 from smalti.pallas import avals, copies, lowering, peers, refs, semaphores
@@ -12,7 +14,7 @@ from smalti.pallas.gpu import barriers, devices, storage
 from smalti.pallas.gpu.threads import Thread, rule
 from smalti.pallas.jax_internals import pallas_primitives
 from smalti.pallas.lowering import Context
-from smalti.pallas.rules import atomics, debugging, reductions
+from smalti.pallas.rules import atomics, reductions
 
 _BARRIER_SEMAPHORES = 1024
 
@@ -170,14 +172,12 @@ def _print(ctx: Context, *values: ir.Value, fmt: str, **params: Any) -> list[Any
   b, common = ctx.b, lowering.RULES[lowering.COMMON]["debug_print"]
   if len(values) != 1 or not values[0].is_array or fmt.count("{}") != 1 or params["static_args"]:
     return common(ctx, *values, fmt=fmt, **params)
-  before, after = (part.format() for part in fmt.split("{}"))
-  ctx.interface.has_side_effect = True
   stored = b.spill(values[0])
   with contextlib.ExitStack() as loops:
     index = [loops.enter_context(b.loop(n)) for n in stored.shape]
-    listed: list[debugging.Piece] = [piece for i in index for piece in (", ", i)]
-    element = b.load(b.at(stored, *index))
-    debugging.print_pieces(b, [before, "[", *listed[1:], "]: ", element, after, "\n"])
+    shown = (*index, b.load(b.at(stored, *index)))
+    line = fmt.replace("{}", f"[{', '.join(['{}'] * len(index))}]: {{}}")
+    common(ctx, *shown, fmt=line, **{**params, "in_tree": jax.tree.structure((shown, {}))})
   return []
 
 

@@ -13,7 +13,7 @@ import jax
 from smalti.mosaic import dtypes, ir, memory
 from smalti.pallas import avals, grid_call, peers, refs
 from smalti.pallas.gpu import barriers, queues, storage
-from smalti.pallas.gpu.threads import LANES, WARPS, Thread, rule
+from smalti.pallas.gpu.threads import THREADS, Thread, rule
 from smalti.pallas.jax_internals import gpu_core
 from smalti.pallas.lowering import Context, Lowered
 
@@ -21,7 +21,7 @@ _TMEM_LANES, _TMEM_CELL_BYTES = 128, 4
 _BARRIER_BYTES = 8
 
 
-def _chip_bytes(aval: avals.Aval) -> int:
+def chip_bytes(aval: avals.Aval) -> int:
   if avals.is_barrier(aval.dtype):
     return aval.size * _BARRIER_BYTES
   bits = max(avals.tile_type(aval).dtype.bits, 8 * (aval.dtype == bool))
@@ -57,7 +57,7 @@ def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any
   if is_union:
     type = ir.Tile((*type.shape[:-1], type.shape[-1] * type.dtype.itemsize), dtypes.U8)
   allocate = functools.partial(storage.allocate, thread, type.shape, type.dtype, name, space)
-  whole = launch.once(key, lambda: allocate(bytes=_chip_bytes(aval), tiled=tiled))
+  whole = launch.once(key, lambda: allocate(bytes=chip_bytes(aval), tiled=tiled))
   if not is_union:
     return storage.PerBlock(b, whole, thread, transforms)
 
@@ -93,17 +93,18 @@ def scope(
   made = []
   for (aval, name), applied in zip(wanted, transforms, strict=True):
     space, thread = avals.memory_space(aval), Thread.of(ctx)
-    if space in ("regs", "default"):
+    if space == "regs":
       made.append(_in_registers(ctx, aval, name, None))
       continue
     if thread.launch.warpgroups > 1 and not shared and space != "semaphore":
-      raise ValueError(
-        f"{ctx.b.loc} allocates `{name}` for one warpgroup of several. Pass `collective_axes="
-        f"{thread.launch.mesh.thread_name!r}` to `run_scoped`."
-      )
+      if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.AbstractRefUnion):
+        axis = thread.launch.mesh.thread_name
+        raise avals.Unsupported(f"`{name}` must be allocated with `collective_axes={axis!r}`")
+      made.append(grid_call.allocate(ctx.b, aval, name))
+      continue
     key = (len(thread.live), name, aval, str(aval), applied)
     made.append(_shared(ctx, aval, name, applied, key))
-    live = (*thread.live, (space, _chip_bytes(aval)))
+    live = (*thread.live, (space, chip_bytes(aval)))
     used, peaks = sum(size for where, size in live if where == space), thread.launch.peak_bytes
     peaks[space] = max(used, peaks.get(space, 0))
     ctx = thread.enter(ctx, live=live)
@@ -118,7 +119,7 @@ def _run_scoped(
   if collective_axes not in ((), (launch.mesh.thread_name,)):
     raise avals.Unsupported("only the warpgroups of one block can share an allocation")
   if collective_axes and launch.warpgroups > 1:
-    everyone = launch.warpgroups * WARPS * LANES
+    everyone = launch.warpgroups * THREADS
     barriers.meet(ctx, 0, everyone, "the others to enter a collective `run_scoped`")
   wanted = list(zip((v.aval for v in jaxpr.invars), grid_call.ref_names(jaxpr)))[first:]
   inner, made = scope(ctx, wanted, ref_transforms, bool(collective_axes))

@@ -15,7 +15,7 @@ from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Index
 from smalti.pallas import avals, refs, settings
 from smalti.pallas.gpu import barriers, layouts, ptx, queues, simt, storage
-from smalti.pallas.gpu.threads import LANES, WARPS, Thread, rule
+from smalti.pallas.gpu.threads import THREADS, Thread, rule
 from smalti.pallas.jax_internals import fragmented_array as fa
 from smalti.pallas.jax_internals import mgpu_utils, mlir
 from smalti.pallas.lowering import Context
@@ -114,7 +114,8 @@ def _run(ctx: Context, code: simt.Code, block: Any) -> None:
           for inner in region.blocks:
             _run(ctx, code, inner)
     elif op.name != "scf.yield" and not _NO_OPS.match(op.name.removeprefix("nvvm.")):
-      code.compute(op)
+      code.note(op)
+  code.flush()
 
 
 def _instruction(ctx: Context, code: simt.Code, text: str, operands: Sequence[Any]) -> None:
@@ -139,5 +140,5 @@ def _instruction(ctx: Context, code: simt.Code, text: str, operands: Sequence[An
 
 
 def _meet(ctx: Context, number: Index, lanes: Index | None, *, waits: bool) -> None:
-  everyone = Thread.of(ctx).launch.warpgroups * WARPS * LANES
+  everyone = Thread.of(ctx).launch.warpgroups * THREADS
   barriers.meet(ctx, number, lanes or everyone, "the numbered barrier {}", waits=waits)

@@ -12,12 +12,11 @@ from smalti.mosaic import ir, layout, layout_constraints, memory
 from smalti.mosaic.layout import Layout
 from smalti.pallas import refs
 from smalti.pallas.gpu import storage
-from smalti.pallas.gpu.threads import LANES, WARPS, Launch, Thread, rule
+from smalti.pallas.gpu.threads import THREADS, Launch, Thread, rule
 from smalti.pallas.jax_internals import fragmented_array as fa
 from smalti.pallas.jax_internals import mgpu_layouts, tcgen05
 from smalti.pallas.lowering import Context
 
-_THREADS = WARPS * LANES
 _VECTOR_BYTES = 8  # The most that a thread holds side by side in a strided layout, by default.
 
 
@@ -46,8 +45,8 @@ def _fits(theirs: Any, shape: ir.Shape) -> bool:
 
 def _vector_sizes(x: ir.Value) -> list[int]:
   """Those that a strided layout of `x` could have, the default first."""
-  most = max(1, min(x.size // _THREADS, _VECTOR_BYTES // x.dtype.itemsize))
-  return [n for n in range(most, 1, -1) if x.size % (n * _THREADS) == 0] + [1]
+  most = max(1, min(x.size // THREADS, _VECTOR_BYTES // x.dtype.itemsize))
+  return [n for n in range(most, 1, -1) if x.size % (n * THREADS) == 0] + [1]
 
 
 # A tie between these goes to the earlier: a column alone is broadcast to WGMMA, not to TCGEN05.
@@ -167,7 +166,7 @@ def _with_reductions(layouts: Iterable[Any], most_dims: int) -> Iterator[Any]:
 
 def name(ours: Layout, x: ir.Value, named: Sequence[Any] = ()) -> str:
   """What JAX calls the layout of `x`; if it has no word for it, our own notation."""
-  vectors = [n for n in range(1, x.size // _THREADS + 1) if x.size % (n * _THREADS) == 0]
+  vectors = [n for n in range(1, x.size // THREADS + 1) if x.size % (n * THREADS) == 0]
   # Equal layouts may have several names: the rows of TMEM's own layout are strided too.
   known = itertools.chain(
     [fa.WGSplatFragLayout(x.shape)],

@@ -1,8 +1,8 @@
-"""Inline PTX that only shuffles the bits of 32-bit registers."""
+"""Inline PTX that computes on 32-bit registers."""
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
@@ -41,23 +41,34 @@ def _permute(b: Builder, low: ir.Value, high: ir.Value, selectors: ir.Value) -> 
   return functools.reduce(functools.partial(b.apply, "or"), map(byte, range(4)))
 
 
-_BITWISE = {f"{op}.b32": op for op in ("and", "or", "xor", "not", "shl")}
-_BITWISE |= {"shr.u32": "shr_logical", "shr.b32": "shr_logical", "shr.s32": "shr_arith"}
-_OTHERS = {"mov.b32": lambda b, x: x, "lop3.b32": _lookup, "prmt.b32": _permute}
+_INSTRUCTIONS: dict[str, str | Callable[..., ir.Value]] = {
+  **{f"{op}.b32": op for op in ("and", "or", "xor", "not", "shl")},
+  **{"shr.u32": "shr_logical", "shr.b32": "shr_logical", "shr.s32": "shr_arith"},
+  **{"mov.b32": lambda b, x: x, "lop3.b32": _lookup, "prmt.b32": _permute},
+  **{f"{op}.f32": op for op in ("add", "sub", "mul", "div", "fma", "sqrt", "rsqrt", "tanh")},
+  **{"min.NaN.f32": "min", "max.NaN.f32": "max"},
+  **{"ex2.f32": "exp2", "lg2.f32": "log2", "rcp.f32": lambda b, x: b.apply("div", 1, x)},
+}
+
+
+def _execute(b: Builder, name: str, operands: Sequence[ir.Value]) -> ir.Value:
+  """An approximation is computed in full, and denormals are flushed anyway."""
+  meaning = _INSTRUCTIONS[re.sub(r"\.(approx|full|rn|ftz)\b", "", name)]
+  xs = [b.bitcast(x, dtypes.F32 if name.endswith("f32") else dtypes.U32) for x in operands]
+  return b.apply(meaning, *xs) if isinstance(meaning, str) else meaning(b, *xs)
 
 
 def run(b: Builder, text: str, outputs: int, inputs: Sequence[ir.Value]) -> list[ir.Value]:
   """The operands `$0`, `$1` and so on are the outputs, and then the inputs."""
   if any(x.dtype.bits != 32 for x in inputs):
     raise avals.Unsupported("its function has PTX on registers that are not of 32 bits")
-  registers = {f"${outputs + i}": b.bitcast(x, dtypes.U32) for i, x in enumerate(inputs)}
+  registers = {f"${outputs + i}": x for i, x in enumerate(inputs)}
   for instruction in instructions(text):
     name, target, *words = [*re.split(r"[\s,]+", instruction), ""]
     try:
-      xs = [registers.get(w) or b.const(int(w, 0), dtypes.U32) for w in words if w]
-      registers[target] = (
-        b.apply(_BITWISE[name], *xs) if name in _BITWISE else _OTHERS[name](b, *xs)
-      )
+      literals = (re.sub("^0[fF]", "0x", word) for word in words if word)  # A float, by its bits.
+      xs = [registers.get(word) or b.const(int(word, 0), dtypes.U32) for word in literals]
+      registers[target] = _execute(b, name, xs)
     except (KeyError, TypeError, ValueError):
       raise avals.Unsupported(f"its function has the instruction `{instruction}`") from None
   return [registers.get(f"${i}") or b.const(0, dtypes.U32) for i in range(outputs)]

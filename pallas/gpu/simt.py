@@ -1,57 +1,37 @@
 """Follows the MLIR of an `inline_mgpu` function for a warpgroup's 128 threads at once.
 
-A scalar becomes a tile `[thread, 1]`, and a vector of n a tile `[thread, n]`. What all threads
-agree on has one row, or is a scalar.
+Such code is unrolled over registers. Operations that are alike and independent are rolled up
+again into one, on tiles `[operation, thread, element of the vector]`.
 """
 
+import collections
 import math
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.mlir import ir as mlir_ir
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
-from smalti.pallas import avals, refs
-from smalti.pallas.gpu import ptx
-from smalti.pallas.gpu.threads import LANES, WARPS, Thread
+from smalti.pallas import refs
+from smalti.pallas.gpu import simt_ops
+from smalti.pallas.gpu.threads import LANES, THREADS, Thread
 from smalti.pallas.jax_internals import fragmented_array as fa
 
-_THREADS = WARPS * LANES
-_TYPES = {
-  **{str(dtype): dtype for dtype in dtypes.ALL.values()},
-  **{"i1": dtypes.BOOL, "index": dtypes.I64},
-}
 
-# MLIR's integers have no sign, and are signed here. These operations take them as unsigned.
-_UNSIGNED = {"divui": "div", "remui": "rem", "minui": "min", "maxui": "max"}
-_ELEMENTWISE = {
-  **{f"{op}{kind}": op for op in ("add", "sub", "mul") for kind in "if"},
-  **{f"{op}i": op for op in ("and", "or", "xor", "shl")},
-  **{f"{op}si": op for op in ("div", "rem", "min", "max")},
-  **{"shrui": "shr_logical", "shrsi": "shr_arith", "divf": "div", "negf": "neg"},
-  **{"minimumf": "min", "maximumf": "max", "select": "select"},
-}
-_CONVERSIONS = ("extsi", "extf", "trunci", "truncf", "sitofp", "fptosi", "index_cast")
-_UNSIGNED_CONVERSIONS = ("extui", "uitofp", "index_castui")
-_COMPARISONS = ("eq", "ne", *("lt", "le", "gt", "ge") * 2)  # By number; the last four unsigned.
+class _Row(NamedTuple):
+  """An MLIR value: one row of a tile, or for a struct the same row of several."""
 
-
-def _dtype(type: Any) -> dtypes.DType:
-  if found := _TYPES.get(str(getattr(type, "element_type", type)).lower()):
-    return found
-  raise avals.Unsupported(f"its function computes on values of type {type}")
-
-
-def _width(type: Any) -> int:
-  return math.prod(getattr(type, "shape", ()))
+  tiles: tuple[ir.Value, ...]
+  row: int
 
 
 def _elements(layout: Any, shape: ir.Shape) -> np.ndarray:
   """`[register, thread, slot]`: the flat index of the element that is there."""
   flat = np.arange(math.prod(shape))
   if isinstance(layout, fa.WGStridedFragLayout):
-    return flat.reshape(-1, _THREADS, layout.vec_size)
+    return flat.reshape(-1, THREADS, layout.vec_size)
   x = flat.reshape(shape)
   for tile in layout.tiling.tiles:
     lead = x.ndim - len(tile)
@@ -62,9 +42,34 @@ def _elements(layout: Any, shape: ir.Shape) -> np.ndarray:
     hardware.append(rank + dim if isinstance(dim, int) else x.ndim)
     if not isinstance(dim, int):
       x = np.repeat(x[..., None], dim.times, -1)
-  return np.moveaxis(x, hardware, range(-len(hardware), 0)).reshape(
-    -1, _THREADS, layout.vector_length
-  )
+  ordered = np.moveaxis(x, hardware, range(-len(hardware), 0))
+  return ordered.reshape(-1, THREADS, layout.vector_length)
+
+
+def _table(b: Builder, indices: np.ndarray) -> ir.Value:
+  return b.load(b.table(indices.astype(np.int32), dtypes.I32))
+
+
+def _pick(b: Builder, x: ir.Value, flat: np.ndarray) -> ir.Value:
+  """The elements of `x` that have those flat indices."""
+  return b.gather(b.spill(b.reshape(x, (x.size,))), [_table(b, flat)], flat.shape)
+
+
+def _stack(b: Builder, tiles: Sequence[ir.Value], rows: Sequence[int]) -> ir.Value:
+  """That row of each tile. A tile with a dimension of size 1 is the same all along it."""
+  distinct = list(dict.fromkeys(tiles))
+  _, *inner = np.broadcast_shapes(*((1, *x.shape[1:]) for x in distinct))
+  whole = b.concatenate([b.broadcast(x, (x.shape[0], *inner)) for x in distinct], 0)
+  starts = dict(zip(distinct, np.cumsum([0, *(x.shape[0] for x in distinct)])))
+  wanted = np.array([starts[x] + row * (x.shape[0] > 1) for x, row in zip(tiles, rows)])
+  steps = set(np.diff(wanted).tolist()) - {0}
+  if not steps:
+    return b.slice_dim(whole, 0, int(wanted[0]), 1)
+  shape = (len(wanted), *inner)
+  if len(steps) == 1 and len(set(wanted)) == len(wanted):
+    return b.slice(whole, [int(wanted[0]), 0, 0], shape, ((0, steps.pop()), (1, 1), (2, 1)))
+  indices = [_table(b, wanted.reshape(-1, 1, 1)), b.iota(shape, 1), b.iota(shape, 2)]
+  return b.gather(b.spill(whole), indices, shape)
 
 
 class Code:
@@ -72,52 +77,65 @@ class Code:
 
   def __init__(self, b: Builder, thread: Thread) -> None:
     self.b, self.thread = b, thread
-    self._values: dict[Any, Any] = {}
+    self._rows: dict[Any, _Row] = {}
+    self._refs: dict[Any, refs.Ref] = {}
+    self._depths: dict[Any, int] = {}  # Of values yet to be translated: the longest chain to them.
+    self._pending: dict[tuple[int, Hashable], list[Any]] = collections.defaultdict(list)
 
-  def placeholder(self, type: Any, meaning: ir.Value | refs.Ref) -> Any:
+  def placeholder(self, type: Any, meaning: _Row | refs.Ref) -> Any:
     value = mlir_ir.Operation.create("builtin.unrealized_conversion_cast", [type]).result
-    self._values[value] = meaning
+    if isinstance(meaning, refs.Ref):
+      self._refs[value] = meaning
+    else:
+      self._rows[value] = meaning
     return value
 
-  def compute(self, op: Any) -> None:
-    """Translates an operation that only computes a value."""
-    if len(op.results) == 1 and op.result in self._values:
+  def note(self, op: Any) -> None:
+    """Takes an operation that only computes a value, to be translated by `flush`."""
+    if len(op.results) == 1 and (op.result in self._rows or op.result in self._refs):
       return
-    name = "arith" if op.name.startswith("arith.") else op.name.replace(".", "_")
-    method = getattr(self, f"_{name}", None)
-    if method is None or len(op.results) != 1:
-      raise avals.Unsupported(f"its function has the operation `{op.name}`")
-    self._values[op.result] = method(op, *(self._values[x] for x in op.operands))
+    simt_ops.check(op)
+    depth = self._depths[op.result] = 1 + max(
+      (self._depths.get(x, 0) for x in op.operands), default=0
+    )
+    attributes = (
+      [] if op.name == "arith.constant" else [op.attributes[key] for key in op.attributes]
+    )
+    operands = (self._refs.get(x) or x.type for x in op.operands)
+    self._pending[depth, (op.name, op.result.type, *operands, *attributes)].append(op)
+
+  def flush(self) -> None:
+    for _, alike in sorted(self._pending.items(), key=lambda item: item[0][0]):
+      operands = [self._operand(values) for values in zip(*(op.operands for op in alike))]
+      result = simt_ops.translate(self.b, self.thread, alike, operands)
+      tiles = tuple(self.b.reshape(x, (1,) * (3 - x.rank) + x.shape) for x in result)
+      self._rows.update((op.result, _Row(tiles, row)) for row, op in enumerate(alike))
+    self._pending.clear()
+    self._depths.clear()
+
+  def _operand(self, values: Sequence[Any]) -> Any:
+    if values[0] in self._refs:
+      return self._refs[values[0]]
+    structs, rows = zip(*(self._rows[value] for value in values))
+    fields = [_stack(self.b, tiles, rows) for tiles in zip(*structs)]
+    return fields[0] if len(fields) == 1 else fields
 
   def uniform(self, value: Any) -> ir.Value:
     """A scalar that the running threads are taken to agree on."""
-    x, warp = self._values[value], self.thread.warp
-    first = self.b.mul(warp, LANES) if warp and x.rank and x.shape[0] > 1 else 0
-    return self.b.at(x, first, 0) if x.rank else x
-
-  # Between arrays and registers.
-
-  def _signless(self, x: ir.Value) -> ir.Value:
-    return self.b.bitcast(x, dtypes.ALL[f"int{x.dtype.bits}"]) if x.dtype.kind == "uint" else x
-
-  def _unsigned(self, x: ir.Value) -> ir.Value:
-    return self.b.bitcast(x, dtypes.unsigned(x.dtype.bits)) if x.dtype.kind == "int" else x
-
-  def _pick(self, x: ir.Value, flat: np.ndarray) -> ir.Value:
-    b = self.b
-    indices = b.load(b.table(flat.astype(np.int32), dtypes.I32))
-    return b.gather(b.spill(b.reshape(x, (x.size,))), [indices], flat.shape)
+    self.flush()
+    x, warp = self._operand([value]), self.thread.warp
+    return self.b.at(x, 0, self.b.mul(warp, LANES) if warp and x.shape[1] > 1 else 0, 0)
 
   def scatter(self, x: ir.Value, layout: Any, element: Any) -> np.ndarray:
     """The registers that hold `x`, as Mosaic GPU arranges them."""
-    b, x = self.b, self._signless(x)
+    b, x = self.b, simt_ops.signless(self.b, x)
     if isinstance(layout, fa.WGSplatFragLayout):
-      scalar = b.at(x, *[0] * x.rank)
-      return np.array(self.placeholder(element, scalar), dtype=object)
-    type, held = layout.registers_element_type(element), self._pick(x, _elements(layout, x.shape))
+      held = b.broadcast(b.at(x, *[0] * x.rank), (1, 1, 1))
+      return np.array(self.placeholder(element, _Row((held,), 0)), dtype=object)
+    type, held = layout.registers_element_type(element), _pick(b, x, _elements(layout, x.shape))
     registers = np.empty(layout.registers_shape(x.shape), dtype=object)
     for i in range(registers.size):
-      registers.flat[i] = self.placeholder(type, b.at(held, i))
+      registers.flat[i] = self.placeholder(type, _Row((held,), i))
     return registers
 
   def assemble(self, array: Any, dtype: dtypes.DType) -> ir.Value:
@@ -127,107 +145,8 @@ class Code:
       x = b.broadcast(self.uniform(array.registers.item()), shape)
     else:
       elements = _elements(array.layout, shape)
-      one = (1, *elements.shape[1:])
-      held = b.concatenate([b.broadcast(self._values[r], one) for r in array.registers.flat], 0)
-      x = self._pick(held, np.unique(elements, return_index=True)[1].reshape(shape))
+      held = b.broadcast(self._operand(list(array.registers.flat)), elements.shape)
+      x = _pick(b, held, np.unique(elements, return_index=True)[1].reshape(shape))
     if x.dtype.bits != dtype.bits:
       raise ValueError(f"{b.loc} returns an array of {x.dtype}, but declares {dtype}.")
     return b.bitcast(x, dtype)
-
-  # Operations, by their names.
-
-  def _arith(self, op: Any, *xs: ir.Value) -> ir.Value:
-    b, name, dtype = self.b, op.name.removeprefix("arith."), _dtype(op.result.type)
-    if name == "constant":
-      attribute = op.attributes["value"]
-      if not hasattr(op.result.type, "shape"):
-        return b.const(attribute.value, dtype)
-      if attribute.is_splat:
-        return b.const(attribute.get_splat_value().value, dtype)
-      return b.load(b.table(np.array([list(attribute)]).astype(dtype.numpy), dtype))
-    if name in _ELEMENTWISE:
-      return b.apply(_ELEMENTWISE[name], *xs)
-    if name in _UNSIGNED:
-      return b.bitcast(b.apply(_UNSIGNED[name], *map(self._unsigned, xs)), dtype)
-    if name == "cmpi":
-      number = op.attributes["predicate"].value
-      return b.apply(_COMPARISONS[number], *(map(self._unsigned, xs) if number > 5 else xs))
-    if name in (*_CONVERSIONS, *_UNSIGNED_CONVERSIONS) and dtype is not dtypes.BOOL:
-      x = self._unsigned(xs[0]) if name in _UNSIGNED_CONVERSIONS else xs[0]
-      wide = b.convert(x, dtype)
-      return b.apply("neg", wide) if x.dtype is dtypes.BOOL and name in _CONVERSIONS else wide
-    if name == "bitcast":
-      return b.bitcast(xs[0], dtype)
-    raise avals.Unsupported(f"its function has the operation `{op.name}`")
-
-  def _rows(self, x: ir.Value, type: Any) -> ir.Value:
-    """`x`, of that MLIR type, with a column for each of its elements."""
-    return self.b.broadcast(x, (x.shape[0] if x.rank else 1, _width(type)))
-
-  def _gpu_thread_id(self, op: Any) -> ir.Value:
-    b = self.b
-    if "x" not in str(op.attributes["dimension"]):
-      return b.index(0)
-    return b.add(b.index(b.iota((_THREADS, 1), 0)), b.mul(self.thread.warpgroup, _THREADS))
-
-  def _gpu_block_dim(self, op: Any) -> ir.Value:
-    is_x = "x" in str(op.attributes["dimension"])
-    return self.b.index(self.thread.launch.warpgroups * _THREADS if is_x else 1)
-
-  def _vector_broadcast(self, op: Any, x: ir.Value) -> ir.Value:
-    return x
-
-  def _llvm_mlir_undef(self, op: Any) -> ir.Value:
-    return self.b.const(0, _dtype(op.result.type))
-
-  def _vector_extract(self, op: Any, x: ir.Value) -> ir.Value:
-    (at,) = op.attributes["static_position"]
-    return self.b.slice_dim(self._rows(x, op.operands[0].type), 1, at, 1)
-
-  def _vector_insert(self, op: Any, x: ir.Value, into: ir.Value) -> ir.Value:
-    b, (at,) = self.b, op.attributes["static_position"]
-    return b.select(b.apply("eq", b.iota((1, _width(op.result.type)), 1), at), x, into)
-
-  def _vector_bitcast(self, op: Any, x: ir.Value) -> ir.Value:
-    """Narrow elements fill a word from its low bits up."""
-    b, dtype = self.b, _dtype(op.result.type)
-    x = self._rows(x, op.operands[0].type)
-    bits, word = b.bitcast(x, dtypes.unsigned(x.dtype.bits)), dtypes.unsigned(dtype.bits)
-    rows, widths = x.shape[0], (x.shape[1], _width(op.result.type))
-    shape = (rows, min(widths), max(widths) // min(widths))
-    shifts = b.mul(b.iota(shape, 2), min(dtype.bits, x.dtype.bits))
-    if dtype.bits >= x.dtype.bits:
-      fields = b.apply("shl", b.convert(b.reshape(bits, shape), word), b.convert(shifts, word))
-      return b.bitcast(b.reduce("or", fields, [2]), dtype)
-    fields = b.apply("shr_logical", b.broadcast(bits, shape, (0, 1)), b.convert(shifts, bits.dtype))
-    return b.bitcast(b.reshape(b.convert(fields, word), (rows, widths[1])), dtype)
-
-  def _vector_shuffle(self, op: Any, *xs: ir.Value) -> ir.Value:
-    b, rows = self.b, max(x.shape[0] if x.rank else 1 for x in xs)
-    both = b.concatenate(
-      [b.broadcast(x, (rows, _width(v.type))) for x, v in zip(xs, op.operands)], 1
-    )
-    picks = list(op.attributes["mask"])
-    if picks == list(range(picks[0], picks[0] + len(picks))):
-      return b.slice_dim(both, 1, picks[0], len(picks))
-    return b.concatenate([b.slice_dim(both, 1, max(i, 0), 1) for i in picks], 1)
-
-  def _llvm_inline_asm(self, op: Any, *xs: ir.Value) -> ir.Value | list[ir.Value]:
-    """Several outputs make a list, which stands for LLVM's struct."""
-    count = op.attributes["constraints"].value.count("=")
-    outputs = ptx.run(self.b, op.attributes["asm_string"].value, count, xs)
-    return outputs if count > 1 else self.b.bitcast(outputs[0], _dtype(op.result.type))
-
-  def _llvm_extractvalue(self, op: Any, struct: list[ir.Value]) -> ir.Value:
-    (at,) = op.attributes["position"]
-    return self.b.bitcast(struct[at], _dtype(op.result.type))
-
-  def _memref_load(self, op: Any, ref: Any, *indices: ir.Value) -> ir.Value:
-    return self._signless(ref.gather(self.b, indices, (_THREADS, 1)))
-
-  def _nvvm_vote_sync(self, op: Any, _: ir.Value, x: ir.Value) -> ir.Value:
-    """Warps that run as a warpgroup take one branch here, so they all vote together."""
-    kind = str(op.attributes["kind"])
-    if "any" not in kind and "all" not in kind:
-      raise avals.Unsupported(f"its function takes a vote of the kind {kind}")
-    return self.b.reduce("or" if "any" in kind else "and", x, range(x.rank))

@@ -15,6 +15,7 @@ from smalti.pallas import lowering
 DIALECT = "gpu"
 WARPS = 4  # In a warpgroup.
 LANES = 32  # In a warp.
+THREADS = WARPS * LANES
 
 
 def rule(*primitives: str) -> Callable[[lowering.Rule], lowering.Rule]:
@@ -80,7 +81,7 @@ class Thread:
   @property
   def lanes(self) -> int:
     """How many CUDA threads it stands for."""
-    return LANES * (WARPS if self.warp is None else 1)
+    return THREADS if self.warp is None else LANES
 
   def describe(self) -> tuple[str, list[ir.Value]]:
     """Its name as the start of a message, and the values that fill it in."""

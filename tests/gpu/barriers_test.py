@@ -98,6 +98,19 @@ class WarpgroupTest(harness.GpuTestCase):
 
     agrees(kernel(body, x, threads={"wg": 2}), x[:, ::-1], x)
 
+  @harness.virtual_only
+  def test_scope_that_is_not_collective_is_private(self):
+    def body(x, out, barrier):
+      def keep(smem):
+        smem[...] = x[lax.axis_index("wg")]
+        plgpu.barrier_arrive_and_wait(barrier)
+        out[lax.axis_index("wg")] = smem[...]
+
+      pl.run_scoped(keep, plgpu.SMEM((128,), x.dtype))
+
+    x = ramp(2, 128)
+    agrees(kernel(body, x, plgpu.Barrier(num_arrivals=2), threads={"wg": 2}), x, x, portable=False)
+
 
 class WarpTest(harness.GpuTestCase):
   def test_warps_keep_their_own_phase(self):
@@ -148,6 +161,26 @@ class ClusterTest(harness.GpuTestCase):
     scratch = plgpu.SMEM((128,), x.dtype), plgpu.ClusterBarrier(collective_axes=("a", "b"))
     f = kernel(body, x, *scratch, grid={"x": 3}, cluster={"a": 2, "b": 2})
     agrees(f, np.flip(x, "xab".index(axis)), x)
+
+  def test_leader_hears_of_every_block(self):
+    x = ramp(4, 128)
+
+    def body(x, out, smem, filled, read):
+      me = lax.axis_index("c")
+      smem[...] = x[me]
+      plgpu.barrier_arrive(filled)
+
+      @pl.when(me == 0)
+      def _():
+        plgpu.barrier_wait(filled)
+        out[...] = sum(plgpu.cluster_ref(smem, {"c": i})[...] for i in range(4))
+
+      plgpu.barrier_arrive_and_wait(read)
+
+    barriers = (
+      plgpu.ClusterBarrier(collective_axes=("c",), leader_tracked=b) for b in (True, False)
+    )
+    agrees(kernel(body, x[0], plgpu.SMEM.like(x[0]), *barriers, cluster={"c": 4}), x.sum(0), x)
 
   def test_multicast(self):
     x = ramp(2, 8, 128)

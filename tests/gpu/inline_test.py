@@ -94,7 +94,8 @@ class InlineTest(harness.GpuTestCase):
 
   def test_arithmetic(self):
     x = small(0, 64, 8, dtype=np.float32)
-    agrees(on_registers(lambda _, xs: xs * xs + 3.0, WGMMA, x, x), x * x + 3, x)
+    f = on_registers(lambda _, xs: (xs < 1).select(xs * xs + 3.0, xs.max(2 * xs)), WGMMA, x, x)
+    agrees(f, np.where(x < 1, x * x + 3, 2 * x), x)
 
   def test_ptx_that_shuffles_bits(self):
     x = np.random.default_rng(0).integers(0, 1 << 32, (64, 8), np.uint32)

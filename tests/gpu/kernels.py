@@ -27,8 +27,9 @@ def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def swizzled(*shape: int, dtype: Any = np.float16, swizzle: int = 128) -> Any:
   """SMEM as the tensor cores want it."""
-  tiling = plgpu.TilingTransform((8, 8 * swizzle // jax.dtypes.itemsize_bits(jnp.dtype(dtype))))
-  return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+  width = 8 * swizzle // jax.dtypes.itemsize_bits(jnp.dtype(dtype))
+  transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+  return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def fetch(gmem: Any, smem: Any, barrier: Any, **options: Any) -> None:

@@ -166,6 +166,26 @@ class CopyTest(harness.GpuTestCase):
 
     agrees(f, x.sum(0), x)
 
+  @parameterized.parameters(jnp.int4, jnp.float4_e2m1fn, jnp.float8_e5m2)
+  def test_narrow_types(self, dtype):
+    def body(x, out, smem, barrier):
+      fetch(x.at[pl.ds(lax.axis_index("x") + 8, 16)], smem, barrier)
+      put(smem, out)
+
+    x = small(0, 16, 256, dtype=np.float32).astype(dtype)
+    want = np.pad(x[8:].astype(np.float32), ((0, 8), (0, 0)))
+    agrees(kernel(body, x, plgpu.SMEM.like(x), plgpu.Barrier(), grid={"x": 1}), want, x)
+
+  @harness.virtual_only
+  def test_copy_without_a_barrier_as_before_hopper(self):
+    def body(x, out, smem):
+      plgpu.copy_gmem_to_smem(x, smem, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+      plgpu.wait_gmem_to_smem(0)
+      out[...] = smem[...]
+
+    x = ramp(128)
+    agrees(kernel(body, x, plgpu.SMEM.like(x)), x, x, portable=False)
+
   def test_predicates(self):
     def body(x, out, smem, barrier):
       out[...] = jnp.zeros_like(out)

@@ -91,11 +91,11 @@ class TokamaxTest(parameterized.TestCase):
     kernel = functools.partial(tokamax.ragged_dot, implementation="mosaic")
     self.compare(chip, kernel, plain, lhs, rhs, sizes)
 
-  @parameterized.parameters("int8", "float8_e4m3fn")
+  @parameterized.parameters(jnp.int8, jnp.float8_e4m3fn)
   def test_ragged_dot_with_both_sides_quantized(self, stored):
     lhs = qwix.quantize(normal(0, 128, 512), stored, channelwise_axes=(0,), tiled_axes={1: 512})
     rhs = normal(1, 3, 512, 256)
-    rhs = qwix.quantize(rhs, "int4", channelwise_axes=(0, 2), tiled_axes={1: 512})
+    rhs = qwix.quantize(rhs, jnp.int4, channelwise_axes=(0, 2), tiled_axes={1: 512})
 
     def plain(lhs, rhs, sizes):
       return jax.lax.ragged_dot(*(wide(qwix.dequantize(x)) for x in (lhs, rhs)), sizes)
@@ -123,6 +123,25 @@ class TokamaxTest(parameterized.TestCase):
       return jax.nn.silu(wide(x) @ wide(weights[:, 0])) * (wide(x) @ wide(weights[:, 1]))
 
     self.compare(chip, kernel, plain, normal(0, 512, 256), normal(1, 256, 2, 512))
+
+  @parameterized.parameters(*CHIPS)
+  def test_triangle_multiplication_and_its_gradient(self, chip):
+    def with_gradient(implementation, convert):
+      def f(x, *weights):
+        options = {"triangle_type": "outgoing", "implementation": implementation}
+        return tokamax.triangle_multiplication(x, mask, *weights, **options)
+
+      def both(dy, *args):
+        y, pull_back = jax.vjp(f, *map(convert, args))
+        return y, pull_back(convert(dy))
+
+      return both
+
+    mask = normal(0, 64, 64) > -1
+    shapes = (128, 2, 128), (128, 2, 128), (128, 128), (128, 128)
+    weights = [normal(i, *shape) / 8 for i, shape in enumerate(shapes)]
+    args = *(normal(i, 64, 64, 128) for i in (4, 5)), *weights, *(normal(i, 128) for i in range(4))
+    self.compare(chip, with_gradient("mosaic", jnp.asarray), with_gradient("xla", wide), *args)
 
 
 if __name__ == "__main__":
