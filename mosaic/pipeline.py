@@ -18,6 +18,7 @@ from smalti.mosaic.passes import (
   fuse,
   infer_layouts,
   issue_copies,
+  join_short_rows,
   lower_dots,
   lower_grid,
   narrow_uniform,
@@ -71,6 +72,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("fuse", fuse.run),
     # From buffers to registers.
     ("simplify", simplify.run),
+    ("join_short_rows", join_short_rows.run),
     ("infer_layouts", functools.partial(infer_layouts.run, target=target)),
     ("tile_nests", tile_nests.run),
     ("share_loops", share_loops.run),

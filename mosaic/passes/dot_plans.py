@@ -11,7 +11,7 @@ from smalti.mosaic.llvm.target import Target
 # Two multiply-adds start in each cycle and take four, so fewer accumulators than this stall.
 _IN_FLIGHT = 8
 _TRANSPOSE_CYCLES = 3  # For each register.
-_MAX_HEIGHT = 12  # Each row of a tile may need a general register for its address.
+_MAX_HEIGHT = 8  # A tile's rows may all fall in one set of the first cache, which has 8 ways.
 
 
 @dataclasses.dataclass(frozen=True)
