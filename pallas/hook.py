@@ -27,6 +27,8 @@ FRONTENDS: dict[Any, Frontend] = {
   pallas_call.pallas_call_p: grid_call.lower,
   mpmd.mpmd_map_p: mesh_call.lower,
 }
+# Each is shown the context and parameters of every kernel that is about to be compiled.
+OBSERVERS: list[Callable[[Any, Mapping[str, Any]], None]] = []
 
 
 @functools.cache
@@ -53,6 +55,8 @@ def _lower(
   current = settings.current()
   if current is None:
     return original(ctx, *operands, **params)
+  for observe in OBSERVERS:
+    observe(ctx, params)
   try:
     try:
       interface = frontend(ctx.avals_in, ctx.avals_out, params)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
   from smalti.pallas.activation import disable as disable
   from smalti.pallas.activation import enable as enable
   from smalti.pallas.activation import enabled as enabled
+  from smalti.pallas.check.api import check as check
   from smalti.xla_spmd.api import partition as partition
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 _MODULE_OF = {
   "UnevenArray": "smalti.jaxlib_ext.arrays.uneven",
   "UnsupportedError": "smalti.mosaic.errors",
+  "check": "smalti.pallas.check.api",
   "device_put": "smalti.jaxlib_ext.arrays.creation",
   "disable": "smalti.pallas.activation",
   "enable": "smalti.pallas.activation",

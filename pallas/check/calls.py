@@ -1,0 +1,164 @@
+"""Finds the kernels that a function calls, by lowering it with a placeholder for each."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from smalti.pallas import avals, hook, locations, settings
+from smalti.pallas.check.diagnostics import Place
+from smalti.pallas.chips import Chip
+from smalti.pallas.jax_internals import jax_core, mlir
+
+_INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "shard_map")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+  """One launch of a kernel, with all that is needed to lower it again by itself."""
+
+  primitive: Any
+  params: Mapping[str, Any]
+  in_avals: Sequence[avals.Aval]
+  out_avals: Sequence[avals.Aval]
+  devices: Any  # The abstract mesh around the call, which may be empty.
+  site: Place
+  x64: bool
+  # The inputs, then outputs, that never leave the program: XLA chooses the memory they lie in.
+  internal: frozenset[int] = frozenset()
+
+  @staticmethod
+  def of(ctx: Any, params: Mapping[str, Any]) -> "Call":
+    """The call that a lowering rule has been given."""
+    site = Place.of_traceback(ctx.traceback) or Place()
+    devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
+    return Call(ctx.primitive, params, ctx.avals_in, ctx.avals_out, devices, site, x64)
+
+  @property
+  def jaxpr(self) -> Any:
+    return self.params.get("jaxpr") or self.params["jaxprs"][0]
+
+  @property
+  def grid_mapping(self) -> Any:
+    return self.params.get("grid_mapping")
+
+  @property
+  def mesh(self) -> Any:
+    """The cores or blocks that it runs on, unless it is a plain `pallas_call`."""
+    return self.params.get("mesh") or self.params.get("meshes", [None])[0]
+
+  @property
+  def name(self) -> str:
+    return self.params["name"] or self.jaxpr.debug_info.func_name
+
+  @property
+  def place(self) -> Place:
+    """Where the kernel is defined. `plgpu.kernel` hides its author's function in a scope."""
+    inner = [e.params["jaxpr"] for e in self.jaxpr.eqns[:1] if e.primitive.name == "run_scoped"]
+    defined = map(locations.of_function, [self.jaxpr, *inner])
+    return next((Place.of(at) for at in defined if not locations.is_library(at.file)), self.site)
+
+  @property
+  def platform(self) -> str | None:
+    """The platform that it is written for; None if either will do."""
+    modules = [type(x).__module__ + "." for x in (self.mesh, self.params["compiler_params"])]
+    if any(".mosaic_gpu." in m or ".triton." in m for m in modules):
+      return "gpu"
+    return "tpu" if any(".mosaic." in m for m in modules) else None
+
+  @property
+  def on_sparse_core(self) -> bool:
+    return getattr(getattr(self.mesh, "core_type", None), "name", "").startswith("SC_")
+
+  @functools.cached_property
+  def identity(self) -> Hashable:
+    """Equal for calls of one kernel on the same shapes, however often it was traced."""
+    others = {k: v for k, v in self.params.items() if k in ("compiler_params", "meshes")}
+    blocks = getattr(self.grid_mapping, "block_mappings", ())
+    windows = [(b.block_shape, b.pipeline_mode, b.index_map_jaxpr) for b in blocks]
+    grid = getattr(self.grid_mapping, "grid", ())
+    return self.name, self.place, str((self.in_avals, grid, windows, others, self.jaxpr))
+
+  @contextlib.contextmanager
+  def context(self) -> Iterator[None]:
+    """What was in force where it was called."""
+    axes = [(name, self.devices.shape[name]) for name in self.devices.manual_axes]
+    with jax.enable_x64(self.x64), jax.sharding.use_abstract_mesh(self.devices):
+      with jax_core.extend_axis_env_nd(axes):
+        yield
+
+
+def lowering_platform(chip: Chip) -> str:
+  return "tpu" if chip.platform == "tpu" else "cuda"
+
+
+def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
+  """Reports each kernel as lowering meets it: after dead code is gone and refs are arrays."""
+  jaxpr = traced.jaxpr
+  internal = dict(_internal_operands(jaxpr, set(jaxpr.invars), set(_variables(jaxpr.outvars))))
+
+  def placeholder(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+    call = Call.of(ctx, params)
+    found(dataclasses.replace(call, internal=internal.get(id(call.jaxpr), frozenset())))
+    types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
+    return mlir.custom_call("smalti_checked", result_types=types, operands=operands).results
+
+  rules = tuple((primitive, placeholder) for primitive in hook.FRONTENDS)
+  parameters = mlir.LoweringParameters(override_lowering_rules=rules)
+  traced.lower(lowering_platforms=(lowering_platform(chip),), _private_parameters=parameters)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[tuple[Call, Chip | None]]]:
+  """Collects the kernels that are compiled meanwhile, each with the virtual chip in force."""
+  recorded: list[tuple[Call, Chip | None]] = []
+
+  def record(ctx: Any, params: Mapping[str, Any]) -> None:
+    recorded.append((Call.of(ctx, params), getattr(settings.current(), "chip", None)))
+
+  hook.OBSERVERS.append(record)
+  try:
+    yield recorded
+  finally:
+    hook.OBSERVERS.remove(record)
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+  return [None if isinstance(atom, jax_core.Literal) else atom for atom in atoms]
+
+
+def _internal_operands(
+  jaxpr: Any, arguments: set[Any], results: set[Any]
+) -> Iterator[tuple[int, frozenset[int]]]:
+  """For each kernel's jaxpr, the operands that are not the program's own arguments or results."""
+  free = [e for e in jaxpr.eqns if _keeps_tiles(e)]
+  for eqn in free:
+    arguments.update(eqn.outvars if eqn.invars[0] in arguments else ())
+  for eqn in reversed(free):
+    results.update(eqn.invars if eqn.outvars[0] in results else ())
+  outer = (arguments | results) - {None}
+  for eqn in jaxpr.eqns:
+    inputs = _variables(eqn.invars)
+    if eqn.primitive in hook.FRONTENDS:
+      if "jaxpr" in eqn.params:
+        operands = enumerate([*inputs, *eqn.outvars])
+        yield id(eqn.params["jaxpr"]), frozenset(i for i, v in operands if v not in outer)
+      continue
+    for inner in jax_core.jaxprs_in_params(eqn.params):
+      sides = (inner.invars, inputs), (_variables(inner.outvars), eqn.outvars)
+      passed = [{ours for ours, theirs in zip(*side) if theirs in outer} for side in sides]
+      yield from _internal_operands(
+        inner, *(passed if eqn.primitive.name in _INLINED else (set(), set()))
+      )
+
+
+def _keeps_tiles(eqn: Any) -> bool:
+  """Whether `eqn` only renames the leading dimensions of an array, which XLA does in place."""
+  if eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim"):
+    return False
+  old, new = eqn.invars[0].aval, eqn.outvars[0].aval
+  is_variable = not isinstance(eqn.invars[0], jax_core.Literal)
+  return is_variable and old.size == new.size and old.shape[-2:] == new.shape[-2:]

@@ -1,0 +1,124 @@
+"""What a check finds: the stable codes with their rules, and places in the author's source."""
+
+import dataclasses
+import linecache
+from typing import Any, Literal
+
+from smalti.mosaic import errors
+from smalti.pallas import locations
+
+Severity = Literal["error", "warning"]
+
+# Users filter on these codes, so one is never renamed or reused. docs/diagnostics.md lists them.
+RULES = {
+  "block-shape": "A block's last two sizes are multiples of 8 and 128, or the array's own.",
+  "copy-alignment": "A copy moves whole tiles, from starts that the compiler can prove aligned.",
+  "dtype": "An operation takes only the types that the chip has instructions for.",
+  "instruction": "A kernel uses only the units that its chip has.",
+  "jax-lowering": "JAX must be able to lower the kernel for the chip's platform.",
+  "layout-conflict": "A value has one layout, unless a warp's shuffles can change it.",
+  "libtpu": "The chip's own compiler must accept the kernel.",
+  "platform": "A kernel runs on the platform that it is written for.",
+  "reshape": "A reshape that changes the last dimension needs it to fill whole registers.",
+  "slice-alignment": "A dynamic index into a tiled dimension is provably a multiple of the tile.",
+  "smem-limit": "What a kernel keeps in SMEM at once must fit in it.",
+  "spills": "Values that outgrow the registers are kept in VMEM, beside the kernel's buffers.",
+  "strided-access": "A strided access needs 32-bit elements in a buffer 128 wide.",
+  "tmem-limit": "What a block keeps in TMEM at once must fit in its 512 columns.",
+  "trace": "The function must trace with the shapes given.",
+  "vmem-limit": "Blocks and scratch, padded to tiles and multiply buffered, fit the VMEM limit.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+  """Part of a line. Columns count from 0, and an `end` of 0 stands for the end of the line."""
+
+  file: str = errors.UNKNOWN.file
+  line: int = 0
+  column: int = 0
+  end: int = 0
+
+  def __str__(self) -> str:
+    return f"{self.file}:{self.line}"
+
+  @staticmethod
+  def of(location: errors.Location) -> "Place":
+    return Place(location.file, location.line, location.column)
+
+  @staticmethod
+  def of_traceback(traceback: Any) -> "Place | None":
+    """The innermost expression of a JAX traceback that the author wrote."""
+    for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
+      if _is_authors(code.co_filename):
+        line, column, last_line, end = type(traceback).code_addr2location(code, instruction)
+        return Place(code.co_filename, line, column, end if last_line == line else 0)
+    return None
+
+  @staticmethod
+  def of_error(error: BaseException) -> "Place | None":
+    """The equation that JAX was lowering, or else the author's line that raised."""
+    found, entry = None, error.__traceback__
+    while entry:
+      frame = entry.tb_frame
+      if _is_authors(frame.f_code.co_filename):
+        found = Place(frame.f_code.co_filename, entry.tb_lineno)
+      elif source := getattr(frame.f_locals.get("eqn"), "source_info", None):
+        found = Place.of_traceback(source.traceback) or found
+      entry = entry.tb_next
+    return found
+
+  @property
+  def source(self) -> str:
+    return linecache.getline(self.file, self.line).rstrip()
+
+  @property
+  def marked(self) -> tuple[int, int]:
+    """The characters of `source` to point at. Python counts columns in bytes."""
+    raw = self.source.encode()
+    start, stop = (len(raw[:n].decode(errors="ignore")) for n in (self.column, self.end or None))
+    start = max(start, len(self.source) - len(self.source.lstrip()))
+    return start, max(stop, start + 1)
+
+
+def _is_authors(file: str) -> bool:
+  is_ours = file.startswith(__file__.removesuffix("diagnostics.py")) and "_test" not in file[-9:]
+  return not (is_ours or locations.is_library(file))
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnostic:
+  """An error means that the chip refuses the kernel; a warning, that it may."""
+
+  severity: Severity
+  code: str
+  message: str
+  place: Place
+  hint: str
+  related: tuple[Place, ...] = ()  # The other lines at fault.
+  kernel: str | None = None
+
+  @property
+  def file(self) -> str:
+    return self.place.file
+
+  @property
+  def line(self) -> int:
+    return self.place.line
+
+  @property
+  def rule(self) -> str:
+    return RULES[self.code]
+
+
+def severity(certain: bool) -> Severity:
+  return "error" if certain else "warning"
+
+
+def size_text(count: float) -> str:
+  """A number of bytes, as people write it."""
+  for unit in "B", "KiB", "MiB":
+    if count < 1024:
+      return f"{round(count, 2):g} {unit}"
+    count /= 1024
+  return f"{round(count, 2):g} GiB"

@@ -1,0 +1,123 @@
+"""How a kernel would run: layouts and registers line by line, and the order of its grid."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+from smalti.mosaic import builder, errors, ir, layout, layout_constraints
+from smalti.mosaic.passes import issue_copies, schedule_grid, simplify
+from smalti.pallas import avals, hook, locations
+from smalti.pallas.check import footprints, tpu_layouts
+from smalti.pallas.check.calls import Call
+from smalti.pallas.check.diagnostics import Place
+from smalti.pallas.chips import Chip
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+  """A tile that lies in registers: a TPU's vector registers, or those of each GPU thread."""
+
+  type: ir.Tile
+  layout: layout.Layout
+  registers: int
+  wasted: float  # The share of their lanes that hold padding or a further copy.
+
+
+@dataclasses.dataclass(frozen=True)
+class Relayout:
+  type: ir.Tile
+  old: layout.Layout
+  new: layout.Layout
+  kind: str
+  cost: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+  place: Place
+  values: tuple[Value, ...]  # The largest first.
+  relayouts: tuple[Relayout, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+  size: int | None  # None if only known at run time.
+  declared: str | None
+  reason: str | None  # Why its steps run in order; None if they are proven independent.
+
+  @property
+  def verdict(self) -> str:
+    if self.reason is None:
+      return "parallel" + f", though declared {self.declared}" * (self.declared == "arbitrary")
+    return f"in order{', though declared parallel' * (self.declared == 'parallel')}: {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+  lines: tuple[Line, ...] = ()
+  axes: tuple[Axis, ...] = ()
+  steps: tuple[tuple[int, ...], ...] = ()  # The grid's first.
+  blocks: tuple[footprints.Footprint, ...] = ()
+  conflict: layout.LayoutConflict | None = None
+  gap: str = ""  # Why a part of it is missing.
+
+
+def explain(call: Call, chip: Chip) -> Explanation:
+  try:
+    kernel = hook.FRONTENDS[call.primitive](call.in_avals, call.out_avals, call.params).kernel
+  except (errors.UnsupportedError, avals.Unsupported, ValueError) as error:
+    return Explanation(gap=str(error).partition(" `smalti.enable")[0])
+  simplify.drop_dead_code(kernel)
+  try:
+    found = Explanation(tuple(_lines(kernel, chip)))
+  except layout.LayoutConflict as conflict:
+    found = Explanation(conflict=conflict, gap=str(conflict))
+  for run in issue_copies.run, simplify.run, schedule_grid.run:
+    run(kernel)
+  grid = next((op for op in kernel.body.ops if op.name == "grid" and op.operands), None)
+  if grid is None:
+    return found
+  declared = grid.attrs.get("declared") or [None] * len(grid.operands)
+  axes = map(Axis, (size.known for size in grid.operands), declared, grid["ordered_because"])
+  steps, blocks = tuple(footprints.first_steps(grid)), tuple(footprints.of(grid))
+  return dataclasses.replace(found, axes=tuple(axes), steps=steps, blocks=blocks)
+
+
+def _layouts(kernel: ir.Kernel, chip: Chip) -> layout_constraints.Layouts:
+  if chip.platform == "tpu":
+    return tpu_layouts.infer(kernel)
+  from smalti.pallas.gpu import layouts  # It brings in the whole of Mosaic GPU.
+
+  return layouts.infer(kernel)
+
+
+def _lines(kernel: ir.Kernel, chip: Chip) -> Iterator[Line]:
+  solved = _layouts(kernel, chip)
+
+  def at_width(solution: layout.Layout, x: ir.Value) -> layout.Layout:
+    return tpu_layouts.packed(solution, x.dtype.bits) if chip.platform == "tpu" else solution
+
+  values: dict[Place, list[Value]] = collections.defaultdict(list)
+  moves: dict[Place, list[Relayout]] = collections.defaultdict(list)
+  for x, solution in solved.of.items():
+    if x.op and not x.op.regions and builder.splat_source(x) is None:
+      values[Place(x.op.loc.file, x.op.loc.line)].append(_value(x, at_width(solution, x), chip))
+  for move in solved.relayouts:
+    x = move.value
+    kind = layout.classify_relayout(move.old, move.new, x.shape).kind
+    if kind is not layout.RelayoutKind.FREE:
+      ends = at_width(move.old, x), at_width(move.new, x)
+      paid = Relayout(ir.Tile(x.shape, x.dtype), *ends, kind.name.lower(), move.cost)
+      moves[Place(move.location.file, move.location.line)].append(paid)
+  for place in sorted({*values, *moves}, key=lambda p: (p.file != kernel.loc.file, p.file, p.line)):
+    if not locations.is_library(place.file):
+      distinct = sorted(dict.fromkeys(values[place]), key=lambda value: -value.registers)
+      yield Line(place, tuple(distinct), tuple(dict.fromkeys(moves[place])))
+
+
+def _value(x: ir.Value, chosen: layout.Layout, chip: Chip) -> Value:
+  count = chosen.num_registers(x.shape)
+  wasted = chosen.wasted_positions(x.shape) / (count * chosen.positions)
+  if chip.platform == "gpu":  # There a register of the layout is a vector, of any number of words.
+    count *= -(-chosen.register_shape[-1] * x.dtype.bits // 32)
+  return Value(ir.Tile(x.shape, x.dtype), chosen, count, wasted)

@@ -1,0 +1,80 @@
+"""What a Mosaic GPU kernel asks of its chip: units, SMEM, TMEM, and layouts that agree."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from smalti.mosaic import layout
+from smalti.pallas import avals
+from smalti.pallas.check import tiles
+from smalti.pallas.check.budget import Budget, Buffer
+from smalti.pallas.check.calls import Call
+from smalti.pallas.check.diagnostics import Diagnostic, Place, size_text
+from smalti.pallas.check.walk import Body, Ref
+from smalti.pallas.chips import Chip
+from smalti.pallas.gpu import allocation
+
+# What each allocation is rounded up to: a swizzle's period, and eight columns.
+_GRANULE = {"smem": 1024, "tmem": 8 * 512}
+
+
+def budgets(call: Call, body: Body, chip: Chip) -> list[Budget]:
+  scratch = body.arguments[len(call.in_avals) + len(call.out_avals) :] if call.mesh else []
+
+  def budget(space: str, limit: int) -> Budget:
+    scopes = [[_buffer(r) for r in (*scratch, *s) if _space(r) == space] for s in body.scopes]
+    fullest = max(scopes, key=lambda scope: sum(buffer.bytes for buffer in scope))
+    return Budget(space, limit, f"all that a block has on {chip}", tuple(fullest))
+
+  return [budget("smem", chip.smem_bytes), budget("tmem", chip.tmem_bytes)]
+
+
+def _space(ref: Ref) -> str:
+  return "smem" if avals.is_barrier(ref.aval.dtype) else avals.memory_space(ref.aval)
+
+
+def _buffer(ref: Ref) -> Buffer:
+  size, shape = allocation.chip_bytes(ref.aval), ref.aval.shape
+  if avals.is_barrier(ref.aval.dtype):
+    return Buffer(ref.name, "barriers", "barrier", shape, shape, size, size, 1, ref.place)
+  padded = tiles.round_up(size, _GRANULE[_space(ref)])
+  return Buffer(ref.name, "scratch", ref.aval.dtype.name, shape, shape, size, padded, 1, ref.place)
+
+
+def diagnose(body: Body, chip: Chip, found: Sequence[Budget]) -> Iterator[Diagnostic]:
+  for budget in found:
+    if budget.bytes <= budget.limit:
+      continue
+    worst = budget.by_size[0]
+    if not budget.limit:
+      message = f"`{worst.name}` is in TMEM, which {chip} does not have."
+      hint = "Accumulate in registers with `plgpu.ACC`, or check for `b200`."
+      yield Diagnostic("error", "instruction", message, worst.place, hint)
+      continue
+    hint = (
+      f"Free {size_text(budget.bytes - budget.limit)}: use smaller tiles or fewer stages "
+      "(`max_concurrent_steps`), or let buffers that are never live together share a "
+      "`plgpu.RefUnion`."
+    )
+    room = budget.limit - (budget.bytes - worst.bytes)
+    if worst.shape and (most := math.floor(worst.shape[0] * room / worst.bytes)) > 0:
+      hint += f" `{worst.name}` would fit as {(most, *worst.shape[1:])}."
+    yield Diagnostic("error", f"{budget.space}-limit", budget.overflow, worst.place, hint)
+  for step in body.steps:
+    if step.name.startswith("tcgen05") and chip.generation < 10:
+      hint = "Use `plgpu.wgmma` with a `plgpu.ACC` accumulator, or check for `b200`."
+    elif step.name in ("wgmma", "wgmma_ref") and chip.generation != 9:
+      hint = "Use `plgpu.tcgen05_mma` with an accumulator in TMEM, or check for `h100`."
+    else:
+      continue
+    message = f"{chip} has no `{step.name.removesuffix('_ref')}`."
+    yield Diagnostic("error", "instruction", message, step.place, hint)
+
+
+def layout_conflict(conflict: layout.LayoutConflict) -> Diagnostic:
+  *others, last = dict.fromkeys(map(Place.of, conflict.locations))
+  hint = (
+    "Give both one layout with `plgpu.layout_cast(x, ...)` where the value is made, or store it "
+    "to SMEM and `plgpu.load` it in the other."
+  )
+  message = str(conflict).partition(" Cast the value")[0]
+  return Diagnostic("error", "layout-conflict", message, last, hint, tuple(others))

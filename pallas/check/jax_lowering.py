@@ -1,0 +1,82 @@
+"""Runs JAX's own lowering of one kernel for a chip, and words its errors as diagnostics."""
+
+import contextlib
+import io
+import re
+import warnings
+from typing import Any
+
+import jax
+
+from smalti.pallas.check import calls
+from smalti.pallas.check.diagnostics import Diagnostic, Place
+from smalti.pallas.chips import Chip
+
+_BOILERPLATE = re.compile(
+  r"Pallas encountered an internal verification error\.|Error details:|"
+  r"Please (file|report) an? (bug|issue)[^\n]*?https://\S+|See (details at )?https://\S+[^\n]*"
+)
+# The first pattern that an error matches gives its hint.
+_HINTS = (
+  (
+    r"Unimplemented primitive.*: (\w+)",
+    r"Write `\1` with other operations, or outside the kernel.",
+  ),
+  (r"rank >= 1", "Pass a scalar as shape (1,), with `memory_space=pltpu.SMEM`."),
+  (r"memory space ANY", "Drop the BlockSpec's shape and index map, and copy with `ref.at[...]`."),
+  (r"store scalars to VMEM", "Keep scalars in `pltpu.SMEM`, or store an array of shape (1, 1)."),
+  (r"scalars (from|to) SMEM", "Index down to one element, or keep the array in VMEM."),
+  (r"only allowed on VMEM", "Copy the window to VMEM first: `pltpu.sync_copy(ref.at[...], buf)`."),
+  (r"[Oo]ut of bound", "Keep the slice within the ref, whose shape is the block's."),
+  (r"int indexing|[Gg]ather", "Index with scalars and `pl.ds`, in a loop if need be."),
+  (r"power of 2", "Round each size up to a power of two, and mask the excess."),
+  (r"cast|dtype|64.bit|float32|integers", "Convert to float32 or int32 first, with `astype`."),
+)
+
+
+def lower(call: calls.Call, chip: Chip) -> Any:
+  """A program that does nothing but launch the kernel, as a `jax.stages.Lowered`."""
+
+  def launch(*operands: jax.Array) -> Any:
+    placed = map(_placed, operands, call.in_avals)
+    return call.primitive.bind(*placed, **{**call.params, "interpret": False, "debug": False})
+
+  function, mesh, sharding = launch, call.devices, None
+  if mesh.manual_axes:
+    mesh = mesh.update(axis_types=(jax.sharding.AxisType.Auto,) * len(mesh.axis_names))
+    function = jax.shard_map(
+      launch, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
+    )
+    sharding = jax.NamedSharding(mesh, jax.P())
+  types = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in call.in_avals]
+  with jax.enable_x64(call.x64), jax.sharding.use_abstract_mesh(mesh), warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    with contextlib.redirect_stdout(io.StringIO()):  # `print_layout` prints while it is lowered.
+      traced = jax.jit(function).trace(*types)
+      return traced.lower(lowering_platforms=(calls.lowering_platform(chip),))
+
+
+def _placed(x: jax.Array, aval: Any) -> jax.Array:
+  """`x` with the memory space that its caller had constrained it to."""
+  if type(aval.memory_space) is type(jax.typeof(x).memory_space):
+    return x
+  from jax.experimental.pallas import tpu
+
+  return tpu.with_memory_space_constraint(x, aval.memory_space)
+
+
+def summary(text: str, most: int = 600) -> str:
+  """An error's text on one line, less its requests for bug reports."""
+  text = " ".join(_BOILERPLATE.sub("", text).split())
+  return text if len(text) <= most else f"{text[:most]}..."
+
+
+def diagnostic(error: Exception, code: str, otherwise: Place) -> Diagnostic:
+  text = summary(str(error))
+  hint = "Change this line as the message says; on the chip, JAX raises the same error."
+  for pattern, advice in _HINTS:
+    if found := re.search(pattern, text):
+      hint = found.expand(advice)
+      break
+  place = Place.of_error(error) or otherwise
+  return Diagnostic("error", code, f"{type(error).__name__}: {text}".rstrip(": "), place, hint)

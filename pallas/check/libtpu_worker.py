@@ -1,0 +1,49 @@
+"""The process that holds libtpu. It answers each line of JSON with one."""
+
+import functools
+import json
+import os
+import sys
+from typing import Any
+
+import jax
+import jax.extend.backend
+import numpy as np
+from jax.experimental import topologies
+
+from smalti.pallas.jax_internals import jax_lib, mlir
+
+
+@functools.cache
+def _devices(topology: str, config: str) -> list[Any]:
+  return topologies.get_topology_desc(topology, "tpu", chip_config_name=config).devices
+
+
+def _answer(module: str, topology: str, config: str, devices: int) -> dict[str, str | None]:
+  try:
+    chosen = _devices(topology, config)[:devices]
+  except Exception as error:
+    return {"unavailable": str(error)}
+  options = jax.extend.backend.get_compile_options(
+    num_replicas=1, num_partitions=devices, device_assignment=np.array([chosen])
+  )
+  try:
+    with mlir.make_ir_context():
+      parsed = mlir.ir.Module.parse(module)
+      targets = jax_lib.xla_client.DeviceList(tuple(chosen))
+      chosen[0].client.compile(parsed, executable_devices=targets, compile_options=options)
+  except jax.errors.JaxRuntimeError as error:
+    return {"complaint": str(error)}
+  return {"complaint": None}
+
+
+def main() -> None:
+  os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+  replies = os.fdopen(os.dup(1), "w")
+  os.dup2(2, 1)  # Whatever the compiler prints stays out of the replies.
+  for line in sys.stdin:
+    print(json.dumps(_answer(**json.loads(line))), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+  main()

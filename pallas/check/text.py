@@ -1,0 +1,129 @@
+"""A report as text for a terminal."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from smalti.pallas.check.budget import Budget
+from smalti.pallas.check.diagnostics import Diagnostic, Place, size_text
+from smalti.pallas.check.explanation import Explanation, Line
+
+if TYPE_CHECKING:
+  from smalti.pallas.check.report import Kernel, Report
+
+_WIDTH = 100
+_STYLES = {"bold": "1", "dim": "2", "error": "1;31", "warning": "1;33", "ok": "1;32", "note": "36"}
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def counted(count: int, noun: str) -> str:
+  return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def summary(report: Report) -> str:
+  if not report.kernels and not report.diagnostics:
+    return f"no Pallas kernel was called, so nothing was checked for {report.chip}"
+  severities = [diagnostic.severity for diagnostic in report.diagnostics]
+  found = [counted(severities.count(s), s) for s in ("error", "warning") if s in severities]
+  return f"{counted(len(report.kernels), 'kernel')} on {report.chip}: {', '.join(found) or 'ok'}"
+
+
+def render(report: Report, *, explain: bool = False, colour: bool = False) -> str:
+  writer = _Writer(colour)
+  parts = [writer.diagnostic(d) for d in report.diagnostics if d.kernel is None]
+  for kernel in report.kernels:
+    parts.append(writer.kernel(kernel))
+    if explain:
+      parts.append(writer.explanation(kernel.explain()))
+    parts += map(writer.diagnostic, kernel.diagnostics)
+  last = writer.paint(summary(report), "ok" if report.ok else "error")
+  return "\n\n".join(filter(None, [*map("\n".join, parts), last]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Writer:
+  colour: bool
+
+  def paint(self, text: str, style: str | None = None) -> str:
+    """Source text and names pass through here, so that they cannot drive the terminal."""
+    text = _CONTROLS.sub("?", text)
+    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.colour and style else text
+
+  def labelled(self, label: str, style: str, text: str) -> str:
+    lines = textwrap.wrap(
+      self.paint(text), _WIDTH - 8, break_long_words=False, break_on_hyphens=False
+    )
+    return f"  {self.paint(label + ':', style)} " + f"\n{' ' * (len(label) + 4)}".join(lines)
+
+  def table(self, rows: Sequence[Sequence[str]], indent: int, right: int) -> Iterator[str]:
+    """Column `right` holds numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+      cells = (
+        cell.rjust(n) if i == right else cell.ljust(n)
+        for i, (cell, n) in enumerate(zip(row, widths))
+      )
+      yield self.paint(" " * indent + "  ".join(cells).rstrip())
+
+  def diagnostic(self, diagnostic: Diagnostic) -> Iterator[str]:
+    heading = self.paint(f"{diagnostic.severity}[{diagnostic.code}]", diagnostic.severity)
+    yield f"{self.paint(str(diagnostic.place), 'bold')}: {heading}: {self.paint(diagnostic.message)}"
+    yield from self.marked(diagnostic.place, diagnostic.severity)
+    for place in diagnostic.related:
+      yield f"{self.paint(str(place), 'bold')}: {self.paint('note', 'note')}: it conflicts with this"
+      yield from self.marked(place, "note")
+    yield self.labelled("rule", "note", diagnostic.rule)
+    yield self.labelled("hint", "note", diagnostic.hint)
+
+  def marked(self, place: Place, style: str) -> Iterator[str]:
+    if source := place.source.replace("\t", " "):
+      start, stop = place.marked
+      yield f"{self.paint(f'{place.line:6} |', 'dim')} {self.paint(source)}"
+      yield f"{self.paint('       |', 'dim')} {' ' * start}{self.paint('^' * (stop - start), style)}"
+
+  def kernel(self, kernel: Kernel) -> Iterator[str]:
+    yield f"{self.paint(f'kernel `{kernel.name}`', 'bold')} at {self.paint(str(kernel.place))}"
+    for budget in kernel.budgets:
+      if budget.buffers:
+        yield from self.budget(budget)
+    if kernel.libtpu:
+      yield self.paint(f"  libtpu {kernel.libtpu}", "dim")
+
+  def budget(self, budget: Budget) -> Iterator[str]:
+    style = "error" if budget.bytes > budget.limit else "bold"
+    used = self.paint(f"{budget.space.upper()} {size_text(budget.bytes)}", style)
+    yield f"  {used} of {size_text(budget.limit)} ({budget.limit_source})"
+    rows = [(b.name, size_text(b.bytes), b.type, b.role, b.accounting) for b in budget.by_size]
+    yield from self.table(rows, indent=4, right=1)
+
+  def explanation(self, explained: Explanation) -> Iterator[str]:
+    for i, axis in enumerate(explained.axes):
+      steps = "dynamic" if axis.size is None else counted(axis.size, "step")
+      yield f"  {self.paint(f'grid axis {i}', 'bold')} ({steps}): {self.paint(axis.verdict)}"
+    if explained.gap:
+      yield self.labelled("not explained", "warning", explained.gap)
+    for file, lines in itertools.groupby(explained.lines, lambda line: line.place.file):
+      yield f"\n  {self.paint(file, 'bold')}"
+      for line in lines:
+        yield from self.line(line)
+
+  def line(self, line: Line) -> Iterator[str]:
+    yield f"{self.paint(f'{line.place.line:6} |', 'dim')} {self.paint(line.place.source.strip())}"
+    rows = [
+      (
+        str(value.type),
+        counted(value.registers, "register"),
+        f"layout {value.layout}",
+        f"{value.wasted:.0%} of lanes wasted" * bool(value.wasted),
+      )
+      for value in line.values
+    ]
+    yield from (self.paint(row, "note") for row in self.table(rows, indent=11, right=1))
+    for move in line.relayouts:
+      paid = f"relayout of {move.type} ({move.kind}): {move.old} -> {move.new}"
+      yield " " * 11 + self.paint(paid, "warning")

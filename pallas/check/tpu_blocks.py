@@ -1,0 +1,87 @@
+"""The TPU's rules for the shapes of a `pallas_call`'s blocks."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from smalti.pallas import avals, locations
+from smalti.pallas.check import tiles
+from smalti.pallas.check.calls import Call
+from smalti.pallas.check.diagnostics import Diagnostic, Place
+from smalti.pallas.check.walk import Body, Ref
+from smalti.pallas.jax_internals import pallas_core
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+  ref: Ref
+  mapping: Any
+  operand: int  # Among the call's inputs, then outputs.
+  is_output: bool
+  place: Place  # Of its index map, which stands in its BlockSpec.
+
+  @property
+  def sizes(self) -> tuple[int, ...]:
+    """A squeezed dimension has size 1."""
+    return tuple(getattr(dim, "block_size", 1) for dim in self.mapping.block_shape)
+
+  @property
+  def array(self) -> avals.Aval:
+    return self.mapping.array_aval
+
+  @property
+  def space(self) -> str:
+    return avals.memory_space(self.ref.aval).replace("default", "vmem")
+
+
+def blocks(call: Call, body: Body) -> list[Block]:
+  if (grid := call.grid_mapping) is None:
+    return []
+  first, found = grid.num_dynamic_grid_bounds + grid.num_index_operands, []
+  for i, (ref, mapping) in enumerate(
+    zip(body.arguments[grid.slice_block_ops], grid.block_mappings)
+  ):
+    at = locations.of_function(mapping.index_map_jaxpr)
+    place = call.site if locations.is_library(at.file) else Place.of(at)
+    found.append(Block(ref, mapping, first + i, i >= grid.num_inputs, place))
+  return found
+
+
+def diagnose(call: Call, body: Body) -> Iterator[Diagnostic]:
+  for block in blocks(call, body):
+    if block.space in ("vmem", "smem") and tiles.is_plain(block.array.dtype) and block.sizes:
+      yield from (_vector if len(block.sizes) == 1 else _matrix)(block)
+
+
+def _complaint(block: Block, fault: str, hint: str) -> Diagnostic:
+  written = tuple(getattr(dim, "block_size", None) for dim in block.mapping.block_shape)
+  message = (
+    f"`{block.ref.name}` has block shape {written} in an array of shape {block.array.shape}: "
+    f"{fault}."
+  )
+  return Diagnostic("error", "block-shape", message, block.place, hint)
+
+
+def _matrix(block: Block) -> Iterator[Diagnostic]:
+  mended = [getattr(dim, "block_size", None) for dim in block.mapping.block_shape]
+  faults, advice = [], ""
+  for dim, unit, word in (-2, tiles.SUBLANES, "second to last"), (-1, tiles.LANES, "last"):
+    size, whole = block.sizes[dim], block.array.shape[dim]
+    if size != whole and size % unit:
+      faults.append(f"its {word} size, {size}, is neither a multiple of {unit} nor {whole}")
+      mended[dim] = min(tiles.round_up(size, unit), whole)
+      if dim == -2 and isinstance(block.mapping.block_shape[dim], pallas_core.Squeezed):
+        shape = (*block.array.shape[:-1], 1, block.array.shape[-1])
+        advice = f" To keep one row a step, reshape the array to {shape} and squeeze that axis."
+  if faults:
+    hint = f"Use the block shape {tuple(mended)}, with a grid and index map to match.{advice}"
+    yield _complaint(block, ", and ".join(faults), hint)
+
+
+def _vector(block: Block) -> Iterator[Diagnostic]:
+  (size,), (whole,) = block.sizes, block.array.shape
+  least, register = tiles.LANES * tiles.packing(block.array.dtype), tiles.SUBLANES * tiles.LANES
+  if size != whole and size % register and size != max(least, tiles.next_power_of_two(size)):
+    fault = f"a vector's block is a multiple of {register}, a power of two from {least}, or whole"
+    mended = min(tiles.round_up(size, register), whole)
+    yield _complaint(block, fault, f"Use the block shape ({mended},), with a grid to match.")

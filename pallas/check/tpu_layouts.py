@@ -1,0 +1,63 @@
+"""A TPU's part in layout inference.
+
+Layouts are solved as if every element were a word, since a conversion repacks its operand anyway.
+`packed` then gives the layout at a value's own width.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from smalti.mosaic import ir, layout, layout_constraints, memory
+from smalti.mosaic.layout import Implicit, Layout
+from smalti.pallas.check.tiles import LANES, SUBLANES
+
+
+class _Tpu(layout_constraints.Chip):
+  def __init__(self, kernel: ir.Kernel) -> None:
+    # The matrix unit takes its right-hand side transposed for nothing.
+    self._latched = {op.operands[1] for op in kernel.body.walk() if op.name == "dot"}
+
+  def defaults(self, x: ir.Value) -> Sequence[Layout]:
+    return [layout.tpu(x.rank)]
+
+  def splat(self, x: ir.Value) -> Layout:
+    return layout.tpu(x.rank, offsets=(None, None))
+
+  def demands(self, op: ir.Op) -> Iterable[tuple[ir.Value, Layout]]:
+    if op.name in ("load", "store") and not memory.is_temporary(op.operands[0]):
+      x = op.result if op.name == "load" else op.operands[1]
+      if x.rank:
+        yield x, layout.tpu(x.rank, offsets=_offsets(op.operands[0]))
+    elif op.name == "dot":
+      for x in (*op.operands, op.result):
+        if not (x in self._latched and x.made_by("transpose")):
+          yield x, layout.tpu(x.rank)
+    elif op.name == "transpose" and op.result not in self._latched:
+      yield op.result, layout.tpu(op.result.rank)
+
+
+def _offsets(ref: ir.Value) -> tuple[int, int]:
+  """Where in a tile of memory a window begins. A single row is loaded into the first sublane."""
+  _, where = memory.locate(ref)
+  found = [0, 0]
+  for i, (dim, _), unit in zip((1, 0), where.axes[::-1], (LANES, SUBLANES)):
+    if dim == len(where.starts) - 2 + i:
+      found[i] = where.starts[dim].constant % unit
+  return found[0], found[1]
+
+
+def infer(kernel: ir.Kernel) -> layout_constraints.Layouts:
+  return layout_constraints.infer(kernel, _Tpu(kernel))
+
+
+def packed(words: Layout, bits: int) -> Layout:
+  """The layout of narrower elements that corresponds to `words`."""
+  if bits in (1, 32, 64):
+    return words
+  starts = (None, 0, *(dim.offset for dim in words.dims[-2:]))
+  implicits = [Implicit.NONE] * (words.rank > 1) + [Implicit.SECOND_MINOR, Implicit.MINOR]
+  for rows, columns, implicit in itertools.product(starts, starts, implicits):
+    if (rows or 0) < SUBLANES:
+      if layout.tpu(words.rank, offsets=(rows, columns), implicit=implicit) == words:
+        return layout.tpu(words.rank, bits, offsets=(rows, columns), implicit=implicit)
+  return words
