@@ -186,24 +186,35 @@ class Partitioned:
       leaves = [t.value if isinstance(t, _Static) else next(given) for t in types]
       results, out_tree = jax.tree.flatten(self._fn(*tree.unflatten(leaves)))
       out_trees.append(out_tree)
-      out_specs.extend(specs.for_leaves(self._out_specs, out_tree, "out_specs"))
+      out_specs[:] = specs.for_leaves(self._out_specs, out_tree, "out_specs")
       for path, y, spec in zip(specs.paths(out_tree), results, out_specs):
         specs.check(spec, np.shape(y), self._mesh, "out_specs", specs.result_name(path))
       return list(map(constrain, results, out_specs))
 
-    # Under a mesh, `with_sharding_constraint` takes a bare PartitionSpec.
-    with jax_internals.ambient_mesh(self._auto_mesh.abstract_mesh):
-      avals = [
-        jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in _traced(types)
-      ]
-      jaxpr = jax.make_jaxpr(flat)(*avals)
-    return _Trace(jaxpr, in_specs, out_specs, out_trees[0])
+    def trace_under(mesh: AbstractMesh) -> _Trace:
+      """Under a mesh, `with_sharding_constraint` takes a bare PartitionSpec."""
+      avals = []
+      for (shape, dtype, weak), spec in zip(_traced(types), in_specs):
+        typed = NamedSharding(mesh, self._dividing(spec, shape))
+        avals.append(jax.ShapeDtypeStruct(shape, dtype, sharding=typed, weak_type=weak))
+      with jax_internals.ambient_mesh(mesh):
+        jaxpr = jax.make_jaxpr(lambda *arrays: flat(*arrays))(*avals)
+      return _Trace(jaxpr, in_specs, out_specs, out_trees[-1])
+
+    try:
+      return trace_under(self._auto_mesh.abstract_mesh)
+    except ValueError as error:
+      if with_constraints or self._mesh == self._auto_mesh:
+        raise
+      # The function may be written for explicit axes: with `reshard`, or a `shard_map` over them.
+      try:
+        return trace_under(self._mesh.abstract_mesh)
+      except Exception:
+        raise error from None
 
   def _plan(self, trace: _Trace) -> program.Program:
     mesh = self._auto_mesh.abstract_mesh
-    with jax_internals.ambient_mesh(mesh):
-      jaxpr = jax_internals.simplified(trace.jaxpr)
-      return program.make(jaxpr, mesh, trace.in_specs, trace.out_specs, self._platform())
+    return program.make(trace.jaxpr, mesh, trace.in_specs, trace.out_specs, self._platform())
 
   def _executable(self, tree: PyTreeDef, types: _Types) -> _Executable:
     return self._remember((tree, types), lambda: self._build(tree, types), lambda _: True)
@@ -214,12 +225,14 @@ class Partitioned:
     transforms.warn_of_replication(planned)
     ins = [NamedSharding(self._mesh, spec) for spec in trace.in_specs]
     outs = [
-      NamedSharding(self._mesh, spec if _is_complete(spec) else planned.spec(node))
+      NamedSharding(
+        self._mesh, spec if spec is not None and _is_complete(spec) else planned.spec(node)
+      )
       for spec, node in zip(trace.out_specs, planned.outputs)
     ]
 
     def partitioned(*args: Any) -> Any:
-      mapped = replay.as_shard_map(planned, self._mesh, self._poison)
+      mapped = replay.as_shard_map(planned, self._mesh, ins, outs, self._poison)
       return trace.out_tree.unflatten(mapped(*jax.tree.leaves(args)))
 
     partitioned.__name__ = getattr(self._fn, "__name__", "partitioned")
@@ -284,8 +297,8 @@ def _unflatten(tree: PyTreeDef, types: _Types, arrays: Any) -> tuple[Any, ...]:
   return tree.unflatten([None if isinstance(t, _Static) else next(given) for t in types])
 
 
-def _is_complete(spec: jax.P | None) -> bool:
-  return spec is not None and all(entry is not jax.P.UNCONSTRAINED for entry in spec)
+def _is_complete(spec: jax.P) -> bool:
+  return all(entry is not jax.P.UNCONSTRAINED for entry in spec)
 
 
 @functools.lru_cache(maxsize=_CACHE_SIZE)
@@ -293,11 +306,17 @@ def _resharder(mesh: Mesh, source: jax.P, target: jax.P) -> Partitioned:
   return Partitioned(lambda x: x, mesh, source, target)
 
 
+def _axes(sharding: NamedSharding, rank: int) -> list[tuple[Any, ...]]:
+  return [geometry.axis_names(entry) for entry in (*sharding.spec, *[None] * rank)[:rank]]
+
+
 def _place(x: Any, sharding: NamedSharding) -> jax.Array:
   """The padded form of `x` under `sharding`."""
+  if isinstance(x, jax.ShapeDtypeStruct):
+    raise TypeError(f"a call needs arrays, but got {x}; `plan` and `lower` take shapes")
   held = getattr(x, "sharding", None)
   if not isinstance(held, NamedSharding) or held.mesh != sharding.mesh:
     x = creation.device_put(x, sharding)
-  elif held.spec != sharding.spec and not held.is_equivalent_to(sharding, x.ndim):
+  elif held.spec != sharding.spec and _axes(held, x.ndim) != _axes(sharding, x.ndim):
     x = _resharder(held.mesh, jax.P(*held.spec[: x.ndim]), sharding.spec)(x)
   return uneven.storage(x)

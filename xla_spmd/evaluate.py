@@ -81,6 +81,8 @@ def _apply(eqn: JaxprEqn, args: list[Any], override: Override | None) -> Sequenc
   match eqn.primitive.name:
     case name if name in CALLS:
       return call(params[CALLS[name]], *args)
+    case "reshard":  # On one device there is nothing to move.
+      return args
     case "cond":
       branches = [lambda b=b: call(b, *args[1:]) for b in params["branches"]]
       return jax_internals.switch_like(eqn, args[0], branches)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from smalti.jaxlib_ext.arrays import geometry
 from smalti.xla_spmd import elements, jax_internals, regions, rule, rules, source_lines
 from smalti.xla_spmd.graph import Atom, Graph, Node
 from smalti.xla_spmd.rule import Expansion, Operation, Rule
@@ -48,6 +49,8 @@ class Importer:
 
   def inline(self, jaxpr: Jaxpr, args: Sequence[Atom], own_lines: bool = True) -> list[Atom]:
     """Adds the equations of `jaxpr` to the current block, under their own lines or the caller's."""
+    if jaxpr.is_high:
+      jaxpr = jax_internals.simplified(jaxpr)
     graph, caller = self.graph, self.graph.origin
     # A library's jaxpr is cached, and its equations remember only its first caller.
     file = jaxpr.debug_info.func_filename
@@ -112,7 +115,8 @@ class Importer:
     self, eqn: JaxprEqn, operands: list[Atom], constants: Sequence[np.ndarray | None]
   ) -> Rule | Jaxpr:
     name = eqn.primitive.name
-    ins, outs = ([v.aval for v in atoms] for atoms in (eqn.invars, eqn.outvars))
+    ins: list[Any] = [v.aval for v in eqn.invars]
+    outs: list[Any] = [v.aval for v in eqn.outvars]
     op = Operation(name, eqn.params, ins, outs, constants, self.platform)
     all_empty = bool(outs) and all(0 in rule.shape_of(aval) for aval in outs)
     if all_empty and not eqn.effects and name not in _MAKE_ARRAYS:
@@ -122,8 +126,9 @@ class Importer:
     return self._trace(found.function, eqn, operands) if isinstance(found, Expansion) else found
 
   def _trace(self, function: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Atom]) -> Jaxpr:
-    with eqn.ctx.manager:
-      jaxpr = jax_internals.trace(function, [self.graph.aval(atom) for atom in args])
+    with jax_internals.context_of(eqn):
+      avals = [jax_internals.on_this_mesh(self.graph.aval(atom)) for atom in args]
+      jaxpr = jax_internals.trace(function, avals)
     return jax_internals.simplified(jaxpr)
 
   def _concatenate(self, eqn: JaxprEqn, operands: list[Atom]) -> Sequence[Atom]:
@@ -151,6 +156,10 @@ class Importer:
     return self._constant(literal.val, literal.aval) if rule.shape_of(literal.aval) else literal
 
   def _constant(self, value: Any, aval: Any) -> int:
+    mesh = getattr(getattr(value, "sharding", None), "mesh", None)
+    if mesh is not None and jax.sharding.AxisType.Explicit in mesh.axis_types:
+      # `shard_map` cannot close over an array on explicit axes.
+      value = jax.device_put(value, jax.NamedSharding(geometry.with_auto_axes(mesh), jax.P()))
     node = self.graph.source(aval, [()] * len(rule.shape_of(aval)))
     node.run = lambda machine: machine.define(node, value)
     self.graph.block.append(node)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from smalti.xla_spmd import _spmd, rule
+from smalti.xla_spmd import _spmd, jax_internals, rule
 from smalti.xla_spmd.collectives import Group
 from smalti.xla_spmd.graph import Atom, Graph, Node
 from smalti.xla_spmd.importer import Importer
@@ -56,7 +56,8 @@ def make(
 
     importer = Importer(graph, platform, mapped)
     inputs = [graph.source(a, pins(s, a)) for a, s in zip(jaxpr.in_avals, in_specs, strict=True)]
-    results = importer.inline(jaxpr, [node.results[0] for node in inputs])
+    with jax_internals.ambient_mesh(mesh):
+      results = importer.inline(jax_internals.simplified(jaxpr), [n.results[0] for n in inputs])
     outputs = [
       graph.edge(atom, pins=pins(spec, graph.aval(atom)))
       for atom, spec in zip(results, out_specs, strict=True)

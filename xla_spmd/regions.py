@@ -76,10 +76,17 @@ def _constrained(importer: "Importer", eqn: JaxprEqn, atom: Atom, sharding: Any)
   return graph.constrain(atom, graph.pins_of(sharding.spec, rank))
 
 
-@_handles("sharding_constraint", "reshard")
+@_handles("sharding_constraint")
 def _constraint(importer: "Importer", eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
-  sharding = eqn.params["dst_sharding" if eqn.primitive.name == "reshard" else "sharding"]
-  return [_constrained(importer, eqn, args[0], sharding)]
+  return [_constrained(importer, eqn, args[0], eqn.params["sharding"])]
+
+
+@_handles("reshard")
+def _reshard(importer: "Importer", eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
+  """It speaks of explicit axes only. Without any, it is one that JAX inserted to align types."""
+  sharding = eqn.params["dst_sharding"]
+  explicit = jax.sharding.AxisType.Explicit in sharding.mesh.axis_types
+  return [_constrained(importer, eqn, args[0], sharding)] if explicit else args
 
 
 @_handles("device_put")
@@ -224,7 +231,7 @@ def _scan(importer: "Importer", eqn: JaxprEqn, args: list[Atom]) -> Sequence[Ato
 
 def _is_self_contained(jaxpr: Jaxpr) -> bool:
   """Whether one device can run `jaxpr` with no regard for the others."""
-  spanning = ("sharding_constraint", "reshard", "shard_map", "device_put", PARTITIONED_CALL)
+  spanning = ("sharding_constraint", "shard_map", "device_put", PARTITIONED_CALL)
   names = (eqn.primitive.name for eqn in evaluate.equations(jaxpr))
   return not jaxpr.effects and not any(name in spanning for name in names)
 

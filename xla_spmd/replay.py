@@ -16,7 +16,11 @@ from smalti.xla_spmd.program import Program
 
 
 def as_shard_map(
-  program: Program, mesh: geometry.AnyMesh, poison: bool = False
+  program: Program,
+  mesh: geometry.AnyMesh,
+  ins: Sequence[jax.NamedSharding],
+  outs: Sequence[jax.NamedSharding],
+  poison: bool = False,
 ) -> Callable[..., list[jax.Array]]:
   """A function from padded inputs to padded outputs.
 
@@ -30,8 +34,8 @@ def as_shard_map(
   return jax.shard_map(
     per_device,
     mesh=mesh,
-    in_specs=tuple(map(program.spec, program.inputs)),
-    out_specs=list(map(program.spec, program.outputs)),
+    in_specs=tuple(sharding.spec for sharding in ins),
+    out_specs=[sharding.spec for sharding in outs],
     check_vma=False,
   )
 

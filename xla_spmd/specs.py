@@ -43,6 +43,7 @@ def paths(tree: PyTreeDef) -> list[KeyPath]:
 
 def for_leaves(specs: Any, tree: PyTreeDef, kind: str) -> list[Any]:
   """One spec for each leaf of `tree`, of which `specs` is a prefix."""
+  prefix: Any
   found, prefix = jax.tree.flatten(specs, is_leaf=_is_spec)
   try:
     subtrees = prefix.flatten_up_to(tree.unflatten([0] * tree.num_leaves))

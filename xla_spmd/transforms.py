@@ -45,7 +45,7 @@ def _resize(x: jax.Array, shape: geometry.Shape, sharding: jax.NamedSharding) ->
 def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, mesh: geometry.AnyMesh) -> Any:
   def partitioned(*args: jax.Array) -> list[jax.Array]:
     planned = program.make(
-      jax_internals.simplified(call_jaxpr),
+      call_jaxpr,
       mesh.abstract_mesh,
       [None] * len(args),
       [None] * len(call_jaxpr.outvars),
@@ -58,7 +58,7 @@ def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, mesh: geometry.AnyMesh) 
     )
     with jax_internals.ambient_mesh(mesh.abstract_mesh):
       padded = [_resize(x, geometry.padded_shape(x.shape, s), s) for x, s in zip(args, ins)]
-      results = replay.as_shard_map(planned, mesh)(*padded)
+      results = replay.as_shard_map(planned, mesh, ins, outs)(*padded)
       return [_resize(y, aval.shape, s) for y, aval, s in zip(results, ctx.avals_out, outs)]
 
   return mlir.lower_fun(partitioned)(ctx, *operands)

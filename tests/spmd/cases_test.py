@@ -108,6 +108,8 @@ class ShardedDimensionTest(parameterized.TestCase):
     ("batched_solve", lambda x: jnp.linalg.solve(x[:, None] * jnp.eye(6), x[..., None])),
     ("batched_fft", lambda x: jnp.fft.rfft(x / 99)),
     ("search", lambda x: jnp.searchsorted(jnp.arange(0.0, 30, 4), x)),
+    ("segment_sum", lambda x: jax.ops.segment_sum(x, x[:, 0].astype(int), 9)),
+    ("iterative_solve", lambda x: jax.scipy.sparse.linalg.cg(lambda v: v * x, x, maxiter=2)[0]),
     ("bitcast", lambda x: x.view(np.uint8)),
     ("no_elements", lambda x: jnp.concatenate([x[:0], x, x[5:5]]) + x[:, :0].sum(1)[:, None]),
   )

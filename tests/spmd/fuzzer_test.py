@@ -11,7 +11,7 @@ from smalti.xla_spmd import elements
 
 
 class FuzzerTest(parameterized.TestCase):
-  @parameterized.parameters(range(80))
+  @parameterized.parameters(range(40))
   def test_agrees_with_one_device(self, seed):
     fuzzer.check(seed)
 

@@ -108,6 +108,18 @@ class CallTest(parameterized.TestCase):
     inner = jax.shard_map(lambda x: lax.psum(x * 2, "x") + x, mesh=mesh, in_specs=X, out_specs=X)
     check(lambda x: inner(x[1:] + 1)[1:], (2, 2), [ramp(7, 3)], X)
 
+  def test_a_function_written_for_explicit_axes(self):
+    mesh = devices.mesh(2, explicit=True)
+    bias = jax.device_put(ramp(4, 6), NamedSharding(mesh, X))
+    double = jax.shard_map(lambda x: x * 2, mesh=mesh, in_specs=X, out_specs=X)
+
+    def fn(x):
+      return jax.sharding.reshard(double(x) + bias, P(None, "x"))
+
+    result = smalti.partition(fn, mesh=mesh, in_specs=X)(ramp(4, 6))
+    self.assertEqual(result.sharding.spec, P(None, "x"))
+    assert_same(result, 3 * ramp(4, 6))
+
   def test_refs_inside(self):
     def fn(x):
       ref = jax.new_ref(x)

@@ -79,7 +79,7 @@ def _pallas_call(op: Operation) -> Rule:
       if walk:
         dims[walk.dim] = Dim(len(factors), walk.block)
     factors.append(Factor(steps))
-    axes.append(rewrite.Axis(axis, steps, [walk and walk.dim for walk in walks]))
+    axes.append(rewrite.Axis(axis, steps, [walk.dim if walk else None for walk in walks]))
 
   def lower(site: Site, *operands: Any) -> list[Any]:
     split = [(axis, s) for axis, s in zip(axes, site.splits) if s.sharded]
