@@ -28,6 +28,7 @@ from smalti.mosaic.passes import (
   share_loops,
   simplify,
   sink_reshapes,
+  stage_sums,
   tile_nests,
 )
 from smalti.mosaic.sanitize import claims, emulation, probes, races, shadows, steps
@@ -66,6 +67,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("simplify", simplify.run),  # What follows counts uses.
     ("lower_dots", functools.partial(lower_dots.run, target=target)),
     ("sink_reshapes", sink_reshapes.run),  # After dots, whose sums it would hide.
+    ("stage_sums", stage_sums.run),
     ("drop_dead_code", simplify.drop_dead_code),
     ("expose_buffers", expose_buffers.run),
     ("simplify", simplify.run),

@@ -73,6 +73,17 @@ class SettingsTest(parameterized.TestCase):
         self.assertEqual(filled(number).tobytes(), number.tobytes())
 
 
+class LongSumsTest(harness.TpuTestCase):
+  @parameterized.parameters(((4_000_037,), None), ((2000, 2001), None), ((3, 500_001, 2), 1))
+  def test_does_not_drift(self, shape, axis):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = x_ref[...].sum(axis)
+
+    x = np.full(shape, 0.1, np.float32)
+    got = pl.pallas_call(kernel, like(x.sum(axis)))(x)
+    np.testing.assert_allclose(got, x.astype(np.float64).sum(axis), rtol=3e-5)
+
+
 class ThreadsTest(harness.TpuTestCase):
   def test_results_do_not_depend_on_the_number_of_threads(self):
     def kernel(a_ref, b_ref, o_ref, sums_ref):
