@@ -65,7 +65,7 @@ class InferTest(parameterized.TestCase):
     sums = self.b.reduce("add", flipped, [1])
     found = self.infer()
     self.assertEqual((found.of[flipped], found.relayouts), (COLUMNS, ()))
-    self.assertEqual(found.of[sums].dims, COLUMNS.dims[:1])
+    self.assertEqual(found.of[sums].lane_dim, 0)
 
   def test_splat_serves_two_layouts(self):
     ones = self.b.const(1, dtypes.F32, SHAPE)
