@@ -13,6 +13,7 @@ COMMANDS = {
   "run": "run a script with its Pallas kernels compiled for this CPU",
   "check": "tell whether a chip would take each kernel that a script calls",
   "explain": "show the layouts, grid and memory of each kernel that a script calls",
+  "bench": "time shipped kernels beside plain XLA, JAX's interpreters and other libraries",
   "info": "print versions, CPU features and chips",
 }
 

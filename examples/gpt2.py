@@ -70,15 +70,15 @@ def prefill(w: Tree, cache: Cache, tokens: jax.Array, length: jax.Array) -> tupl
 def decode(w: Tree, cache: Cache, token: jax.Array, length: jax.Array) -> tuple[jax.Array, Cache]:
   """Takes the token that follows `length` others. Returns the one after it, and the cache."""
 
+  def one_head(qkv: Sequence[jax.Array]) -> jax.Array:
+    q, k, v = qkv[0][None], *(x.reshape(1, -1, PAGE, x.shape[-1]) for x in qkv[1:])
+    table, lengths = jnp.arange(k.shape[1])[None], length[None] + 1
+    return paged_attention(q, k, v, lengths, table, pages_per_compute_block=BLOCK // PAGE)[0]
+
   def attend(i: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     cache[i] = cache[i][0].at[:, length].set(k[:, 0]), cache[i][1].at[:, length].set(v[:, 0])
-    k_pages, v_pages = (x.reshape(len(x), -1, PAGE, x.shape[-1]) for x in cache[i])
-    table, lengths = jnp.arange(k_pages.shape[1])[None], length[None] + 1
-    query = q.swapaxes(0, 1)
-    heads = paged_attention(
-      query, k_pages, v_pages, lengths, table, pages_per_compute_block=BLOCK // PAGE
-    )
-    return heads.swapaxes(0, 1)
+    # The kernel prefetches from one head into the next, so its grid cannot be split. A map can.
+    return jax.lax.map(one_head, (q, *cache[i]))
 
   x = transformer(w, token[None], length[None], attend)
   return jnp.argmax(w["wte.weight"] @ x[0]), cache

@@ -12,7 +12,7 @@ import sys
 from smalti.cli.bench import catalog, chart, results
 
 # Some machines set these to hold an old OpenBLAS back, which would flatter Smalti.
-_OPENBLAS_HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+OPENBLAS_HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def _positive(text: str) -> int:
@@ -55,8 +55,8 @@ def _machine() -> str:
 
 def run(arguments: argparse.Namespace) -> int:
   """Returns 1 if any of Smalti's results is wrong."""
-  if any(name in os.environ for name in _OPENBLAS_HANDICAPS):  # Read when NumPy loads.
-    clean = {k: v for k, v in os.environ.items() if k not in _OPENBLAS_HANDICAPS}
+  if any(name in os.environ for name in OPENBLAS_HANDICAPS):  # Read when NumPy loads.
+    clean = {k: v for k, v in os.environ.items() if k not in OPENBLAS_HANDICAPS}
     return subprocess.run([sys.executable, *sys.orig_argv[1:]], env=clean).returncode
   from smalti.cli.bench import measure
 
