@@ -73,3 +73,12 @@ wheel(
     version = "0.1.0",
     visibility = ["//tools:__pkg__"],
 )
+
+filegroup(
+    name = "manual",
+    srcs = glob(["docs/*"]) + [
+        "LICENSE",
+        "README.md",
+    ],
+    visibility = ["//tools:__pkg__"],
+)

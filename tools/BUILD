@@ -85,3 +85,18 @@ py_test(
     env = {"JAX_PLATFORMS": "cpu"},
     deps = ["//:smalti"],
 )
+
+py_test(
+    name = "docs_test",
+    timeout = "long",
+    srcs = ["docs_test.py"],
+    data = ["//:manual"],
+    env = {
+        "JAX_PLATFORMS": "cpu",
+        "TPU_SKIP_MDS_QUERY": "1",
+    },
+    deps = [
+        ":test_site",
+        "//:smalti",
+    ],
+)
