@@ -72,6 +72,13 @@ def _dependences(grid: ir.Op) -> Iterator[tuple[int, str]]:
       yield axis, f"the order of steps decides what {_name(refetched)} holds"
 
 
+def touches_apart(grid: ir.Op, array: ir.Value) -> bool:
+  """Whether no two steps of `grid` can touch the same element of `array`."""
+  (step,) = grid.regions
+  apart = _separating_values(_windows(array, list(step.walk())), array.rank, step)
+  return all(index in apart or size.known == 1 for index, size in zip(step.args, grid.operands))
+
+
 def _windows(array: ir.Value, walk: Sequence[ir.Op]) -> list[IndexMap | None]:
   """Where a step touches `array`; None for a place that is no window of it."""
   windows = []

@@ -77,7 +77,8 @@ def report(b: Builder, op: ir.Op, access: Access, send: Callable[[list[Index]], 
   strides = _byte_strides(ref)
 
   def window() -> Values:
-    pairs = [x for pair in zip(access.sizes or ref.shape, strides) for x in pair]
+    sizes: Sequence[Index] = access.sizes or ref.shape
+    pairs = [x for size, stride in zip(sizes, strides) for x in (size, stride)]
     send([flags, *geometry, _offset(b, ref), ref.dtype.itemsize, *probes.listed(pairs)])
     return []
 

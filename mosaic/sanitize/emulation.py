@@ -72,7 +72,7 @@ def _reject_strays(kernel: ir.Kernel) -> None:
   masks = accesses.load_masks(kernel.body)
 
   def before(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
-    if strays.may_stray(op) and op not in masks:
+    if strays.may_stray(op) and op not in masks and "atomic" not in op.attrs:
       first = len(b.region.ops)
       strays.check(b, strays.as_one_view(b, op.operands[0]), op.operands[1:])
       for check in b.region.ops[first:]:

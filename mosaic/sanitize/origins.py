@@ -46,8 +46,8 @@ def padding(block: ir.Value) -> Origin:
 def carried(root: ir.Value, axes: Sequence[int], writes: Sequence[errors.Location]) -> Origin:
   named = f"{'axes' if axes[1:] else 'axis'} {', '.join(map(str, axes))}"
   return Origin(
-    f"race: {_name(root)} carries a value between steps of grid {named}, marked parallel. It is "
-    f"written at {' or '.join(map(str, writes))}",
+    f"race: {_name(root)}, written at {' or '.join(map(str, writes))}, carries a value between "
+    f"steps of grid {named}, marked parallel",
     "A chip may run those steps on different cores, each with its own scratch. Mark the axis "
     "'arbitrary', or write the scratch anew in each of its steps.",
   )

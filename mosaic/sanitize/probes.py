@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from smalti.mosaic import dtypes, ir, memory, ops
+from smalti.mosaic.affine import IndexMap
 from smalti.mosaic.builder import Builder, Index
 from smalti.mosaic.sanitize import checks
 
@@ -91,6 +92,14 @@ def derivation(ref: ir.Value) -> list[ir.Op]:
     chain.append(memory.definition(ref))
     ref = chain[-1].operands[0]
   return chain[::-1]
+
+
+def extent(ref: ir.Value) -> IndexMap:
+  """Where `ref` lies in its root, or all of the root if no window says."""
+  while peer := ref.made_by("peer"):
+    ref = peer.operands[0]
+  (base, where), root = memory.locate(ref), root_of(ref)
+  return where if base is root else IndexMap.identity(root.shape)
 
 
 def is_remote(ref: ir.Value) -> bool:

@@ -82,7 +82,8 @@ class _Instrumenter:
       probes.probe(b, "forget", probes.identity(b, op.result))
     for access in accesses.of(op, self.masks.get(op)):
       if probes.root_of(access.ref) in self.watched:
-        accesses.report(b, op, access, functools.partial(_send, b, access, enclosing))
+        send = functools.partial(_send, b, access.ref, accesses.describe(access, enclosing))
+        accesses.report(b, op, access, send)
 
   def end_copy(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     for event, cell in _events(op):
@@ -103,7 +104,7 @@ class _Instrumenter:
     transient = memory.definition(root)["space"] == "semaphore" and root not in self.counters
     consumed = self.thorough and transient and not probes.attribute(root, "outlives_call")
     flags = _MUST_BE_CONSUMED * consumed + (_EVENT_FLAGS[event] if event else 0)
-    index = _index_in_root(b, cell)
+    index = [start.emit(b) for start in probes.extent(cell).starts]
     subscript = f"[{', '.join(['{}'] * len(index))}]" if index else ""
     who, members = probes.by_whom(enclosing)
     what = f"{'a copy that signals' if event else 'a signal of'} {probes.name_of(cell)}{subscript}"
@@ -114,15 +115,7 @@ def _events(op: ir.Op) -> Iterator[tuple[str, ir.Value]]:
   return zip(op["events"], op.operands[1:])
 
 
-def _index_in_root(b: Builder, cell: ir.Value) -> list[ir.Value]:
-  while op := cell.made_by("peer"):
-    cell = op.operands[0]
-  base, where = memory.locate(cell)
-  return [start.emit(b) for start in where.starts] if base is probes.root_of(cell) else []
-
-
 def _send(
-  b: Builder, access: accesses.Access, enclosing: probes.Enclosing, footprint: list[Index]
+  b: Builder, ref: ir.Value, message: tuple[str, list[ir.Value]], footprint: list[Index]
 ) -> None:
-  buffer = probes.identity(b, access.ref)
-  probes.probe(b, "access", [*buffer, *footprint], *accesses.describe(access, enclosing))
+  probes.probe(b, "access", [*probes.identity(b, ref), *footprint], *message)

@@ -6,7 +6,7 @@ of memory that peers reach, because whoever touches them first must find them se
 
 import numpy as np
 
-from smalti.mosaic import dtypes, ir, memory
+from smalti.mosaic import dtypes, ir, memory, ops
 from smalti.mosaic.builder import Builder, Values
 from smalti.mosaic.passes import place_blocks
 from smalti.mosaic.sanitize import origins, probes, propagation
@@ -91,7 +91,7 @@ class ShadowMemory:
     return shadow
 
   def load(self, b: Builder, op: ir.Op) -> Shadow:
-    """For a load or gather. A mark that the buffer itself made learns the line that read it."""
+    """For a load or gather. A mark that the buffer itself made learns which read met it."""
     ref, *picked = op.operands
     if not self.has(ref):
       return None
@@ -101,10 +101,13 @@ class ShadowMemory:
     block = root.made_by("block")
     carried = self._suspects.carried.get(root)
     fresh = self._suspects.fresh.get(block.operands[0] if block and block["output"] else root)
-    for mark in filter(None, (fresh, carried and carried.origin)):
+    for mark in filter(None, (fresh, carried.origin if carried else None)):
       if not self._table.is_filling_up:
         marked = b.apply("eq", shadow, self._table.number(mark))
-        shadow = b.select(marked, self._table.number(mark.read_at(op.loc)), shadow)
+        origin = self._table.number(mark.read_at(op.loc))
+        shadow = b.select(marked, origin, shadow)
+        with b.when(b.apply("ne", propagation.worst(b, b.convert(marked, dtypes.U8)), 0)):
+          _note_read(b, ref, mark, origin)
     return shadow
 
   def store(self, b: Builder, op: ir.Op, shadow: Shadow) -> None:
@@ -132,6 +135,13 @@ class ShadowMemory:
     old = _narrowed(b, b.load(target))
     new = b.select(b.apply("eq", old, 0), self._table.number(origin), old)
     b.store(target, _widened(b, new, target.dtype))
+
+
+def _note_read(b: Builder, ref: ir.Value, mark: origins.Origin, origin: int) -> None:
+  where = probes.extent(ref)
+  ranges = [(s + where.reach(d)[0], s + where.reach(d)[1] + 1) for d, s in enumerate(where.starts)]
+  message = f"{ops.escape(mark.what)}, in a read of [{', '.join(['{}:{}'] * len(ranges))}]"
+  probes.probe(b, "bad_read", [origin], message, [end.emit(b) for pair in ranges for end in pair])
 
 
 def is_result(root: ir.Value) -> bool:

@@ -172,7 +172,7 @@ def _note_stray(b: Builder, op: ir.Op, origin: int) -> None:
   for step in checking.ops:
     if step.name == "check":
       with b.when(b.apply("not", step.operands[0])):
-        probes.probe(b, "stray", [origin], step["message"], step.operands[1:])
+        probes.probe(b, "bad_read", [origin], step["message"], step.operands[1:])
     else:
       b.region.ops.append(step)
 
@@ -185,11 +185,7 @@ def _note_write(b: Builder, op: ir.Op, shadow: Shadow) -> None:
   array = block.operands[0] if block else root
   if not is_result(array) or (block and not block["output"]):
     return
-  local = ref
-  while peer := local.made_by("peer"):
-    local = peer.operands[0]
-  base, where = memory.locate(local)
-  where = where if base is root else IndexMap.identity(root.shape)
+  where = probes.extent(ref)
   if block and (outer := IndexMap.of(block)):
     where = where.then(outer)
   with b.when(b.apply("ne", propagation.worst(b, shadow), 0) if shadow else b.all([])):

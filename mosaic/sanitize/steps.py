@@ -5,6 +5,7 @@ import functools
 from smalti.mosaic import ir, memory
 from smalti.mosaic.affine import IndexMap
 from smalti.mosaic.builder import Builder, Index
+from smalti.mosaic.passes import schedule_grid
 from smalti.mosaic.sanitize import accesses, checks, probes
 
 
@@ -41,7 +42,11 @@ def _note_visits(grid: ir.Op, forbid_revisits: bool) -> None:
     if op.name == "block" and op["output"] and probes.attribute(op.operands[0], "role") == "output":
       where = IndexMap.of(op)
       assert where is not None
-      arguments = [op.operands[0], b.ravel(step.args, grid.operands), not forbid_revisits]
+      arguments: list[Index] = [
+        op.operands[0],
+        b.ravel(step.args, grid.operands),
+        not forbid_revisits,
+      ]
       probes.probe(
         b, "visit", [*arguments, *box(b, where)], f"the block of {probes.name_of(op.result)}"
       )
@@ -58,7 +63,8 @@ def _watch_parallel_steps(grid: ir.Op, axes: list[int]) -> None:
   watched = {
     root
     for root in memory.written_roots(walk)
-    if root.made_by("operand") or memory.definition(root).attrs.get("output")
+    if memory.definition(root).attrs.get("output")
+    or (root.made_by("operand") and not schedule_grid.touches_apart(grid, root))
   }
   masks = accesses.load_masks(step)
 

@@ -12,6 +12,8 @@ import smalti
 from smalti.tests.cpu.reports import SanitizerTestCase, line, run
 from smalti.tests.kernels import assert_equal, like, ramp, small
 
+jax.config.update("jax_num_cpu_devices", 3)
+
 X = ramp(32, 128)
 ROWS = pl.BlockSpec((8, 128), lambda i, *_: (i, 0))
 FIRST_ROWS = pl.BlockSpec((8, 128), lambda *_: (0, 0))
@@ -41,7 +43,10 @@ class UninitializedTest(SanitizerTestCase):
 
     specs = {"grid": (4,), "in_specs": [SMEM, ROWS], "out_specs": FIRST_ROWS}
     f = jax.jit(pl.pallas_call(kernel, like(X[:8]), scratch_shapes=[TILE], **specs))
-    places = line(kernel, "read"), line(kernel, "write"), "`kernel`", "grid position (3)"
+    places = (
+      f"[0:8, 0:128], in kernel `kernel` at {line(kernel, 'read')}, grid position (0)",
+      f"{line(kernel, 'write')}, grid position (3)",
+    )
     with self.reports("uninitialized value of `acc`", "[0, 0] and 1023 more", "`o_ref`", *places):
       f(np.int32([0]), X).block_until_ready()
     assert_equal(f(np.int32([1]), X), X.reshape(4, 8, 128).sum(0))
@@ -267,6 +272,22 @@ class OutputTest(SanitizerTestCase):
 
     with self.reports("never written", "`forgotten`"):
       call(kernel, [X, X], X, out_specs=[pl.BlockSpec(), spec])
+
+  def test_core_that_leaves_its_part_out(self):
+    def kernel(x_ref, o_ref):
+      pltpu.sync_copy(x_ref.at[:8], o_ref.at[pl.ds(8 * lax.axis_index("core"), 8)])
+
+    mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=2)
+    with self.reports("never written: element [16, 0]", "`o_ref`"):
+      run(pl.kernel(kernel, out_type=like(X), mesh=mesh), X)
+
+  def test_padding_of_uneven_shards(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = x_ref[...] + 1
+
+    f = pl.pallas_call(kernel, like(X), grid=(4,), in_specs=[ROWS], out_specs=ROWS)
+    mesh = jax.sharding.Mesh(jax.devices()[:3], ("x",))
+    assert_equal(np.asarray(smalti.partition(f, mesh=mesh, in_specs=jax.P("x"))(X)), X + 1)
 
   def test_revisited_block(self):
     def kernel(x_ref, o_ref):

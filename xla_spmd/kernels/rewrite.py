@@ -163,6 +163,14 @@ def _kernel(
     def _() -> None:
       evaluate.run(jaxpr, refs[1:], renumber)
 
+    def fill_padding() -> None:
+      """No result depends on it, but a sanitized run wants every output written."""
+      for ref in refs[1:][old.slice_block_ops][old.num_inputs :]:
+        ref[...] = jnp.zeros(ref.shape, ref.dtype)
+
+    if real is not True:
+      pl.when(~real)(fill_padding)
+
     return []
 
   traced = jax_internals.simplified(jax_internals.trace(kernel, avals))

@@ -63,4 +63,17 @@ std::optional<Conflict> History::Add(Access access, const Precedes& precedes) {
   return std::nullopt;
 }
 
+void History::Prune(const Precedes& is_over) {
+  if (adds_until_pruning_-- > 0) return;
+  adds_until_pruning_ = 16;
+  for (Index* index : {&reads_, &writes_}) {
+    for (auto& [span, accesses] : *index) {
+      for (auto next = accesses.begin(); next != accesses.end();) {
+        next = is_over(next->second) ? accesses.erase(next) : ++next;
+      }
+      adds_until_pruning_ += accesses.size();
+    }
+  }
+}
+
 }  // namespace smalti::runtime::sanitizer

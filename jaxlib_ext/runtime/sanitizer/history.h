@@ -37,6 +37,10 @@ class History {
   // Records `access` unless it conflicts, and drops those that it stands for.
   std::optional<Conflict> Add(Access access, const Precedes& precedes);
 
+  // Drops the accesses that are over for everyone. It looks only now and then,
+  // so that it takes constant time for each one added.
+  void Prune(const Precedes& is_over);
+
  private:
   // By the power of two that bounds a region's span, then by its first byte,
   // so that a few wide accesses do not slow the search among narrow ones.
@@ -47,6 +51,7 @@ class History {
 
   Index reads_;
   Index writes_;
+  int64_t adds_until_pruning_ = 0;
 };
 
 }  // namespace smalti::runtime::sanitizer

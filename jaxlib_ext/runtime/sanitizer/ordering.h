@@ -51,6 +51,8 @@ class Ordering {
   // Puts `parent` after `members`, whose numbers may then be used again.
   void Join(Actor parent, const std::vector<Actor>& members);
 
+  int64_t live_actors() const { return clocks_.size() - retired_.size(); }
+
   Epoch Now(Actor actor) const { return {actor, clocks_[actor][actor]}; }
   bool IsAfter(Actor actor, Epoch epoch) const;
   bool IsAfterAny(Actor actor, const std::vector<Epoch>& epochs) const;

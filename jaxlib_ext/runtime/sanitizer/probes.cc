@@ -78,15 +78,16 @@ Status Fill(Probe& probe) {
   return 0;
 }
 
-Status Stray(Probe& probe) {
-  probe.state().trail.NoteStray(probe.Take(), probe.site());
+Status BadRead(Probe& probe) {
+  probe.state().trail.NoteRead(probe.Take(), probe.site());
   return 0;
 }
 
 Status Sink(Probe& probe) {
   const WorkerState& state = probe.state();
-  return probe.Fail(DescribeBadValue(
-      state.origins, probe.Take(), state.trail.strays(), probe.site().Text()));
+  return probe.Fail(DescribeBadValue(state.origins, probe.Take(),
+                                     state.trail.bad_reads(),
+                                     probe.site().Text()));
 }
 
 Status Write(Probe& probe) {
@@ -184,13 +185,19 @@ Status CheckAccess(Probe& probe) {
   // A lock may be made of atomics, so they order those who use them.
   if ((flags & kAtomic) && !copy) ordering.PassThrough(actor, buffer.atomics);
 
-  const auto precedes = [&](const Access& earlier) {
+  const auto is_over = [&](const Access& earlier) {
     if (!earlier.copy) return ordering.IsAfter(actor, earlier.epoch);
-    return earlier.copy == copy ||
-           (copy && copy->queue && copy->queue == earlier.copy->queue) ||
-           ordering.IsAfterAny(actor, earlier.copy->written) ||
+    return ordering.IsAfterAny(actor, earlier.copy->written) ||
            (!earlier.write && ordering.IsAfterAny(actor, earlier.copy->read));
   };
+  const auto precedes = [&](const Access& earlier) {
+    const bool in_one_queue = copy && earlier.copy && copy->queue &&
+                              copy->queue == earlier.copy->queue;
+    return (copy && earlier.copy == copy) || in_one_queue || is_over(earlier);
+  };
+  if (ordering.live_actors() == 1 && probe.context.worker.device_count == 1) {
+    buffer.history.Prune(std::cref(is_over));
+  }
   const auto advise = [&](const Access& earlier) {
     if (earlier.copy && earlier.copy->written.empty() &&
         (earlier.write || earlier.copy->read.empty())) {
@@ -300,7 +307,7 @@ std::map<std::string, uintptr_t> ProbeSymbols() {
       Symbol<Start>("start"),
       Symbol<Shadow>("shadow"),
       Symbol<Fill>("fill"),
-      Symbol<Stray>("stray"),
+      Symbol<BadRead>("bad_read"),
       Symbol<Sink>("sink"),
       Symbol<Write>("write"),
       Symbol<Visit>("visit"),

@@ -12,7 +12,7 @@
 //   shadow           buffer, initial byte, whether it is an output, shape.
 //                    Returns the shadow, or null, in place of a Status.
 //   fill             buffer, count, itemsize, pattern. Once in a call.
-//   stray            origin: a read of it is out of bounds.
+//   bad_read         origin: a read has just given values of it.
 //   sink             origin: a value of it is used, which fails the call.
 //   write            output, box: it may have been given bad values.
 //   visit            output, step, whether revisits are allowed, box.

@@ -18,7 +18,7 @@ Sample Draw(std::mt19937& random) {
   const auto pick = [&](std::vector<int64_t> options) {
     return options[random() % options.size()];
   };
-  const int64_t offset = 500 + random() % 60;
+  const int64_t offset = 500 + random() % 20;
   std::vector<Region::Dimension> dimensions(random() % 4);
   std::set<int64_t> bytes{offset};
   for (auto& [size, stride] : dimensions) {
@@ -42,7 +42,7 @@ TEST(Region, AgreesWithSetsOfBytes) {
     const auto byte = a.region.Meet(b.region);
     EXPECT_EQ(byte.has_value(),
               std::any_of(b.bytes.begin(), b.bytes.end(), in_a));
-    if (byte) EXPECT_TRUE(in_a(*byte) && b.bytes.count(*byte));
+    EXPECT_TRUE(!byte || (in_a(*byte) && b.bytes.count(*byte)));
     if (a.region.Covers(b.region)) {
       ++covered;
       EXPECT_TRUE(std::all_of(b.bytes.begin(), b.bytes.end(), in_a));

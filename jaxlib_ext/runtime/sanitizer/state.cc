@@ -81,7 +81,7 @@ std::string CallState::DescribeOutput(const Allocated& shadow,
   const char* origins = workers_.front().origins;
   for (const WorkerState& worker : workers_) {
     if (const Trail::Note* write = worker.trail.WriteOf(array, index)) {
-      return DescribeBadValue(origins, origin, *write->strays,
+      return DescribeBadValue(origins, origin, *write->bad_reads,
                               elements + write->site.Text());
     }
   }

@@ -20,22 +20,23 @@ bool Contains(const Trail::Box& box, const Integers& index) {
 }  // namespace
 
 std::string DescribeBadValue(const char* origins, int64_t origin,
-                             const StrayReads& strays,
+                             const BadReads& bad_reads,
                              const std::string& sink) {
   for (int64_t i = 1; i < origin; ++i)
     origins = NextString(NextString(origins));
-  const auto stray = strays.find(origin);
-  return (stray == strays.end() ? origins : stray->second.Text()) +
+  const auto read = bad_reads.find(origin);
+  return (read == bad_reads.end() ? origins : read->second.Text()) +
          ". The value reaches " + sink + ". " + NextString(origins);
 }
 
-void Trail::NoteStray(int64_t origin, Site site) {
-  if (strays_.use_count() > 1) strays_ = std::make_shared<StrayReads>(*strays_);
-  (*strays_)[origin] = std::move(site);
+void Trail::NoteRead(int64_t origin, Site site) {
+  if (bad_reads_.use_count() > 1)
+    bad_reads_ = std::make_shared<BadReads>(*bad_reads_);
+  (*bad_reads_)[origin] = std::move(site);
 }
 
 void Trail::NoteWrite(int64_t array, Box box, Site site) {
-  writes_[array][std::move(box)] = {std::move(site), ++time_, strays_};
+  writes_[array][std::move(box)] = {std::move(site), ++time_, bad_reads_};
 }
 
 std::optional<Site> Trail::NoteVisit(int64_t array, Box box, int64_t step,

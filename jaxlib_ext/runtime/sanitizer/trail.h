@@ -17,27 +17,28 @@
 
 namespace smalti::runtime::sanitizer {
 
-// By origin: the latest of its reads that was out of bounds.
-using StrayReads = std::map<int64_t, Site>;
+// By origin: the latest read that gave values of it.
+using BadReads = std::map<int64_t, Site>;
 
 // The report of a value from `origin` that has reached `sink`. For each origin
 // in turn, `origins` has two C strings: what it is, and how to mend it.
 std::string DescribeBadValue(const char* origins, int64_t origin,
-                             const StrayReads& strays, const std::string& sink);
+                             const BadReads& bad_reads,
+                             const std::string& sink);
 
 class Trail {
  public:
   struct Note {
     Site site;
     int64_t time = 0;
-    std::shared_ptr<const StrayReads> strays;  // As they were then.
+    std::shared_ptr<const BadReads> bad_reads;  // As they were then.
   };
 
   // A box is the first index along each dimension, then the last along each.
   using Box = Integers;
 
-  const StrayReads& strays() const { return *strays_; }
-  void NoteStray(int64_t origin, Site site);
+  const BadReads& bad_reads() const { return *bad_reads_; }
+  void NoteRead(int64_t origin, Site site);
 
   // A write to the output at `array` that may have stored bad values.
   void NoteWrite(int64_t array, Box box, Site site);
@@ -57,7 +58,7 @@ class Trail {
   static const Note* Latest(const Notes& notes, int64_t array,
                             const Integers& index);
 
-  std::shared_ptr<StrayReads> strays_ = std::make_shared<StrayReads>();
+  std::shared_ptr<BadReads> bad_reads_ = std::make_shared<BadReads>();
   Notes writes_;
   Notes visits_;
   int64_t time_ = 0;
