@@ -18,6 +18,7 @@ class Assigner {
         router_(router),
         shardings_(shardings),
         forced_(shardings.size()),
+        dictated_(shardings.size()),
         kept_(shardings),
         needs_(shardings.size()) {}
 
@@ -72,6 +73,7 @@ class Assigner {
     }
     for (size_t t = op.num_operands; t < op.values.size(); ++t) {
       forced_[op.values[t]] = forced;
+      dictated_[op.values[t]] = op.dictator != kNone;
     }
   }
 
@@ -137,6 +139,12 @@ class Assigner {
     }
     if (candidates.empty()) return Assignment(rule.factors.size());
     if (candidates.size() == 1) return candidates[0];
+    // Following the results hands a reshard to the operands' producers, which
+    // may avoid it. If they have no choice, it is better left until later.
+    if (std::all_of(op.values.begin(), op.values.begin() + op.num_operands,
+                    [&](int v) { return dictated_[v]; })) {
+      std::reverse(candidates.begin(), candidates.end());
+    }
     std::vector<double> costs;
     for (const Assignment& axes : candidates) costs.push_back(Cost(op, axes));
     return candidates[std::min_element(costs.begin(), costs.end()) -
@@ -165,6 +173,7 @@ class Assigner {
   Router& router_;
   std::vector<Sharding>& shardings_;
   std::vector<AxisSet> forced_;
+  std::vector<bool> dictated_;
   // The part of each value's sharding that its consumers so far can live with.
   std::vector<Sharding> kept_;
   std::vector<std::set<Sharding>> needs_;

@@ -16,10 +16,9 @@ def is_users(file: str) -> bool:
 
 
 def locate(eqn: JaxprEqn | None) -> tuple[str, int] | None:
-  for file, line in jax_internals.user_lines(eqn) if eqn else ():
-    if is_users(file):
-      return file, line
-  return None
+  """Falls back on a library's line, for a library function that is partitioned as it is."""
+  lines = list(jax_internals.user_lines(eqn)) if eqn else []
+  return next((line for line in lines if is_users(line[0])), lines[0] if lines else None)
 
 
 def describe(eqn: JaxprEqn | None) -> str:
