@@ -8,7 +8,7 @@ import jax.extend.core
 import jax.numpy as jnp
 from jax import lax
 
-from smalti.jaxlib_ext import call, jit
+from smalti.jaxlib_ext import call
 from smalti.pallas import avals, compiler
 from smalti.pallas.interface import Interface
 from smalti.pallas.jax_internals import jax_core, mlir
@@ -19,9 +19,9 @@ _call_p.def_abstract_eval(lambda *_, out_avals, **__: out_avals)
 
 
 def _lower_call(
-  ctx: Any, *operands: Any, kernel: jit.Kernel, aliases: Any, has_side_effect: bool, **_: Any
+  ctx: Any, *operands: Any, load: Any, aliases: Any, has_side_effect: bool, **_: Any
 ) -> Sequence[Any]:
-  return call.lower(ctx, kernel, operands, aliases=dict(aliases), has_side_effect=has_side_effect)
+  return call.lower(ctx, load(), operands, aliases=dict(aliases), has_side_effect=has_side_effect)
 
 
 mlir.register_lowering(_call_p, _lower_call, cacheable=False)
@@ -68,11 +68,12 @@ def lower(ctx: Any, interface: Interface, operands: Sequence[Any]) -> Sequence[A
   for index in interface.written_inputs():
     aliases[index] = len(results)
     results.append(interface.in_avals[index])
+  kernel = compiler.load(interface.kernel)
   params = {
     "out_avals": tuple(map(_stored_aval, results)),
     "aliases": tuple(aliases.items()),
     "has_side_effect": interface.has_side_effect,
-    "kernel": compiler.load(interface.kernel),
+    "load": lambda: kernel,  # JAX caches parameters, but holds a function weakly.
   }
 
   def with_conversions(*args: jax.Array) -> list[jax.Array]:
