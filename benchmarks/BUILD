@@ -2,5 +2,8 @@ load("//tools:defs.bzl", "scripts")
 
 scripts(
     name = "benchmarks",
-    deps = ["//:smalti"],
+    deps = [
+        "//:smalti",
+        "//tests:harness",
+    ],
 )

@@ -6,6 +6,7 @@ py_library(
         ["**/*.py"],
         exclude = ["**/*_test.py"],
     ),
+    visibility = ["//benchmarks:__pkg__"],
     deps = [
         "//:smalti",
         "//jaxlib_ext:test_util",
