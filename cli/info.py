@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
     **{name: _version(name) for name in ("jax", "jaxlib", "numpy", "llvmlite", "libtpu")},
     "LLVM": ".".join(map(str, llvmlite.binding.llvm_version_info)),
-    "CPU": f"{host.cpu}, {len(os.sched_getaffinity(0))} cores, {host.vector_bits}-bit vectors",
+    "CPU": f"{host.cpu}, {len(os.sched_getaffinity(0))} cores, {host.vector_bytes * 8}-bit vectors",
     "features": " ".join(sorted(name for name in present if name.startswith(vector_features))),
     **{name: value for name, value in sorted(os.environ.items()) if name.startswith("SMALTI_")},
   }

@@ -100,16 +100,23 @@ def _kernel(call: calls.Call, chip: chips.Chip) -> Kernel:
     wrong = Diagnostic("error", "platform", message, call.place, hint, kernel=call.name)
     return Kernel(call.name, call.place, [], [wrong], None, explanation.Explanation)
 
-  budgets, findings = _rules(call, chip)
-  lowered = verdict = None
+  lowered = refusal = verdict = None
   try:
     lowered = jax_lowering.lower(call, chip)
   except Exception as error:
     refusal = jax_lowering.diagnostic(error, "jax-lowering", call.place)
+  try:
+    budgets, findings = _rules(call, chip)
+  except Exception:
+    if refusal is None:
+      raise
+    budgets, findings = [], []  # A pipeline that JAX refuses cannot be expanded here either.
+  if refusal:
+    # JAX knows which relayouts it has, and our solver which two lines are at odds.
+    if chip.platform == "gpu" and "layout" in refusal.message.lower():
+      findings += map(gpu_rules.layout_conflict, filter(None, [explain().conflict]))
     if not any(_says_the_same(ours, refusal) for ours in findings):
       findings.append(refusal)
-    if chip.platform == "gpu" and "layout" in str(error).lower() and explain().conflict:
-      findings.insert(0, gpu_rules.layout_conflict(explain().conflict))
   if chip.platform == "tpu":
     verdict, findings = _second_opinion(call, chip, lowered, findings)
   # A line that is traced several times, or has two operands at fault, is reported once.
@@ -136,12 +143,17 @@ def _rules(call: calls.Call, chip: chips.Chip) -> tuple[list[Budget], list[Diagn
 
 
 # The words by which an error of JAX's is known for one that a rule of ours has found.
-_JAX_SAYS = {"block-shape": "Block spec for", "smem-limit": "shared memory", "tmem-limit": "olumns"}
+_JAX_SAYS = {
+  "block-shape": "block spec for",
+  "layout-conflict": "layout",
+  "smem-limit": "shared memory",
+  "tmem-limit": "512",
+}
 
 
 def _says_the_same(ours: Diagnostic, theirs: Diagnostic) -> bool:
   if ours.code in _JAX_SAYS:
-    return _JAX_SAYS[ours.code] in theirs.message
+    return _JAX_SAYS[ours.code] in theirs.message.lower()
   return ours.severity == "error" and (ours.file, ours.line) == (theirs.file, theirs.line)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.chips import Chip
 from smalti.pallas.jax_internals import jax_core, mlir
 
+_CALLBACKS = "_callback$|^debug_print$"
 _INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "shard_map")
 
 
@@ -100,15 +102,31 @@ def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
   jaxpr = traced.jaxpr
   internal = dict(_internal_operands(jaxpr, set(jaxpr.invars), set(_variables(jaxpr.outvars))))
 
-  def placeholder(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+  def kernel(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
     call = Call.of(ctx, params)
     found(dataclasses.replace(call, internal=internal.get(id(call.jaxpr), frozenset())))
-    types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
-    return mlir.custom_call("smalti_checked", result_types=types, operands=operands).results
+    return _placeholder(ctx, *operands)
 
-  rules = tuple((primitive, placeholder) for primitive in hook.FRONTENDS)
+  # A call to the host can only be lowered for a platform that is present.
+  callbacks = {e.primitive for e in _equations(jaxpr) if re.search(_CALLBACKS, e.primitive.name)}
+  rules = (*((p, kernel) for p in hook.FRONTENDS), *((p, _placeholder) for p in callbacks))
   parameters = mlir.LoweringParameters(override_lowering_rules=rules)
   traced.lower(lowering_platforms=(lowering_platform(chip),), _private_parameters=parameters)
+
+
+def _placeholder(ctx: Any, *operands: Any, **_: Any) -> Sequence[Any]:
+  ctx.set_tokens_out(ctx.tokens_in)
+  types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
+  return mlir.custom_call("smalti_checked", result_types=types, operands=operands).results
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+  """All that stand outside kernels."""
+  for eqn in jaxpr.eqns:
+    yield eqn
+    if eqn.primitive not in hook.FRONTENDS:
+      for inner in jax_core.jaxprs_in_params(eqn.params):
+        yield from _equations(inner)
 
 
 @contextlib.contextmanager

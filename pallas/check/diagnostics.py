@@ -2,10 +2,15 @@
 
 import dataclasses
 import linecache
+import os
 from typing import Any, Literal
+
+import jax
 
 from smalti.mosaic import errors
 from smalti.pallas import locations
+
+_MOSAIC = os.path.join(os.path.dirname(jax.__file__), "experimental", "mosaic", "")
 
 Severity = Literal["error", "warning"]
 
@@ -82,8 +87,9 @@ class Place:
 
 
 def _is_authors(file: str) -> bool:
-  is_ours = file.startswith(__file__.removesuffix("diagnostics.py")) and "_test" not in file[-9:]
-  return not (is_ours or locations.is_library(file))
+  folder, name = os.path.split(file)
+  is_ours = folder == os.path.dirname(__file__) and "_test" not in name
+  return not (is_ours or locations.is_library(file) or file.startswith(_MOSAIC))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,9 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from smalti.mosaic import builder, errors, ir, layout, layout_constraints
+from smalti.mosaic import builder, ir, layout, layout_constraints
 from smalti.mosaic.passes import issue_copies, schedule_grid, simplify
-from smalti.pallas import avals, hook, locations
+from smalti.pallas import hook, locations
 from smalti.pallas.check import footprints, tpu_layouts
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.diagnostics import Place
@@ -65,7 +65,7 @@ class Explanation:
 def explain(call: Call, chip: Chip) -> Explanation:
   try:
     kernel = hook.FRONTENDS[call.primitive](call.in_avals, call.out_avals, call.params).kernel
-  except (errors.UnsupportedError, avals.Unsupported, ValueError) as error:
+  except Exception as error:  # A kernel that is wrong, or that Smalti cannot compile.
     return Explanation(gap=str(error).partition(" `smalti.enable")[0])
   simplify.drop_dead_code(kernel)
   try:
@@ -99,8 +99,9 @@ def _lines(kernel: ir.Kernel, chip: Chip) -> Iterator[Line]:
 
   values: dict[Place, list[Value]] = collections.defaultdict(list)
   moves: dict[Place, list[Relayout]] = collections.defaultdict(list)
+  in_memory = {op.operands[0] for op in kernel.body.walk() if op.attrs.get("in_memory")}
   for x, solution in solved.of.items():
-    if x.op and not x.op.regions and builder.splat_source(x) is None:
+    if x.op and not x.op.regions and builder.splat_source(x) is None and x not in in_memory:
       values[Place(x.op.loc.file, x.op.loc.line)].append(_value(x, at_width(solution, x), chip))
   for move in solved.relayouts:
     x = move.value

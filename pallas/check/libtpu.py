@@ -43,7 +43,7 @@ def complaint(lowered: Any, chip: Chip, devices: int) -> str | None:
   """libtpu's error for the program, or None if it compiles."""
   if os.environ.get("SMALTI_LIBTPU") and not environment.flag("SMALTI_LIBTPU"):
     raise NotAsked("it is switched off")
-  if importlib.util.find_spec("libtpu") is None:
+  if not _is_installed():
     raise NotAsked("it is not installed; the extra `smalti[tpu]` has it")
   name, config, rank = _TOPOLOGIES[chip.name]
   sizes = [2, 2, 1][:rank]
@@ -64,6 +64,11 @@ def complaint(lowered: Any, chip: Chip, devices: int) -> str | None:
   if "unavailable" in reply:
     raise NotAsked(f"it did not start: {jax_lowering.summary(reply['unavailable'], 200)}")
   return reply["complaint"]
+
+
+def _is_installed() -> bool:
+  spec = importlib.util.find_spec("libtpu")
+  return spec is not None and spec.origin is not None  # A mere folder of that name has no origin.
 
 
 def _exchange(request: dict[str, Any]) -> dict[str, Any]:

@@ -71,20 +71,20 @@ class _Writer:
       yield self.paint(" " * indent + "  ".join(cells).rstrip())
 
   def diagnostic(self, diagnostic: Diagnostic) -> Iterator[str]:
-    heading = self.paint(f"{diagnostic.severity}[{diagnostic.code}]", diagnostic.severity)
-    yield f"{self.paint(str(diagnostic.place), 'bold')}: {heading}: {self.paint(diagnostic.message)}"
-    yield from self.marked(diagnostic.place, diagnostic.severity)
+    label = f"{diagnostic.severity}[{diagnostic.code}]"
+    yield from self.marked(diagnostic.place, label, diagnostic.severity, diagnostic.message)
     for place in diagnostic.related:
-      yield f"{self.paint(str(place), 'bold')}: {self.paint('note', 'note')}: it conflicts with this"
-      yield from self.marked(place, "note")
+      yield from self.marked(place, "note", "note", "It conflicts with this line.")
     yield self.labelled("rule", "note", diagnostic.rule)
     yield self.labelled("hint", "note", diagnostic.hint)
 
-  def marked(self, place: Place, style: str) -> Iterator[str]:
+  def marked(self, place: Place, label: str, style: str, message: str) -> Iterator[str]:
+    yield f"{self.paint(str(place), 'bold')}: {self.paint(label, style)}: {self.paint(message)}"
     if source := place.source.replace("\t", " "):
       start, stop = place.marked
+      marker = " " * start + self.paint("^" * (stop - start), style)
       yield f"{self.paint(f'{place.line:6} |', 'dim')} {self.paint(source)}"
-      yield f"{self.paint('       |', 'dim')} {' ' * start}{self.paint('^' * (stop - start), style)}"
+      yield f"{self.paint('       |', 'dim')} {marker}"
 
   def kernel(self, kernel: Kernel) -> Iterator[str]:
     yield f"{self.paint(f'kernel `{kernel.name}`', 'bold')} at {self.paint(str(kernel.place))}"

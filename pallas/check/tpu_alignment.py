@@ -35,7 +35,10 @@ def diagnose(body: Body, chip: Chip) -> Iterator[Diagnostic]:
       ref, transforms = access
       if (spans := _spans(ref, transforms)) and avals.memory_space(ref.aval) in ("vmem", "default"):
         yield from _strides(step, ref, spans)
-        yield from _dynamic_starts(step, ref, spans)
+        # `ref.at[...]` of a tiled dimension gives a window with tiles, and rules, of its own.
+        windows = [_spans(ref, transforms[:n]) or [] for n in range(1, len(transforms))]
+        if all(span.start.value is not None for window in windows for span in window[-2:]):
+          yield from _dynamic_starts(step, ref, spans)
 
 
 def _access(step: Step) -> tuple[Any, Sequence[Any]] | None:
@@ -125,8 +128,8 @@ def _copy(step: Step, ref: Ref, spans: Sequence[_Span], chip: Chip) -> Iterator[
   shape, dtype = ref.aval.shape, ref.aval.dtype
   if avals.memory_space(ref.aval) == "smem":
     return
-  # Within one row of tiles a copy is a run of bytes, and from v6e on those may be short.
-  is_run = len(shape) == 1 or (spans[-2].size or SUBLANES) <= SUBLANES
+  # Within one row or column of tiles a copy is runs of bytes, and from v6e on those may be short.
+  is_run = len(shape) == 1 or shape[-1] <= LANES or (spans[-2].size or SUBLANES) <= SUBLANES
   lanes = LANES * (tiles.packing(dtype) if len(shape) == 1 else 1)
   if is_run and chip.generation >= 6:
     lanes = SUBLANES
@@ -155,6 +158,6 @@ def _row_units(shape: Sequence[int], dtype: Any, span: _Span) -> tuple[int, int]
   if shape[-1] <= LANES or span.size is None:  # Rows of words lie one after another.
     return packing, packing
   start = max(packing, min(tile, tiles.next_power_of_two(span.size)))
-  if span.start.value is not None and span.start.value % SUBLANES + span.size <= SUBLANES:
-    start = packing
+  if span.start.value is not None:
+    start = packing if span.size < SUBLANES else min(start, SUBLANES)
   return start, SUBLANES if span.size > SUBLANES and packing <= 2 else packing

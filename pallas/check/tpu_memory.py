@@ -17,6 +17,7 @@ from smalti.pallas.jax_internals import jax_core
 
 _MIB = 1 << 20
 _MAY_STAY = "XLA may keep the whole array in VMEM, outside the limit"
+_MAY_GO = "nothing is read from it but what was just stored"
 
 
 def budgets(call: Call, body: Body, chip: Chip) -> list[Budget]:
@@ -67,7 +68,7 @@ def _buffer(
 
 def _allocation(ref: Ref, role: str) -> Buffer:
   shape = ref.aval.shape[ref.slots > 1 :]
-  doubt = "" if ref.is_read or role == "prefetched scalars" else "nothing reads it"
+  doubt = "" if ref.is_needed or role == "prefetched scalars" else _MAY_GO
   return _buffer(
     ref, "pipeline block" if ref.slots > 1 else role, shape, ref.slots, ref.place, doubt
   )

@@ -11,6 +11,8 @@ from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.check.walk import Body, Step
 from smalti.pallas.chips import Chip
 
+_MOVES = ("get", "swap", "masked_load", "convert_element_type")
+_FOLDED_WITH = {"add": {0}, "sub": {0}, "mul": {0, 1}, "div": {1}}
 _ARITHMETIC = ("add", "add_any", "sub", "mul", "neg", "abs", "addupdate")
 _ON_FLOATS = (
   *("div", "rem", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"),
@@ -39,12 +41,16 @@ def _is_float(dtype: Any) -> bool:
 def _vector(step: Step, types: list[Any], chip: Chip) -> tuple[str, str] | None:
   if not types[-1].shape:
     return None
-  if step.name in ("get", "masked_load", "convert_element_type") and types[-1].dtype == "float16":
+  if step.name in _MOVES and types[-1].dtype == "float16":
     return f"{chip} has no vectors of float16.", "Use `jnp.bfloat16`, or float32, throughout."
   dtype = types[-1].dtype if step.name == "iota" else types[0].dtype
   constants = [x.value for x in step.operands if isinstance(x, Scalar) and x.value is not None]
-  folds = len(constants) == len(step.operands) > 0 or {0, 1}.intersection(constants)
-  if (folds and step.name in (*_ARITHMETIC, "div")) or not _lacks(step.name, dtype, chip):
+  is_constant = len(constants) == len(step.operands) > 0
+  if (
+    is_constant
+    or _FOLDED_WITH.get(step.name, set()).intersection(constants)
+    or not _lacks(step.name, dtype, chip)
+  ):
     return None
   wide = "float32" if _is_float(dtype) else "int32"
   hint = f"Compute it in {wide}: `x.astype(jnp.{wide})` before, `.astype(jnp.{dtype.name})` after."
@@ -66,6 +72,8 @@ def _lacks(name: str, dtype: Any, chip: Chip) -> bool:
 
 def _dot(step: Step, chip: Chip) -> tuple[str, str] | None:
   lhs, rhs, out = (v.aval.dtype for v in (*step.eqn.invars, *step.eqn.outvars))
+  if step.eqn.outvars[0].aval.shape[-1:] in ((), (1,)):  # This becomes a multiply and a sum.
+    return None
   product = f"{chip} cannot multiply matrices of {lhs.name} and {rhs.name}"
   if tiles.bits(out) < 32:
     wide = "float32" if _is_float(out) else "int32"

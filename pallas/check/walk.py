@@ -28,7 +28,7 @@ class Ref:
   name: str
   aval: avals.Aval
   place: Place
-  is_read: bool = False
+  is_needed: bool = False  # Whether it is read, other than for a value that was just stored.
   slots: int = 1  # A pipeline's buffers lie along the first dimension.
 
 
@@ -60,6 +60,7 @@ class Body:
     self.arguments = _refs(call.jaxpr, call.place)
     self.scopes: list[tuple[Ref, ...]] = [()]  # Each set of allocations that is live together.
     self._live: tuple[Ref, ...] = ()
+    self._stored: set[Ref] = set()  # At static places, in the innermost branch or loop body.
     self._place, self._is_reached, self._is_synthetic = call.place, True, False
     self._visit(call.jaxpr, [r if avals.is_ref(r.aval) else Scalar() for r in self.arguments])
 
@@ -90,6 +91,8 @@ class Body:
 
   def _leaf(self, eqn: Any, operands: list[Known], is_used: bool) -> list[Known]:
     name = eqn.primitive.name
+    if name == "sub" and eqn.invars[0] is eqn.invars[1]:
+      return [Scalar.constant(0)]
     self.steps.append(Step(eqn, operands, self._place, self._is_reached))
     known = [x for x in operands if isinstance(x, Scalar)]
     if len(known) == len(operands):
@@ -100,8 +103,12 @@ class Body:
         return [known[0]]
       if len(eqn.outvars) == 1 and getattr(eqn.outvars[0].aval, "shape", None) == ():
         return [scalars.apply(name, known, eqn.params)]
+    is_static = all(x.value is not None or x.vague for x in known[name == "swap" :])
     for ref in (x for x in operands if isinstance(x, Ref)):
-      ref.is_read |= is_used or name not in ("swap", "masked_swap")
+      is_read = is_used or name not in ("swap", "masked_swap")
+      ref.is_needed |= is_read and not (name == "get" and is_static and ref in self._stored)
+      if name == "swap":
+        (self._stored.add if is_static else self._stored.discard)(ref)
     return [
       Ref(name, v.aval, self._place) if avals.is_ref(v.aval) else Scalar() for v in eqn.outvars
     ]
@@ -120,13 +127,14 @@ class Body:
         x if isinstance(x, Ref) else Scalar(vague=is_unrolled) for x in args[first:]
       ]
       if params["length"]:
-        self._visit(params["jaxpr"], [*args[:first], *carried])
+        stored = self._stored if is_unrolled else set()
+        self._visit(params["jaxpr"], [*args[:first], *carried], _stored=stored)
       return [Scalar(vague=is_unrolled)] * len(eqn.outvars)
     if name == "while":
       split, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
       carried = [Scalar()] * len(eqn.outvars)
-      self._visit(params["cond_jaxpr"], [*args[:split], *carried])
-      self._visit(params["body_jaxpr"], [*args[split:first], *carried])
+      self._visit(params["cond_jaxpr"], [*args[:split], *carried], _stored=set())
+      self._visit(params["body_jaxpr"], [*args[split:first], *carried], _stored=set())
       return carried
     if name == "run_scoped":
       made = _refs(params["jaxpr"], self._place)
@@ -151,7 +159,7 @@ class Body:
     if index.value is not None:
       return self._visit(branches[min(max(index.value, 0), len(branches) - 1)], args)
     is_reached = self._is_reached and not index.vague
-    outcomes = zip(*(self._visit(branch, args, _is_reached=is_reached) for branch in branches))
+    outcomes = zip(*(self._visit(b, args, _is_reached=is_reached, _stored=set()) for b in branches))
     # A branch that only picks among values from outside becomes a selection.
     picks = not any(branch.eqns for branch in branches)
     return [Scalar(vague=picks or index.vague or len(set(each)) == 1) for each in outcomes]
@@ -169,7 +177,7 @@ class Body:
     for window, ref in zip(windows, refs):
       buffer = window.ref if isinstance(window, state_types.TransformedRef) else window
       if isinstance(buffer, Ref):
-        buffer.is_read = True
+        buffer.is_needed = True
         if buffer in self._live and buffer.place == self._place:
           buffer.name = ref.name
           buffer.slots = buffer.aval.shape[0] if buffer.aval.ndim > ref.aval.ndim else 1

@@ -1,0 +1,150 @@
+"""Which kernels `smalti.check` finds, and what it makes of errors that are not its rules'."""
+
+import os
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import smalti
+from smalti.pallas import compiler, settings
+from smalti.pallas.check import check_test_util as util
+from smalti.pallas.check import libtpu
+from smalti.pallas.check.check_test_util import MIB, blocked, f32
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+X = f32(64, 128)
+GOOD, BAD = blocked(X, (8, 128), name="good"), blocked(X, (4, 128), name="bad")
+
+
+class FindingTest(util.TestCase):
+  @parameterized.named_parameters(
+    ("jit", jax.jit(BAD)),
+    ("loop", lambda x: lax.fori_loop(0, 3, lambda _, x: BAD(x), x)),
+    ("branch", lambda x: lax.cond(x[0, 0] > 0, BAD, lambda x: x, x)),
+    ("twice", lambda x: BAD(blocked(X, (4, 128), name="bad")(x))),
+    ("platform", lambda x: lax.platform_dependent(x, tpu=BAD, default=GOOD)),
+    ("interpreted", blocked(X, (4, 128), name="bad", interpret=True)),
+    ("simulated", blocked(X, (4, 128), name="bad", interpret=pltpu.InterpretParams())),
+    ("printing", lambda x: (jax.debug.print("{}", x, ordered=True), BAD(x))),
+    ("callback", lambda x: BAD(jax.pure_callback(np.sin, X, x))),
+    ("vmap", lambda x: jax.vmap(BAD)(jnp.stack([x, x]))),
+  )
+  def test_finds_the_kernel(self, function):
+    report = smalti.check(function, X)
+    self.assertEqual([kernel.name for kernel in report.kernels], ["bad"])
+    self.assertEqual({d.code for d in report.diagnostics}, {"block-shape"})
+
+  def test_each_kernel_has_its_own_findings(self):
+    report = smalti.check(lambda tree: BAD(GOOD(tree["x"])), {"x": np.zeros(X.shape, X.dtype)})
+    found = {kernel.name: len(kernel.diagnostics) for kernel in report.kernels}
+    self.assertEqual(found, {"good": 0, "bad": 2})
+
+  def test_kernel_that_knows_its_device(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = x_ref[...] + lax.axis_index("x")
+
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": jax.P("x"), "out_specs": jax.P("x"), "check_vma": False}
+    report = smalti.check(
+      jax.shard_map(blocked(X, (8, 128), kernel), mesh=mesh, **specs), f32(128, 128)
+    )
+    self.assertFinds(report, None)
+    self.assertEqual(report.kernels[0].explain().gap, "")
+
+  def test_pl_kernel(self):
+    def body(x_ref, o_ref, buffer):
+      pltpu.sync_copy(x_ref, buffer)
+      pltpu.sync_copy(buffer, o_ref)
+
+    def function(x):
+      mesh, scratch = pltpu.TensorCoreMesh(axis_name="core"), [pltpu.VMEM(x.shape, x.dtype)]
+      return pl.kernel(body, out_type=x, mesh=mesh, scratch_types=scratch)(x)
+
+    report = smalti.check(function, f32(8192, 1024), chip="tpu-v5p")
+    self.assertFinds(report, "vmem-limit")
+    self.assertEqual(report.kernels[0].memory_bytes["vmem"], 32 * MIB)
+
+  def test_function_sees_the_chip_and_nothing_is_compiled(self):
+    seen = []
+
+    def function(x):
+      seen.append(pltpu.get_tpu_info().generation)
+      return GOOD(x)
+
+    with mock.patch.object(compiler, "load", side_effect=AssertionError):
+      self.assertFinds(smalti.check(function, X, chip="tpu-v6e"), None)
+    self.assertEqual(seen, [6])
+    self.assertIsNone(settings.current())
+
+  def test_no_kernel(self):
+    report = smalti.check(jnp.sin, X)
+    self.assertEqual((report.ok, report.kernels), (True, []))
+    self.assertIn("no Pallas kernel", str(report))
+
+
+class ErrorsTest(util.TestCase):
+  def test_error_of_jax_lowering_has_the_line(self):
+    def kernel(x_ref, o_ref):
+      x = x_ref[...]
+      o_ref[...] = jnp.sort(x)
+
+    report = smalti.check(blocked(X, (8, 128), kernel), X)
+    self.assertIn("`sort`", self.assertFinds(report, "jax-lowering", at="jnp.sort").hint)
+
+  def test_error_while_tracing_has_the_line(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = x_ref[:4]
+
+    self.assertFinds(smalti.check(blocked(X, (8, 128), kernel), X), "trace", at="x_ref[:4]")
+
+  def test_mistakes_of_the_caller_raise(self):
+    with self.assertRaisesRegex(ValueError, "Did you mean 'tpu-v5e'"):
+      smalti.check(GOOD, X, chip="tpu-v5ee")
+    with self.assertRaisesRegex(ValueError, "needs a chip"):
+      smalti.check(GOOD, X, chip=None)
+    for args in (X, X), (GOOD, "x"), (lambda x, y: x, X):
+      with self.assertRaises(TypeError):
+        smalti.check(*args)
+
+
+class LibtpuTest(util.TestCase):
+  """With a stand-in for the worker; //tests:libtpu has the real one."""
+
+  def check(self, function, x, worker):
+    def start():
+      pipes = {"stdin": -1, "stdout": -1, "text": True}
+      return libtpu.subprocess.Popen([sys.executable, "-c", worker], **pipes)
+
+    self.addCleanup(libtpu._stop)
+    self.enter_context(mock.patch.dict(os.environ, SMALTI_LIBTPU="1"))
+    self.enter_context(mock.patch.object(libtpu, "_start", start))
+    self.enter_context(mock.patch.object(libtpu, "_is_installed", lambda: True))
+    return smalti.check(function, x)
+
+  def test_says_that_it_was_not_asked(self):
+    self.assertIn("libtpu not asked: it is switched off", str(smalti.check(GOOD, X)))
+
+  def test_refusal_is_an_error(self):
+    report = self.check(GOOD, X, """input(); print('{"complaint": "no such pattern"}')""")
+    self.assertIn("no such pattern", self.assertFinds(report, "libtpu").message)
+
+  def test_it_has_the_last_word(self):
+    x = f32(8192, 1024)
+    report = self.check(blocked(x, (4096, 1024)), x, """input(); print('{"complaint": null}')""")
+    self.assertFinds(report, None)
+    self.assertIn("libtpu accepted", str(report))
+
+  def test_its_death_is_reported(self):
+    self.assertIn("status 7 and no verdict", str(self.check(GOOD, X, "input(); exit(7)")))
+
+
+if __name__ == "__main__":
+  absltest.main()

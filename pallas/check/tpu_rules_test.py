@@ -1,0 +1,276 @@
+"""Each rule for TPUs, on either side of its edge. The verdicts expected are libtpu's."""
+
+import os
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import smalti
+from smalti.pallas.check import check_test_util as util
+from smalti.pallas.check.check_test_util import ANY, MIB, S, blocked, check_indexed, f32
+
+
+class BlockShapeTest(util.TestCase):
+  @parameterized.parameters(
+    ((64, 256), (8, 128), None),
+    ((64, 100), (8, 100), None),
+    ((12, 256), (12, 128), None),
+    ((4, 3, 256), (None, 3, 128), None),
+    ((4096,), (256,), None),
+    ((64, 256), (8, 100), "(8, 128)"),
+    ((64, 256), (12, 128), "(16, 128)"),
+    ((6, 100), (3, 50), "(6, 100)"),
+    ((64, 256), (None, 128), "(64, 1, 256)"),
+    ((4096,), (384,), "(1024,)"),
+  )
+  def test_rule(self, shape, block, rewrite):
+    report = smalti.check(blocked(f32(*shape), block), f32(*shape))
+    self.assertEqual([d.code for d in report.diagnostics], ["block-shape"] * (2 * bool(rewrite)))
+    for diagnostic, name in zip(report.diagnostics, ("`x_ref`", "`o_ref`")):
+      self.assertIn(name, diagnostic.message)
+      self.assertIn(rewrite, diagnostic.hint)
+      self.assertIn("pl.BlockSpec(block", diagnostic.place.source)
+
+
+class MemoryTest(util.TestCase):
+  @parameterized.parameters(
+    (f32(1024, 128), (256, 128), None, 4 * 256 * 128 * 4),
+    (f32(1024, 128), (256, 128), pl.Buffered(1), 2 * 256 * 128 * 4),
+    (f32(256, 128), (256, 128), None, 2 * 256 * 128 * 4),  # One step has nothing to overlap.
+    (f32(1024, 1), (256, 1), None, 4 * 256 * 128 * 4),
+    (f32(4, 3, 130), (None, 3, 130), None, 4 * 4 * 256 * 4),
+    (S((4, 1, 128), jnp.int8), (1, 1, 128), None, 4 * 4 * 128),
+    (S((4, 20, 128), jnp.bfloat16), (1, 20, 128), None, 4 * 24 * 128 * 2),
+    (S((64, 128), jnp.bool_), (8, 128), None, 4 * 8 * 128 * 4),
+  )
+  def test_counts_padding_and_buffers(self, x, block, mode, expected):
+    (kernel,) = smalti.check(blocked(x, block, mode=mode), x).kernels
+    self.assertEqual(kernel.memory_bytes, {"vmem": expected, "smem": 0})
+
+  @parameterized.parameters(
+    ("tpu-v5e", 1024, None, None),
+    ("tpu-v5e", 1032, None, "vmem-limit"),
+    ("tpu-v6e", 2048, None, None),
+    ("tpu-v6e", 2056, None, "vmem-limit"),
+    ("tpu-v5e", 4096, 64 * MIB, None),
+    ("tpu-v5e", 512, 4 * MIB, "vmem-limit"),
+    ("tpu-v4", 2048, 64 * MIB, "vmem-limit"),  # More than it has.
+  )
+  def test_limit_in_force(self, chip, rows, limit, code):
+    x, params = f32(1 << 16, 1024), pltpu.CompilerParams(vmem_limit_bytes=limit)
+    report = smalti.check(blocked(x, (rows, 1024), compiler_params=params), x, chip=chip)
+    self.assertFinds(report, code)
+
+  def test_limit_from_libtpu_flags(self):
+    x = f32(1 << 16, 1024)
+    with mock.patch.dict(os.environ, LIBTPU_INIT_ARGS="--xla_tpu_scoped_vmem_limit_kib=65536"):
+      self.assertFinds(smalti.check(blocked(x, (4096, 1024)), x), None)
+
+  def test_the_rewrites_that_it_offers_pass(self):
+    x = f32(8192, 1024)
+    found = self.assertFinds(smalti.check(blocked(x, (2048, 1024)), x), "vmem-limit")
+    self.assertIn("32 MiB of VMEM", found.message)
+    for advice, mended in {
+      "(1024, 1024)": blocked(x, (1024, 1024)),
+      "pl.Buffered(1)": blocked(x, (2048, 1024), mode=pl.Buffered(1)),
+      "40 * 2**20": blocked(
+        x, (2048, 1024), compiler_params=pltpu.CompilerParams(vmem_limit_bytes=40 * MIB)
+      ),
+    }.items():
+      self.assertIn(advice, found.hint)
+      self.assertFinds(smalti.check(mended, x), None)
+
+  def test_operands_that_xla_may_keep_in_vmem_only_warn(self):
+    x = f32(4096, 1024)
+    call = blocked(x, (2048, 1024))
+    self.assertFinds(smalti.check(jax.jit(lambda x: call(x)[None]), x), "vmem-limit")
+    self.assertFinds(smalti.check(lambda x: call(x + 1) * 2, x), "vmem-limit", severity="warning")
+
+  @parameterized.parameters((True, "error"), (False, "warning"))
+  def test_scratch_that_may_be_optimised_away_only_warns(self, accumulates, severity):
+    def kernel(i_ref, x_ref, o_ref, s_ref):
+      s_ref[:8, :128] = x_ref[...] + (s_ref[:8, :128] if accumulates else 0)
+      o_ref[...] = s_ref[:8, :128]
+
+    scratch = [pltpu.VMEM((8192, 1024), jnp.float32)]
+    report = check_indexed(kernel, f32(8, 128), f32(8, 128), scratch_shapes=scratch)
+    self.assertFinds(report, "vmem-limit", severity=severity)
+
+  def test_scopes_add_up_only_where_they_nest(self):
+    def scoped(rows, inside=lambda: None):
+      def body(ref):
+        ref[...] += 1
+        inside()
+
+      pl.run_scoped(body, pltpu.VMEM((rows, 128), jnp.float32))
+
+    def kernel(i_ref, x_ref, o_ref):
+      scoped(40)
+      scoped(32, lambda: scoped(16))
+      o_ref[...] = x_ref[...]
+
+    (found,) = check_indexed(kernel, f32(8, 128), f32(8, 128)).kernels
+    self.assertEqual(found.memory_bytes["vmem"], (8 + 8 + 32 + 16) * 512)
+
+  def test_counts_the_buffers_of_an_inner_pipeline(self):
+    deep, plain = (
+      pl.BlockSpec((1024, 1024), lambda i: (i, 0), pipeline_mode=mode)
+      for mode in (pl.Buffered(3), None)
+    )
+
+    def kernel(x_hbm, o_hbm):
+      pltpu.emit_pipeline(util.copy_kernel, grid=(8,), in_specs=[deep], out_specs=[plain])(
+        x_hbm, o_hbm
+      )
+
+    x = f32(8192, 1024)
+    report = smalti.check(pl.pallas_call(kernel, x, in_specs=[ANY], out_specs=ANY), x)
+    self.assertIn("12 MiB", self.assertFinds(report, "vmem-limit", at="emit_pipeline").message)
+    self.assertEqual(report.kernels[0].memory_bytes["vmem"], 20 * MIB)
+
+  @parameterized.parameters(((200_000,), None), ((300_000,), "HBM"), ((4096, 2), "(8192,)"))
+  def test_smem(self, shape, advice):
+    def kernel(table_ref, o_ref):
+      o_ref[...] = jnp.full((8, 128), table_ref[(0,) * len(shape)])
+
+    spec = pltpu.PrefetchScalarGridSpec(num_scalar_prefetch=1, grid=(1,))
+    report = smalti.check(pl.pallas_call(kernel, f32(8, 128), grid_spec=spec), f32(*shape))
+    if found := self.assertFinds(report, advice and "smem-limit"):
+      self.assertIn(advice, found.hint)
+
+  def test_warns_of_a_product_that_has_no_room_to_spill(self):
+    def kernel(i_ref, x_ref, o_ref):
+      logits = x_ref[...] @ x_ref[...].T
+      o_ref[...] = jax.nn.softmax(logits) @ x_ref[...]
+
+    report = check_indexed(kernel, f32(4096, 128), f32(4096, 128))
+    self.assertFinds(report, "spills", at="logits =", severity="warning")
+
+
+class AlignmentTest(util.TestCase):
+  @parameterized.named_parameters(
+    ("product", lambda i: i * 128 + 256, True),
+    ("claim", lambda i: pl.multiple_of(i, 64) * 2, True),
+    ("minimum", lambda i: jnp.minimum(i * 128, 256), True),
+    ("selection", lambda i: jnp.where(i > 0, i * 128, 256), True),
+    ("remainder", lambda i: i * 128 % 512, True),
+    ("mask", lambda i: i & -128, True),
+    ("static", lambda i: 5, True),
+    ("plain", lambda i: i, False),
+    ("too_small", lambda i: i * 64, False),
+    ("offset", lambda i: i * 128 + 64, False),
+    ("shift", lambda i: i << 7, False),
+    ("carried", lambda i: lax.fori_loop(0, i, lambda _, n: n + 128, 0), False),
+  )
+  def test_what_the_compiler_proves(self, start, proven):
+    def kernel(i_ref, x_ref, o_ref):
+      o_ref[...] = x_ref[:, pl.ds(start(i_ref[0]), 128)]
+
+    report = check_indexed(kernel, f32(8, 1024), f32(8, 128))
+    if found := self.assertFinds(report, None if proven else "slice-alignment", at="pl.ds("):
+      self.assertIn("pl.multiple_of(start, 128)", found.hint)
+
+  @parameterized.parameters(
+    (jnp.float32, 128, 8, 1, True),
+    (jnp.float32, 256, 1, 1, True),
+    (jnp.float32, 256, 8, 4, False),
+    (jnp.float32, 256, 8, 8, True),
+    (jnp.bfloat16, 128, 1, 1, False),
+    (jnp.bfloat16, 128, 8, 8, True),
+    (jnp.int8, 128, 8, 16, False),
+    (jnp.int8, 128, 8, 32, True),
+  )
+  def test_dynamic_rows(self, dtype, width, rows, factor, compiles):
+    def kernel(i_ref, x_ref, o_ref):
+      o_ref[pl.ds(i_ref[0] * factor, rows)] = x_ref[...]
+
+    report = check_indexed(kernel, S((rows, width), dtype), S((128, width), dtype))
+    self.assertFinds(report, None if compiles else "slice-alignment")
+
+  @parameterized.parameters((True, None), (False, "slice-alignment"))
+  def test_an_unrolled_index_is_static(self, unroll, code):
+    def kernel(i_ref, x_ref, o_ref):
+      @pl.loop(0, 3, unroll=unroll)
+      def _(i):
+        o_ref[...] += x_ref[:, pl.ds(i * 3, 128)]
+
+    self.assertFinds(check_indexed(kernel, f32(8, 512), f32(8, 128)), code)
+
+  def test_dead_code_is_no_fault(self):
+    def kernel(i_ref, x_ref, o_ref):
+      _ = x_ref[:, pl.ds(i_ref[0], 128)] + 1
+      o_ref[...] = x_ref[:, :128]
+
+    self.assertFinds(check_indexed(kernel, f32(8, 512), f32(8, 128)), None)
+
+  @parameterized.parameters((128, None), (256, "strided-access"))
+  def test_strides(self, width, code):
+    def kernel(i_ref, x_ref, o_ref):
+      o_ref[...] = x_ref[pl.ds(0, 8, 2)]
+
+    self.assertFinds(check_indexed(kernel, f32(64, width), f32(8, width)), code)
+
+  @parameterized.parameters(
+    (f32(128, 128), lambda i: pl.ds(i, 12), (12, 128), "tpu-v5e", True),
+    (f32(128, 256), lambda i: pl.ds(i * 8, 8), (8, 256), "tpu-v5e", True),
+    (f32(128, 256), lambda i: pl.ds(i * 2, 2), (2, 256), "tpu-v5e", True),
+    (f32(128, 256), lambda i: pl.ds(i, 8), (8, 256), "tpu-v5e", False),
+    (f32(128, 256), lambda i: pl.ds(4, 8), (8, 256), "tpu-v5e", False),
+    (f32(128, 256), lambda i: pl.ds(0, 12), (12, 256), "tpu-v5e", False),
+    (f32(20, 256), lambda i: pl.ds(8, 12), (12, 256), "tpu-v5e", True),
+    (S((128, 128), jnp.bfloat16), lambda i: pl.ds(1, 8), (8, 128), "tpu-v5e", False),
+    (f32(8, 512), lambda i: (..., pl.ds(0, 64)), (8, 64), "tpu-v5e", False),
+    (f32(8, 512), lambda i: (..., pl.ds(0, 64)), (8, 64), "tpu-v6e", True),
+    (f32(16, 512), lambda i: (..., pl.ds(0, 64)), (16, 64), "tpu-v6e", False),
+  )
+  def test_copies(self, x, window, shape, chip, compiles):
+    def kernel(i_ref, x_ref, o_ref):
+      pltpu.sync_copy(x_ref.at[window(i_ref[0])], o_ref)
+
+    report = check_indexed(kernel, x, S(shape, x.dtype), space=ANY, chip=chip)
+    self.assertFinds(report, None if compiles else "copy-alignment", at="sync_copy")
+
+
+def _dot(accumulator):
+  return lambda x: jnp.dot(x, x, preferred_element_type=accumulator)
+
+
+class ValuesTest(util.TestCase):
+  def check(self, function, x, chip="tpu-v5e"):
+    def kernel(i_ref, x_ref, o_ref):
+      o_ref[...] = function(x_ref[...])
+
+    return check_indexed(kernel, x, jax.eval_shape(function, x), chip=chip)
+
+  @parameterized.parameters(
+    (jnp.float16, lambda x: x, "tpu-v5e", False),
+    (jnp.int8, lambda x: x + 1, "tpu-v6e", False),
+    (jnp.int8, lambda x: x + 0, "tpu-v6e", True),
+    (jnp.int16, lambda x: x + 1, "tpu-v5e", True),
+    (jnp.int16, lambda x: jnp.maximum(x, 3), "tpu-v5e", False),
+    (jnp.uint8, lambda x: lax.div(x, x), "tpu-v5e", False),
+    (jnp.uint8, lambda x: lax.div(x, x), "tpu-v6e", True),
+    (jnp.float8_e4m3fn, lambda x: x * x, "tpu-7x", False),
+    (jnp.float8_e4m3fn, lambda x: x.astype(jnp.float32), "tpu-v4", True),
+    (jnp.int8, _dot(jnp.int32), "tpu-v4", False),
+    (jnp.int8, _dot(jnp.int32), "tpu-v5e", True),
+    (jnp.int32, _dot(jnp.int32), "tpu-v5e", False),
+    (jnp.bfloat16, _dot(jnp.bfloat16), "tpu-v5e", False),
+    (jnp.bfloat16, _dot(jnp.float32), "tpu-v4", True),
+  )
+  def test_dtypes(self, dtype, function, chip, compiles):
+    report = self.check(function, S((128, 128), dtype), chip)
+    self.assertFinds(report, None if compiles else "dtype")
+
+  @parameterized.parameters(((6, 100), (100, 6), "reshape"), ((8, 128), (16, 64), None))
+  def test_reshape(self, old, new, code):
+    self.assertFinds(self.check(lambda x: x.reshape(new), f32(*old)), code, severity="warning")
+
+
+if __name__ == "__main__":
+  absltest.main()
