@@ -18,6 +18,13 @@ def _attribute(value: Any) -> str:
   return repr(value) if isinstance(value, str) else str(value)
 
 
+def _given_bounds(value: ir.Value) -> str:
+  """Passes rely on bounds. Those of what is read from memory follow from nothing else printed."""
+  if value.bounds and value.made_by("load", "gather", "call"):
+    return f" in {list(value.bounds)}"
+  return ""
+
+
 class _Printer:
   def __init__(self, locations: bool) -> None:
     self.names: dict[ir.Value, str] = {}
@@ -27,7 +34,7 @@ class _Printer:
   def define(self, values: Sequence[ir.Value]) -> str:
     for value in values:
       self.names[value] = f"%{next(self.numbers)}"
-    return ", ".join(f"{self.names[v]}: {v.type}" for v in values)
+    return ", ".join(f"{self.names[v]}: {v.type}{_given_bounds(v)}" for v in values)
 
   def use(self, values: Sequence[ir.Value]) -> str:
     return ", ".join(self.names.get(v, "<undefined>") for v in values)

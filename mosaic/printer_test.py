@@ -52,6 +52,15 @@ class PrinterTest(absltest.TestCase):
     texts = [_storing(lambda b, c=c: b.const(*c)) for c in constants]
     self.assertLen(set(texts), len(constants))
 
+  def test_loads_of_which_different_things_are_known(self):
+    def bounded(b, bounds):
+      value = b.unknown()
+      value.bounds = bounds
+      return value
+
+    texts = [_storing(lambda b, x=x: bounded(b, x)) for x in (None, (0, 1), (0, 2))]
+    self.assertLen(set(texts), 3)
+
   def test_tables_that_differ_in_one_element(self):
     tables = np.zeros((3, 10_000), np.float32)
     tables[2, 5000] = 1

@@ -23,11 +23,8 @@ def _compiler_digest() -> bytes:
   for package in mosaic, jaxlib_ext:
     for folder, _, names in sorted(os.walk(package.__path__[0])):
       for name in sorted(names):
-        path = pathlib.Path(folder, name)
-        if name.endswith(".py") and not name.endswith("_test.py"):
-          digest.update(path.read_bytes())
-        elif name.endswith(".so"):
-          digest.update(str(path.stat().st_size).encode())
+        if name.endswith((".py", ".so")) and not name.endswith("_test.py"):
+          digest.update(pathlib.Path(folder, name).read_bytes())
   return digest.digest()
 
 

@@ -169,6 +169,19 @@ class DevicesTest(harness.TpuTestCase):
     x, got = _sharded(lambda x: _send(x, target), x=2, y=4)
     np.testing.assert_array_equal(got, np.roll(x, 1, axis=1))
 
+  @harness.virtual_only
+  def test_code_for_a_small_mesh_is_not_reused_on_a_larger_one(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = x_ref[...]
+      o_ref[index("x") * 4, :] = x_ref[0, :]  # In range on the first two devices alone.
+
+    def run(devices):
+      return _sharded(lambda x: pl.pallas_call(kernel, _like(x))(x), x=devices)
+
+    run(2)
+    with self.assertRaisesRegex(jax.errors.JaxRuntimeError, "out of bounds write to `o_ref`"):
+      run(3)
+
   def test_block_that_is_updated_in_place(self):
     options = {"spec": pl.BlockSpec(), "input_output_aliases": {0: 0}}
     x, got = _sharded(lambda x: _send(x, lambda: (index("x") + 1) % 8, **options), x=8)
