@@ -227,7 +227,13 @@ SPECS: dict[str, Spec] = {
   # Control.
   "if": Spec("(condition) [then, else]", _if),
   "for": Spec("(start, stop, *carried) [body(i, *carried)]", _for, repeats=True),
-  "while": Spec("(*carried) [test(*carried), body(*carried)]", _while, visible=True, repeats=True),
+  "while": Spec(
+    "(*carried) [test(*carried), body(*carried)]: it may spin until another member has written",
+    _while,
+    visible=True,
+    syncs=True,
+    repeats=True,
+  ),
   "grid": Spec(
     "(*sizes) [step(*ids)] {independent?, unordered?}: every step, in row-major order unless the "
     "kernel may count on none",

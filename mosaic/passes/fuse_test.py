@@ -2,7 +2,7 @@
 
 from absl.testing import absltest, parameterized
 
-from smalti.mosaic.dtypes import F32
+from smalti.mosaic.dtypes import BOOL, F32
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 
@@ -15,6 +15,12 @@ def _chain(b, x, o):
 def _load_before_a_write(b, x, o):
   old = b.load(x)
   b.fill(x)
+  b.store(o, old)
+
+
+def _load_before_a_spin_wait(b, x, o):
+  old, flag = b.load(x), b.operand("flag", dtype=BOOL)
+  b.while_([], lambda: [b.load(flag)], lambda: [])  # Whoever clears the flag may have written x.
   b.store(o, old)
 
 
@@ -38,6 +44,7 @@ _CASES = {
   "an_update_in_place": (lambda b, x, o: b.store(o, b.add(b.load(o), b.load(x))), 0),
   "a_transpose_in_place": (lambda b, x, o: b.store(o, b.transpose(b.load(o), (1, 0))), 1),
   "a_load_before_a_write": (_load_before_a_write, 1),
+  "a_load_before_a_spin_wait": (_load_before_a_spin_wait, 1),
   "cheap_work_used_twice": (_used_twice("neg"), 0),
   "costly_work_used_twice": (_used_twice("exp"), 1),
   "costly_work_used_in_a_loop": (_costly_in_a_loop, 1),

@@ -11,6 +11,8 @@ from smalti.mosaic import cost, ir, layout, memory
 from smalti.mosaic.llvm.target import Target
 
 _ACCESSES = ("read", "write", "accumulate")
+# These work with any strides. Whatever else takes a ref may count on those that it has now.
+_FOLLOW_STRIDES = (*_ACCESSES, "view", "load", "store", "gather", "scatter", "matmul")
 _TRANSPOSE_COST = 4  # For each register, in the units of `cost`.
 _HORIZONTAL_COST = 10  # Of reducing across a register's lanes.
 
@@ -47,7 +49,7 @@ def _free_buffers(body: ir.Region) -> list[ir.Value]:
   fixed = {
     root
     for op in body.walk()
-    if op.name in ("regroup", "choose", "copy", "call", "peer", "guard")
+    if op.name not in _FOLLOW_STRIDES
     for ref in op.operands
     if ref.is_ref
     for root in memory.roots(ref)
