@@ -88,7 +88,8 @@ def _prepare(chip: str | None, sanitize: bool, fallback: bool) -> settings.Setti
 def _install_hook() -> None:
   from smalti.pallas import hook  # Imports JAX's private modules: only after the version check.
 
-  hook.install()
+  with _lock:  # Or two threads could each wrap JAX's rules.
+    hook.install()
 
 
 def _choose(state: settings.State) -> None:

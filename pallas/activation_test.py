@@ -1,5 +1,6 @@
 """Tests of switching Smalti on and off."""
 
+import contextlib
 import os
 import threading
 from concurrent import futures
@@ -10,7 +11,7 @@ import jaxlib
 from absl.testing import absltest, parameterized
 
 import smalti
-from smalti.pallas import chips, settings
+from smalti.pallas import chips, hook, settings
 
 
 def chip_name():
@@ -70,6 +71,17 @@ class ActivationTest(parameterized.TestCase):
     self.assertEqual(still, "h100")
     self.assertIsNone(settings.current())
     self.assertEqual(jax.default_backend(), "cpu")
+
+  def test_threads_that_start_together_take_turns_to_install_the_hook(self):
+    both_inside, met = threading.Barrier(2), []
+
+    def install():
+      with contextlib.suppress(threading.BrokenBarrierError):
+        met.append(both_inside.wait(0.2))
+
+    with mock.patch.object(hook, "install", install), futures.ThreadPoolExecutor(2) as pool:
+      list(pool.map(smalti.enable, [None, None]))
+    self.assertEmpty(met)
 
   def test_jit_retraces_when_a_setting_changes(self):
     seen = []
