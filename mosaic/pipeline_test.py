@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import tempfile
 from unittest import mock
 
@@ -32,6 +33,17 @@ class PipelineTest(absltest.TestCase):
     for machine in target.AVX2, target.AVX512:
       small, large = (pipeline.to_llvm(_attention(n), machine).count("\n") for n in (1031, 16391))
       self.assertLess(large, 1.25 * small)
+
+  def test_the_stack_does_not_grow_with_the_kernel(self):
+    def stack(count):
+      b = KernelBuilder()
+      x, o = b.operand("x", 64, 8), b.operand("o", 64, 8)
+      for _ in range(count):
+        b.copy(b.at(o, b.unknown()), b.at(x, b.unknown()), [b.unknown()])
+      return re.findall("alloca .*", pipeline.to_llvm(b.kernel, target.AVX2))
+
+    self.assertNotEmpty(stack(1))
+    self.assertEqual(stack(20), stack(1))
 
   def test_the_same_kernel_gives_the_same_code(self):
     self.assertEqual(*(pipeline.to_llvm(_attention(40), target.AVX2) for _ in range(2)))

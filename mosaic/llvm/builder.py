@@ -81,6 +81,7 @@ class Module:
 
   def __init__(self) -> None:
     self.functions: list[Function] = []
+    self._defined: set[str] = set()
     self._declarations: dict[str, str] = {}
     self._data: dict[bytes, str] = {}
     self._interned: dict[str, Function] = {}
@@ -91,6 +92,7 @@ class Module:
     """Starts a function. One that is not exported gets a unique name and is never inlined."""
     if not exported:
       name = f"{name}.{len(self.functions)}"
+    self._defined.add(name)
     self.functions.append(Function(self, name, result, parameters, exported))
     return self.functions[-1]
 
@@ -102,7 +104,7 @@ class Module:
     return first.name
 
   def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
-    if name not in self._declarations and all(f.name != name for f in self.functions):
+    if name not in self._declarations and name not in self._defined:
       self._declarations[name] = f"declare {result} @{name}({', '.join(map(str, parameters))})"
 
   def data(self, content: bytes) -> Val:
@@ -140,6 +142,7 @@ class Function:
     self.parameters = [Val(t, f"%p{i}") for i, t in enumerate(parameters)]
     self.dropped = False
     self._entry: list[str] = []
+    self._array_lengths: dict[str, int] = {}
     self._lines: list[str] = []
     self._ids = itertools.count()
 
@@ -148,7 +151,8 @@ class Function:
     attributes += ' "denormal-fp-math-f32"="preserve-sign"'  # As the runtime sets the processor.
     parameters = ", ".join(map(str, self.parameters))
     head = f"define {linkage}{self.result} @{self.name}({parameters}) nounwind{attributes} {{"
-    return "\n".join([head, *self._entry, *self._lines, "}"])
+    arrays = (f"  %{name} = alloca i64, i32 {n}" for name, n in self._array_lengths.items())
+    return "\n".join([head, *arrays, *self._entry, *self._lines, "}"])
 
   def do(self, instruction: str) -> None:
     """Appends an instruction that has no result."""
@@ -242,9 +246,13 @@ class Function:
     self._entry.append(f"  {name} = alloca {type}, i32 {count}")
     return Val(PTR, name)
 
-  def array(self, values: Sequence[Val]) -> Val:
-    """The address of a stack copy of `values`, each in eight bytes."""
-    address = self.stack(I64, max(1, len(values)))
+  def array(self, name: str, values: Sequence[Val]) -> Val:
+    """The address of a copy of `values`, each in eight bytes, valid until `name` is used again.
+
+    Arrays of one name share their memory, so that a long function does not overflow the stack.
+    """
+    self._array_lengths[name] = max(self._array_lengths.get(name, 1), len(values))
+    address = Val(PTR, f"%{name}")
     for i, value in enumerate(values):
       self.store(value, self.offset(address, i, 8))
     return address

@@ -55,16 +55,14 @@ class _Emitter:
     """The format and the values of the op's message, if it has one."""
     if "message" not in op.attrs:
       return []
-    values = [self.frame.index(v) for v in ops.message_values(op)]
-    return [frames.constant_string(self.fn, op["message"]), frames.integers(self.fn, values)]
+    fn, values = self.fn, [self.frame.index(v) for v in ops.message_values(op)]
+    return [frames.constant_string(fn, op["message"]), frames.integers(fn, "message", values)]
 
   def arguments(self, op: ir.Op) -> list[Val]:
-    """The operands of a call to the runtime: addresses and 64-bit integers, then its message."""
+    """The operands of a call to the runtime, less its message's, as addresses and integers."""
     passed = op.operands[: len(op.operands) - len(ops.message_values(op))]
     frame = self.frame
-    return [
-      frame.view(x).address if x.is_ref else i64(frame.index(x)) for x in passed
-    ] + self.message(op)
+    return [frame.view(x).address if x.is_ref else i64(frame.index(x)) for x in passed]
 
   # Refs.
 
@@ -96,7 +94,7 @@ class _Emitter:
   def _peer(self, op: ir.Op) -> Emitted:
     here = self.frame.view(op.operands[0])
     if "function" in op.attrs:
-      address = self.runtime(op["function"], PTR, *self.arguments(op))
+      address = self.runtime(op["function"], PTR, *self.arguments(op), *self.message(op))
       self.fn.return_if(self.fn.compare("eq", address, Val(PTR, "null")), _FAILED)
     else:
       distance = self.fn.product(self.frame.index(op.operands[1]), op.attrs.get("frame_bytes", 0))
@@ -161,17 +159,16 @@ class _Emitter:
   def _call(self, op: ir.Op) -> Emitted:
     fallible = op.attrs.get("fallible")
     type = I32 if fallible else I64 if op.results else VOID
-    result = self.runtime(op["function"], type, *self.arguments(op))
+    result = self.runtime(op["function"], type, *self.arguments(op), *self.message(op))
     if fallible:
       self.stop_on(result)
     return result
 
   def _probe(self, op: ir.Op) -> Emitted | None:
     fn, count = self.fn, len(ops.message_values(op))
-    message = self.message(op)
-    passed = self.arguments(op)[: len(op.operands) - count]
-    integers = [fn.cast("ptrtoint", x, I64) if x.type == PTR else x for x in passed]
-    arguments = frames.integers(fn, integers), *(message or [Val(PTR, "null")] * 2), i64(count)
+    message = self.message(op) or [Val(PTR, "null")] * 2
+    integers = [fn.cast("ptrtoint", x, I64) if x.type == PTR else x for x in self.arguments(op)]
+    arguments = frames.integers(fn, "probed", integers), *message, i64(count)
     if not op.results:
       self.stop_on(self.runtime(op["function"], I32, *arguments))
       return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import struct
 from collections.abc import Callable, Iterator, Sequence
 
 from smalti.mosaic import dtypes, ir
@@ -86,7 +87,7 @@ class Frame:
     """The frame of `fn`, which the runtime will call, and what to pass as its `environment`."""
     shared = self.registers(values)
     received = [fn.load(x.type, fn.offset(environment, i, 8)) for i, x in enumerate(shared)]
-    return self.passed_to(fn, values, iter(received)), self.fn.array(shared)
+    return self.passed_to(fn, values, iter(received)), self.fn.array("environment", shared)
 
 
 def _is_register(part: Int) -> bool:
@@ -97,5 +98,9 @@ def constant_string(fn: Function, text: str) -> Val:
   return fn.module.data(text.encode(errors="replace") + b"\0")
 
 
-def integers(fn: Function, values: Sequence[Int]) -> Val:
-  return fn.array([builder.i64(v) for v in values])
+def integers(fn: Function, name: str, values: Sequence[Int]) -> Val:
+  """An array for the runtime to read: a constant if it can be, or else the stack array `name`."""
+  known = [v % 2**64 for v in values if isinstance(v, int)]
+  if len(known) == len(values):
+    return fn.module.data(struct.pack(f"<{len(known)}Q", *known))
+  return fn.array(name, [builder.i64(v) for v in values])

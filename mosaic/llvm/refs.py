@@ -37,7 +37,7 @@ def choose(fn: Function, condition: Val, a: View, b: View, result: ir.Value) -> 
 
 def copy(fn: Function, dst: View, src: View, sizes: Sequence[Int], *limits: Val) -> None:
   """With `limits`, reads only what lies between those two addresses."""
-  geometry = frames.integers(fn, [*sizes, *dst.byte_strides(fn), *src.byte_strides(fn)])
+  geometry = frames.integers(fn, "geometry", [*sizes, *dst.byte_strides(fn), *src.byte_strides(fn)])
   arguments = dst.address, src.address, i64(len(sizes)), i64(dst.dtype.itemsize), geometry
   fn.call("smalti_copy_clipped" if limits else "smalti_copy", VOID, *arguments, *limits)
 
