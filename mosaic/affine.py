@@ -22,11 +22,11 @@ class Linear:
     """Looks through sums, constant factors and conversions that cannot wrap, `limit` deep."""
     if value.known is not None:
       return Linear(value.known)
-    op, inner = value.op, functools.partial(Linear.of, limit=limit - 1)
-    if op is not None and value.bounds is not None and limit:
+    if (op := value.op) is not None and value.bounds is not None and limit:
+      inner = functools.partial(Linear.of, limit=limit - 1)
       if op.name in ("convert", "annotate"):
         return inner(op.operands[0]) if op.operands[0].dtype.is_integer else Linear.atom(value)
-      if op.name in ("add", "sub") and _depth(value, 8):
+      if op.name in ("add", "sub") and _is_shallow(value, 8):
         return inner(op.operands[0]) + inner(op.operands[1]) * (-1) ** (op.name == "sub")
       if op.name == "mul":
         for x, y in op.operands, op.operands[::-1]:
@@ -41,6 +41,8 @@ class Linear:
   def __add__(self, other: Linear | int) -> Linear:
     if isinstance(other, int):
       return Linear(self.constant + other, self.terms)
+    if not (self.terms and other.terms):
+      return Linear(self.constant + other.constant, self.terms or other.terms)
     factors = dict(self.terms)
     for value, factor in other.terms:
       factors[value] = factors.get(value, 0) + factor
@@ -48,6 +50,8 @@ class Linear:
     return Linear(self.constant + other.constant, terms)
 
   def __mul__(self, factor: int) -> Linear:
+    if factor == 1:
+      return self
     return Linear(
       self.constant * factor, frozenset((v, f * factor) for v, f in self.terms if factor)
     )
@@ -71,10 +75,10 @@ class Linear:
     return total or b.index(0)
 
 
-def _depth(value: ir.Value, limit: int) -> bool:
+def _is_shallow(value: ir.Value, limit: int) -> bool:
   """Whether the sums under `value` nest less than `limit` deep, so that expanding them is cheap."""
   op = value.made_by("add", "sub", "mul", "convert", "annotate")
-  return op is None or (limit > 0 and all(_depth(x, limit - 1) for x in op.operands))
+  return op is None or (limit > 0 and all(_is_shallow(x, limit - 1) for x in op.operands))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -38,6 +38,7 @@ class Builder:
 
   def __init__(self, region: ir.Region, loc: errors.Location = errors.UNKNOWN) -> None:
     self.region, self.loc = region, loc
+    self._integers: dict[tuple[ir.Region, int, DType], ir.Value] = {}
 
   def op(
     self,
@@ -74,12 +75,21 @@ class Builder:
     else:
       low, high = dtype.limits
       whole = int(bool(value)) if dtype is BOOL else (int(value) - low) % (high - low + 1) + low
-      scalar = self.value("constant", [], ir.Tile((), dtype), value=whole)
-      scalar.bounds = whole, whole
-    return self.broadcast(scalar, shape)
+      scalar = self._integer(whole, dtype)
+    return self.broadcast(scalar, shape) if len(shape) else scalar
+
+  def _integer(self, whole: int, dtype: DType) -> ir.Value:
+    """Made once in each region, or half of all operations would be copies of a few constants."""
+    key = self.region, whole, dtype
+    if key not in self._integers:
+      self._integers[key] = self.value("constant", [], ir.Tile((), dtype), value=whole)
+      self._integers[key].bounds = whole, whole
+    return self._integers[key]
 
   def index(self, value: Index) -> ir.Value:
-    return self.convert(value, I64) if isinstance(value, ir.Value) else self.const(value, I64)
+    if not isinstance(value, ir.Value):
+      return self.const(value, I64)
+    return value if value.dtype is I64 else self.convert(value, I64)
 
   def apply(self, name: str, *operands: Operand, dtype: DType | None = None) -> ir.Value:
     """An elementwise operation. Scalars and dimensions of size 1 are broadcast."""
@@ -98,7 +108,9 @@ class Builder:
       bounds = intervals.infer(name, [intervals.of(x) for x in xs], dtype)
       if bounds and bounds[0] == bounds[1]:
         return self.const(bounds[0], dtype, shape)
-    result = self.value(name, [self.broadcast(x, shape) for x in xs], ir.Tile(shape, dtype))
+    if len(shapes) > 1:
+      xs = [self.broadcast(x, shape) for x in xs]
+    result = self.value(name, xs, ir.Tile(shape, dtype))
     result.bounds = bounds
     return result
 
@@ -124,7 +136,9 @@ class Builder:
     return self.apply("min", self.apply("max", x, low), high)
 
   def all(self, conditions: Values) -> ir.Value:
-    return functools.reduce(functools.partial(self.apply, "and"), conditions, self.const(1, BOOL))
+    if not conditions:
+      return self.const(1, BOOL)
+    return functools.reduce(functools.partial(self.apply, "and"), conditions)
 
   def unravel(self, flat: ir.Value, sizes: Sequence[Index]) -> list[ir.Value]:
     """The row-major coordinates of `flat`. The first is not wrapped."""

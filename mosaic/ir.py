@@ -101,7 +101,7 @@ class Region:
   def uses(self) -> Iterator[Value]:
     """Every operand and yielded value, nested ones too, once for each use."""
     for op in self.ops:
-      yield from op.uses()
+      yield from op.uses() if op.regions else op.operands
     yield from self.yields
 
   def captures(self) -> list[Value]:

@@ -1,7 +1,7 @@
 """What refs point at: their roots, strides and aliases, and which operations touch them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from smalti.mosaic import errors, ir, ops
 from smalti.mosaic.affine import IndexMap
@@ -129,10 +129,9 @@ def read_roots(walk: Iterable[ir.Op]) -> set[ir.Value]:
   return {root for op in walk for ref in refs_read(op) for root in roots(ref)}
 
 
-def regroups(region: ir.Region) -> Iterator[ir.Op]:
-  return (op for op in region.walk() if op.name == "regroup")
-
-
 def has_effect(op: ir.Op) -> bool:
   """Whether `op` must run even if nothing uses its results."""
-  return any(ops.SPECS[inner.name].visible or ops.SPECS[inner.name].writes for inner in op.walk())
+  spec = ops.SPECS[op.name]
+  if spec.visible or spec.writes:
+    return True
+  return bool(op.regions) and any(has_effect(inner) for r in op.regions for inner in r.ops)

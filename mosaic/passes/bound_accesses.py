@@ -210,13 +210,15 @@ def source_indices(b: Builder, op: ir.Op, indices: Sequence[ir.Value]) -> list[i
 
 def _check_copy(b: Builder, op: ir.Op) -> None:
   dst, src, *sizes = op.operands
-  for size in sizes:
+  for size in (size for size in sizes if intervals.of(size)[0] < 0):
     message = f"out of bounds copy to {describe(dst)}: its size {{}} is negative"
     b.check(b.apply("ge", size, 0), message, [size])
-  empty = b.apply("not", b.all([b.apply("gt", size, 0) for size in sizes]))
-  if empty.known != 1:
+  doubtful = [b.apply("gt", size, 0) for size in sizes if intervals.of(size)[0] <= 0]
+  empty = b.apply("not", b.all(doubtful)) if doubtful else None
+  if empty is None or empty.known != 1:
+    extents = [Linear.of(size) for size in sizes]
     for ref, action in (src, "copy from"), (dst, "copy to"):
-      check_window(b, ref, action, [Linear.of(size) for size in sizes], empty)
+      check_window(b, ref, action, extents, empty)
 
 
 def _check_block(b: Builder, op: ir.Op) -> None:
@@ -230,6 +232,7 @@ def _check_block(b: Builder, op: ir.Op) -> None:
   b.check(
     b.all(conditions),
     f"out of bounds block index for {describe(op.result)}: the block would start at "
-    f"[{', '.join(['{}'] * array.rank)}] in an array of shape {array.shape}",
+    f"[{', '.join(['{}'] * array.rank)}] in an array of shape {array.shape} (is the grid too "
+    "large, or does the index map count elements in place of blocks?)",
     starts,
   )

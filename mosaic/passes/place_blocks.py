@@ -23,11 +23,16 @@ def run(kernel: ir.Kernel) -> None:
 def _place(outside: Builder, grid: ir.Op) -> None:
   (step,) = grid.regions
   blocks = [op for op in step.ops if op.name == "block"]
-  copied = {op for op in blocks if _is_overwritten(op, grid) or _needs_density(op, step)}
+  walk = list(step.walk())
+  written, read = memory.written_roots(walk), memory.read_roots(walk)
+  regroups = [op for op in walk if op.name == "regroup"]
+  copied = {
+    op for op in blocks if _is_overwritten(op, grid, written, read) or _needs_density(op, regroups)
+  }
   used = set(step.uses())
   ordered = [i for i, free in zip(step.args, grid["independent"]) if not free]
   epilogue = Builder(ir.Region())
-  remote = any(op.name == "peer" and "function" in op.attrs for op in step.walk())
+  remote = any(op.name == "peer" and "function" in op.attrs for op in walk)
   staged_ops: list[ir.Op] = []  # The step's operations up to the last fetch.
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
@@ -63,13 +68,12 @@ def _place(outside: Builder, grid: ir.Op) -> None:
     step.ops[len(staged_ops) : len(staged_ops)] = b.region.ops
 
 
-def _is_overwritten(block: ir.Op, grid: ir.Op) -> bool:
+def _is_overwritten(block: ir.Op, grid: ir.Op, written: set[ir.Value], read: set[ir.Value]) -> bool:
   """Whether `block` would show, or leave behind, writes if used in place."""
   (step,) = grid.regions
   array = block.operands[0]
-  written = memory.written_roots(step.walk())
   if block["output"]:  # An aliased input may give the kernel the array itself.
-    return array in written or array in memory.read_roots(step.walk())
+    return array in written or array in read
   if block.result in written or array in written:
     return True
   aliases = [op for op in step.ops if op.name == "block" and op["output"] and array in op.operands]
@@ -89,14 +93,14 @@ def _is_overwritten(block: ir.Op, grid: ir.Op) -> bool:
   return False
 
 
-def _needs_density(block: ir.Op, step: ir.Region) -> bool:
+def _needs_density(block: ir.Op, regroups: Sequence[ir.Op]) -> bool:
   array = memory.strides(block.operands[0])
   in_place = tuple(array[dim] for dim, _ in block["axes"])
   overhangs = is_whole(Builder(ir.Region()), block).known != 1
   return any(
     block.result in memory.roots(op.result)
     and (overhangs or None in memory.strides(op.result, {block.result: in_place}))
-    for op in memory.regroups(step)
+    for op in regroups
   )
 
 

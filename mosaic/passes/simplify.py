@@ -26,14 +26,20 @@ def _fold(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
   return None
 
 
-def _key(op: ir.Op) -> Hashable:
+def _key(op: ir.Op) -> Hashable | None:
+  """What `op` has in common with each later operation that it makes needless, if it makes any."""
+  if op.name == "check":  # A condition that has held once holds again, whatever the message.
+    return op.name, op.operands[0]
+  spec = ops.SPECS[op.name]
+  if len(op.results) != 1 or op.regions or spec.reads or spec.writes or spec.visible or spec.unique:
+    return None
   # Floats go by their bits, so that zeros of either sign stay apart and NaNs meet.
   attrs = tuple((k, v.tobytes() if isinstance(v, np.generic) else v) for k, v in op.attrs.items())
   return op.name, tuple(op.operands), attrs, op.result.type
 
 
 def _merge_equals(
-  region: ir.Region, seen: dict[Hashable, ir.Value], replaced: dict[ir.Value, ir.Value]
+  region: ir.Region, seen: dict[Hashable, ir.Op], replaced: dict[ir.Value, ir.Value]
 ) -> None:
   kept, added = [], []
   for op in region.ops:
@@ -41,15 +47,11 @@ def _merge_equals(
     for inner in op.regions:
       # A nest is compiled apart, and must not depend on its constants' being passed in.
       _merge_equals(inner, {} if op.name == "nest" else seen, replaced)
-    spec = ops.SPECS[op.name]
-    if len(op.results) == 1 and not (
-      op.regions or spec.reads or spec.writes or spec.visible or spec.unique
-    ):
-      key = _key(op)
+    if (key := _key(op)) is not None:
       if key in seen:
-        replaced[op.result] = seen[key]
+        replaced.update(zip(op.results, seen[key].results))
         continue
-      seen[key] = op.result
+      seen[key] = op
       added.append(key)
     kept.append(op)
   region.ops = kept

@@ -43,6 +43,18 @@ class SimplifyTest(absltest.TestCase):
     b.while_([b.unknown(BOOL)], lambda again: [again], lambda again: [again])
     self.assertEqual(self.counts("for", "exp", "check", "while"), [0, 0, 1, 1])
 
+  def test_drops_a_check_only_where_its_condition_is_sure_to_have_been_checked(self):
+    b = self.b
+    condition = b.unknown(BOOL)
+    with b.when(b.unknown(BOOL)):
+      b.check(condition, "in a branch")
+    b.check(condition, "after it")
+    b.check(condition, "again")
+    with b.loop(4):
+      b.check(condition, "in a loop")
+    self.assertEqual(self.counts("check"), [2])
+    self.assertEqual([op["message"] for op in b.find("check")], ["in a branch", "after it"])
+
   def test_decides_branches_from_the_range_of_a_counter(self):
     b = self.b
     with b.loop(4) as i:
