@@ -50,6 +50,8 @@ def tile_type(aval: Aval) -> ir.Tile:
     raise Unsupported(f"values of type {aval} are not supported")
   if not all(isinstance(n, int) for n in aval.shape):
     raise Unsupported(f"the shape {aval.shape} is not static")
+  if min(aval.shape, default=0) < 0:
+    raise Unsupported(f"the shape {aval.shape} has a negative size")
   if is_complex(aval):
     return ir.Tile((*aval.shape, 2), element_type(f"float{aval.dtype.itemsize * 4}"))
   if not isinstance(aval.dtype, jax_dtypes.ExtendedDType):

@@ -18,6 +18,11 @@ def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
   return ir.Kernel(name or jaxpr.debug_info.func_name, locations.of_function(jaxpr))
 
 
+def kernel_of_call(params: Mapping[str, Any]) -> ir.Kernel:
+  """An empty kernel with the name and place of one that any primitive launches."""
+  return new_kernel(params.get("jaxpr") or params["jaxprs"][0], params["name"])
+
+
 def ref_names(jaxpr: Any) -> list[str]:
   """What the author calls each argument of `jaxpr`."""
   names = jaxpr.debug_info.arg_names or ()
@@ -62,6 +67,10 @@ def lower(
   b = Builder(kernel.body, kernel.loc)
   arguments = list(zip((v.aval for v in jaxpr.invars), _argument_names(jaxpr, mapping)))
 
+  if any(isinstance(n, int) and n < 0 for n in mapping.grid):
+    raise ValueError(f"Kernel `{kernel.name}` at {kernel.loc} has a negative size in its grid.")
+  if any(aval.shape for aval in in_avals[:first]):
+    raise ValueError(f"Kernel `{kernel.name}` at {kernel.loc} has an array as a size in its grid.")
   bounds = (b.load(interface.input(i, "a grid size", "smem")) for i in range(first))
   sizes = [b.index(n if isinstance(n, int) else next(bounds)) for n in mapping.grid]
   scalars = [
@@ -145,7 +154,12 @@ def _block(
       case _:
         reason = "such a block dimension is for `emit_pipeline`, and not for `pallas_call`"
         raise lowering.unsupported(f"the block {dim} of `{attrs['name']}`", b.loc, reason)
-  shape = tuple(n for n in sizes if n is not None)
+  shape = tuple(int(n) for n in sizes if n is not None)
+  if min(shape, default=0) < 0:
+    raise ValueError(
+      f"The block of `{attrs['name']}` at {b.loc} has the shape {shape}. Sizes cannot be negative: "
+      "give the array's own size to take a whole dimension."
+    )
   axes = tuple((d, 1) for d, n in enumerate(sizes) if n is not None)
   if attrs["space"] in _DIRECT_SPACES:
     return refs.Strided(b.slice(array, starts, shape, axes))

@@ -12,6 +12,7 @@ from smalti.pallas import (  # noqa: F401
   grid_call,
   lowering,
   mesh_call,
+  nan_checks,
   outer_refs,
   rules,
   sanitizing,
@@ -38,6 +39,7 @@ def install() -> None:
     original = mlir._lowerings[primitive].rule
     mlir.register_lowering(primitive, functools.partial(_lower, frontend, original), platform="cpu")
     fallback.order_simulated_calls(primitive, frontend)
+    nan_checks.install(primitive)
 
   # JAX's simulators order their calls with a token, through which one kernel's error would fail
   # every later call. Compiled kernels need none.
@@ -53,15 +55,22 @@ def _lower(
   frontend: Frontend, original: Callable[..., Any], ctx: Any, *operands: Any, **params: Any
 ) -> Sequence[Any]:
   current = settings.current()
-  if current is None:
+  # An exported module must run without Smalti, as one that JAX's interpreter has lowered does.
+  exported = ctx.module_context.lowering_parameters.for_export
+  if current is None or (exported and params["interpret"] is True):
     return original(ctx, *operands, **params)
   for observe in OBSERVERS:
     observe(ctx, params)
   try:
     try:
+      if exported:
+        raise avals.Unsupported(
+          "`jax.export` cannot hold Smalti's machine code. Export it for its chip, as with "
+          "`platforms=['tpu']`, or pass `interpret=True` to export JAX's interpretation of it"
+        )
       interface = frontend(ctx.avals_in, ctx.avals_out, params)
     except avals.Unsupported as reason:
-      kernel = grid_call.new_kernel(params.get("jaxpr") or params["jaxprs"][0], params["name"])
+      kernel = grid_call.kernel_of_call(params)
       raise lowering.unsupported(f"kernel `{kernel.name}`", kernel.loc, str(reason)) from None
   except errors.UnsupportedError as error:
     if not current.fallback:

@@ -121,7 +121,8 @@ class Context:
         found = RULES[COMPLEX].get(name)
       if found is None:
         raise avals.Unsupported("Smalti has no rule for this primitive on these types")
-      results = found(self, *map(read, eqn.invars), **eqn.params)
+      params = {key: _plain_integers(value) for key, value in eqn.params.items()}
+      results = found(self, *map(read, eqn.invars), **params)
       return self._checked(results if eqn.primitive.multiple_results else [results], found)
     except avals.Unsupported as reason:
       operands, outputs = (
@@ -152,6 +153,13 @@ class Context:
       if result.dtype is not want.dtype:
         raise fail(f"the dtype {result.dtype} in place of {want.dtype}")
     return results
+
+
+def _plain_integers(param: Any) -> Any:
+  """JAX passes on the NumPy integers that it is given, and rules know what is static by `int`."""
+  if type(param) is tuple:
+    return tuple(map(_plain_integers, param))
+  return int(param) if isinstance(param, np.integer) else param
 
 
 def _kind(thing: object) -> str:

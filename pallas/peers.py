@@ -10,7 +10,7 @@ import numpy as np
 
 from smalti.mosaic import dtypes, ir, ops
 from smalti.mosaic.builder import Builder, Index
-from smalti.pallas import refs, semaphores
+from smalti.pallas import arguments, refs, semaphores
 from smalti.pallas.jax_internals import jax_core
 from smalti.pallas.lowering import Context
 
@@ -72,6 +72,7 @@ def _device_axes() -> dict[Hashable, int]:
 
 def address(ctx: Context, device_id: Any, id_type: Any, core_index: Any = None) -> refs.Rebase:
   """What takes a ref here to the same ref on the device and core that the arguments name."""
+  arguments.require_scalars(ctx.b, device_id=device_id, core_index=core_index)
   b, own, device = ctx.b, core(ctx), None
   if isinstance(device_id, Mapping):
     named = _by_axis(ctx, device_id)

@@ -6,16 +6,21 @@ from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.builder import Builder
-from smalti.pallas import avals, packed_refs, refs
+from smalti.pallas import arguments, avals, packed_refs, refs
 from smalti.pallas.jax_internals import indexing, pallas_core, state_types, tpu_core
 
 
 def _span(b: Builder, piece: Any) -> refs.Span:
+  arguments.require_scalars(b, start=piece.start, size=piece.size)
+  # What is static may be a NumPy integer, or a concrete array.
+  start = piece.start if isinstance(piece.start, ir.Value) else int(piece.start)
   if not isinstance(piece.size, ir.Value):
-    return refs.Span(piece.start, piece.size, piece.stride)
+    if piece.size < 0:
+      raise ValueError(f"The slice at {b.loc} has the negative size {piece.size}.")
+    return refs.Span(start, int(piece.size), int(piece.stride))
   claim = piece.size.made_by("annotate")
   granule = max(claim.attrs.get("multiple_of", (1,))) if claim else 1
-  return refs.Span(piece.start, refs.as_index(b, piece.size), piece.stride, granule)
+  return refs.Span(start, refs.as_index(b, piece.size), int(piece.stride), granule)
 
 
 def _indexer(b: Builder, index: Any, size: Any) -> refs.Indexer:
@@ -39,7 +44,7 @@ def _index(b: Builder, ref: refs.Ref, indexer: Any) -> refs.Ref:
 
 
 def _reshape(b: Builder, ref: refs.Ref, transform: Any) -> refs.Ref:
-  shape, rank = tuple(transform.shape), len(ref.shape)
+  shape, rank = tuple(map(int, transform.shape)), len(ref.shape)
   while rank and math.prod(ref.shape[rank:]) * math.prod(shape) < math.prod(ref.shape):
     rank -= 1
   return ref.reshape(b, (*shape, *ref.shape[rank:]))
@@ -57,7 +62,7 @@ TRANSFORMS: dict[type, Callable[[Builder, refs.Ref, Any], refs.Ref]] = {
   state_types.BitcastTransform: lambda b, ref, t: packed_refs.bitcast(
     b, ref, avals.element_type(t.dtype)
   ),
-  pallas_core.PadTransform: lambda b, ref, t: refs.Padded(ref, tuple(t.shape)),
+  pallas_core.PadTransform: lambda b, ref, t: refs.Padded(ref, tuple(map(int, t.shape))),
   state_types.MemorySpaceCastTransform: lambda b, ref, t: ref,
   tpu_core.AccessAssumptionTransform: lambda b, ref, t: ref,
 }

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
-from smalti.pallas import avals, packed_refs, refs, transforms
+from smalti.pallas import arguments, avals, packed_refs, refs, transforms
 from smalti.pallas.gpu import devices
 from smalti.pallas.gpu.threads import Thread
 from smalti.pallas.jax_internals import gpu_core, tcgen05
@@ -141,4 +141,5 @@ def unflatten(leaves: Sequence[Any], *trees: Any) -> list[Any]:
 
 def if_all(b: Builder, predicates: Sequence[ir.Value]) -> Any:
   """The scope of an operation that may have been given a predicate."""
+  arguments.require_scalars(b, predicate=predicates)
   return b.when(b.all([b.convert(p, dtypes.BOOL) for p in predicates]))

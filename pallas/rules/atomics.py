@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from smalti.mosaic import ir, memory
 from smalti.mosaic.builder import Builder
-from smalti.pallas import refs
+from smalti.pallas import arguments, refs
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def update(
   combine: Callable[[ir.Value, ir.Value], ir.Value]
   combine = (lambda _, new: new) if kind == "xchg" else functools.partial(b.apply, kind)
   shape = target.shape
-  x, mask = b.broadcast(b.convert(x, target.dtype), shape), mask and b.broadcast(mask, shape)
+  x, mask = b.broadcast(b.convert(x, target.dtype), shape), arguments.mask(b, mask, shape)
   with marked(b):
     if isinstance(target, refs.Strided) and not memory.locate(target.value)[1].repeats:
       old = target.load(b)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas import avals, copies, grid_call, refs, transforms
+from smalti.pallas import arguments, avals, copies, grid_call, refs, transforms
 from smalti.pallas.lowering import Context, Lowered, rule
 
 
@@ -40,7 +40,9 @@ def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir
   x = _target(ctx, ref, applied).load(ctx.b)
   if mask is None:
     return x
-  return ctx.b.select(mask, x, 0 if other is None else ctx.b.convert(other, x.dtype))
+  b, mask = ctx.b, arguments.mask(ctx.b, mask, x.shape)
+  other = other and b.convert(arguments.broadcast(b, "other", other, x.shape), x.dtype)
+  return b.select(mask, x, other or 0)
 
 
 @rule("masked_swap")
@@ -48,7 +50,8 @@ def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir
   ref, applied, x, mask = args_tree.unflatten(leaves)
   b, target = ctx.b, _target(ctx, ref, applied)
   old = target.load(b)
-  target.store(b, b.broadcast(x, old.shape), mask and b.broadcast(mask, old.shape))
+  mask = arguments.mask(b, mask, old.shape)
+  target.store(b, b.broadcast(x, old.shape), mask)
   return old if mask is None else b.select(mask, old, x)
 
 

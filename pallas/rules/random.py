@@ -12,7 +12,7 @@ from jax import lax
 from smalti.mosaic import ir
 from smalti.mosaic.builder import Builder
 from smalti.mosaic.dtypes import U32, U64
-from smalti.pallas import avals, peers
+from smalti.pallas import arguments, avals, peers
 from smalti.pallas.jax_internals import jax_core, prng, random_core
 from smalti.pallas.lowering import Context, rule, traced
 from smalti.pallas.rules import packing
@@ -184,10 +184,15 @@ def _generator(ctx: Context) -> list[ir.Value]:
   return [peers.register(ctx, ir.Tile((), U32), name) for name in names]
 
 
+_MAX_KEY_WORDS = 4
+
+
 @rule("prng_seed")
 def _prng_seed(ctx: Context, *seeds: ir.Value) -> Words:
   b, zero = ctx.b, ctx.b.const(0, U32)
   flat = [b.reshape(seed, (seed.size,)) if seed.rank else seed for seed in seeds]
+  # Only a key's few words come as an array.
+  arguments.require_scalars(b, seed=[seed for seed in seeds if seed.size > _MAX_KEY_WORDS])
   words = [b.at(x, i) if x.rank else x for x in flat for i in range(x.size)]
   key = [zero, zero]
   for i, word in enumerate(words):

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from smalti.mosaic import dtypes, ir
-from smalti.pallas import avals, peers, refs, semaphores, transforms
+from smalti.pallas import arguments, avals, peers, refs, semaphores, transforms
 from smalti.pallas.lowering import Context, Lowered, rule
 
 
@@ -13,6 +13,7 @@ def _signal(
   ctx: Context, *leaves: Lowered, args_tree: Any, device_id_type: Any, **_: Any
 ) -> list[Any]:
   ref, applied, amount, device_id, core_index = args_tree.unflatten(leaves)
+  arguments.require_scalars(ctx.b, inc=amount)
   there = peers.address(ctx, device_id, device_id_type, core_index)
   for semaphore in transforms.alternatives(ctx.b, ref, applied):
     semaphores.signal(ctx.b, there(semaphores.cell(semaphore)), amount)
@@ -22,6 +23,7 @@ def _signal(
 @rule("semaphore_wait")
 def _wait(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> list[Any]:
   ref, applied, amount, decrements = args_tree.unflatten(leaves)
+  arguments.require_scalars(ctx.b, value=amount)
   for semaphore in transforms.alternatives(ctx.b, ref, applied):
     peers.wait(ctx, semaphore, amount, ctx.b.select(decrements, amount, 0))
   return []

@@ -6,6 +6,7 @@ from typing import Any
 
 from smalti.mosaic import ir, ops
 from smalti.mosaic.builder import Builder, Index
+from smalti.pallas import arguments
 from smalti.pallas.lowering import Context, rule
 from smalti.pallas.rules import dot, folds, reductions
 
@@ -49,6 +50,7 @@ def _roll(
   stride_axis: int | None,
 ) -> ir.Value:
   b, n = ctx.b, x.shape[axis]
+  arguments.require_scalars(b, shift=shift)
   if x.size == 0:
     return x
   if shift.known is not None and not stride:
