@@ -109,7 +109,7 @@ def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
 
   # A call to the host can only be lowered for a platform that is present.
   callbacks = {e.primitive for e in _equations(jaxpr) if re.search(_CALLBACKS, e.primitive.name)}
-  rules = (*((p, kernel) for p in hook.FRONTENDS), *((p, _placeholder) for p in callbacks))
+  rules: Any = (*((p, kernel) for p in hook.FRONTENDS), *((p, _placeholder) for p in callbacks))
   parameters = mlir.LoweringParameters(override_lowering_rules=rules)
   traced.lower(lowering_platforms=(lowering_platform(chip),), _private_parameters=parameters)
 

@@ -39,6 +39,10 @@ def diagnose(body: Body, chip: Chip) -> Iterator[Diagnostic]:
         windows = [_spans(ref, transforms[:n]) or [] for n in range(1, len(transforms))]
         if all(span.start.value is not None for window in windows for span in window[-2:]):
           yield from _dynamic_starts(step, ref, spans)
+        elif len(spans) > 1 and (rows := windows[0][-2]).start.value is None:
+          unit, _ = _row_units(ref.aval.shape, ref.aval.dtype, rows)
+          if not rows.start.may_be_multiple_of(unit):
+            yield _unproven(step, "slice-alignment", ref, rows, unit, "take an aligned window")
 
 
 def _access(step: Step) -> tuple[Any, Sequence[Any]] | None:
@@ -60,6 +64,7 @@ def _spans(ref: Any, transforms: Sequence[Any]) -> list[_Span] | None:
     if not isinstance(transform, indexing.NDIndexer) or transform.int_indexer_shape:
       return None
     for dim, index in zip(list(kept), transform.indices):
+      start: Any  # JAX's types say nothing of the `Scalar`s that stand in for its tracers.
       if isinstance(index, indexing.Slice):
         start, stride = index.start, index.stride
         size = index.size if isinstance(index.size, int) else None

@@ -102,17 +102,17 @@ class MemoryTest(util.TestCase):
     self.assertFinds(report, "vmem-limit", severity=severity)
 
   def test_scopes_add_up_only_where_they_nest(self):
-    def scoped(rows, inside=lambda: None):
-      def body(ref):
-        ref[...] += 1
-        inside()
-
-      pl.run_scoped(body, pltpu.VMEM((rows, 128), jnp.float32))
-
     def kernel(i_ref, x_ref, o_ref):
+      def scoped(rows, inside=lambda: None):
+        def body(ref):
+          o_ref[...] += ref[:8]
+          inside()
+
+        pl.run_scoped(body, pltpu.VMEM((rows, 128), jnp.float32))
+
       scoped(40)
       scoped(32, lambda: scoped(16))
-      o_ref[...] = x_ref[...]
+      o_ref[...] += x_ref[...]
 
     (found,) = check_indexed(kernel, f32(8, 128), f32(8, 128)).kernels
     self.assertEqual(found.memory_bytes["vmem"], (8 + 8 + 32 + 16) * 512)
@@ -200,6 +200,14 @@ class AlignmentTest(util.TestCase):
         o_ref[...] += x_ref[:, pl.ds(i * 3, 128)]
 
     self.assertFinds(check_indexed(kernel, f32(8, 512), f32(8, 128)), code)
+
+  @parameterized.parameters((128, None), (256, "slice-alignment"))
+  def test_window_of_rows_is_aligned_as_a_copy_is(self, width, code):
+    def kernel(i_ref, x_ref, o_ref):
+      o_ref[...] = x_ref.at[pl.ds(i_ref[0] * 2, 8)][:, :128]
+
+    x, out = S((64, width), jnp.bfloat16), S((8, 128), jnp.bfloat16)
+    self.assertFinds(check_indexed(kernel, x, out), code)
 
   def test_dead_code_is_no_fault(self):
     def kernel(i_ref, x_ref, o_ref):

@@ -143,7 +143,7 @@ class Body:
       return self._visit(params["jaxpr"], [*args, *made], _live=self.scopes[-1])
     if name == "run_state":
       states = _refs(params["jaxpr"], self._place)
-      refs = [x if isinstance(x, Ref) else state for x, state in zip(args, states)]
+      refs: list[Known] = [x if isinstance(x, Ref) else state for x, state in zip(args, states)]
       self._visit(params["jaxpr"], refs)
       return refs
     if name == "mpmd_map":
