@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from smalti.mosaic import errors
+from smalti.mosaic import errors, printer
 from smalti.pallas import (  # noqa: F401
   avals,
   custom_call,
@@ -76,5 +76,8 @@ def _lower(
     if not current.fallback:
       raise
     return fallback.lower(error, original, ctx, operands, params)
+  if params["debug"]:
+    jaxprs = params.get("jaxprs") or [params["jaxpr"]]
+    print(*jaxprs, printer.to_text(interface.kernel), sep="\n\n")
   sanitizing.configure(interface, current, params["interpret"])
   return custom_call.lower(ctx, interface, operands)

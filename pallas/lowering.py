@@ -29,6 +29,19 @@ COMPLEX = "complex"  # An equation that touches complex numbers may use no other
 # By dialect, then by the primitive's name. A kernel's own dialect goes before the common rules.
 RULES: dict[str, dict[str, Rule]] = collections.defaultdict(dict)
 
+_NO_RULE = "Smalti has no rule for this primitive on these types"
+_WHY_NO_RULE = {
+  name: reason
+  for names, reason in {
+    "pure_callback io_callback": "compiled code cannot call Python; `pl.debug_print` shows values",
+    "pallas_call": "a kernel cannot launch another; call the inner kernel's function on refs",
+    "psum psum_invariant pmax pmin all_gather all_to_all ppermute reduce_scatter": (
+      "a collective belongs outside the kernel; inside, use remote copies"
+    ),
+  }.items()
+  for name in names.split()
+}
+
 
 def rule[R: Rule](*primitives: str, dialect: str = COMMON) -> Callable[[R], R]:
   def register(function: R) -> R:
@@ -120,7 +133,7 @@ class Context:
       if any(map(avals.is_complex, (*self.in_avals, *self.out_avals))):
         found = RULES[COMPLEX].get(name)
       if found is None:
-        raise avals.Unsupported("Smalti has no rule for this primitive on these types")
+        raise avals.Unsupported(_WHY_NO_RULE.get(name, _NO_RULE))
       params = {key: _plain_integers(value) for key, value in eqn.params.items()}
       results = found(self, *map(read, eqn.invars), **params)
       return self._checked(results if eqn.primitive.multiple_results else [results], found)

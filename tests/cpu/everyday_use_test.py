@@ -61,7 +61,14 @@ class ArgumentsTest(harness.TpuTestCase):
     check(kernel, (_X,), np.roll(_X[10:14], 1, 1), in_specs=[spec])
 
 
-class InvalidValuesTest(harness.TpuTestCase):
+class DebuggingTest(harness.TpuTestCase):
+  def test_debug_prints_the_jaxpr_and_the_tile_ir(self):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+      _elementwise(jnp.tanh)(_X)
+      self.assertEmpty(output.getvalue())
+      _elementwise(jnp.tanh, debug=True)(_X)
+    self.assertRegex(output.getvalue(), r"(?s)lambda.* tanh .*operand.*tanh")
+
   @parameterized.product(
     [
       {"flag": jax.debug_nans, "kind": "nan", "bad": -1},
@@ -69,7 +76,7 @@ class InvalidValuesTest(harness.TpuTestCase):
     ],
     jitted=(False, True),
   )
-  def test_the_kernel_is_named(self, flag, kind, bad, jitted):
+  def test_an_invalid_value_names_its_kernel(self, flag, kind, bad, jitted):
     call = _elementwise(jnp.log, name="logarithm")
     call = jax.jit(call) if jitted else call
     with flag(True), contextlib.redirect_stdout(io.StringIO()):

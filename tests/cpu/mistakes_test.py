@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import triton as pltriton
 
+import smalti
 from smalti.tests import harness
 from smalti.tests.kernels import like, ramp
 
@@ -53,6 +54,21 @@ class MistakesTest(harness.TpuTestCase):
     call = pl.pallas_call(kernel, like(_X), scratch_shapes=[pltpu.SemaphoreType.REGULAR])
     with self.assertRaisesRegex(ValueError, _at(mistake, message)):
       call(_X)
+
+  @parameterized.parameters(
+    (lambda x: jax.pure_callback(np.negative, x, x), "cannot call Python"),
+    (lambda x: pl.pallas_call(_copy, like(x))(x), "cannot launch another"),
+    (lambda x: jax.lax.psum(x, "devices"), "belongs outside the kernel"),
+  )
+  def test_what_belongs_outside_a_kernel(self, function, advice):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = function(x_ref[...])
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("devices",))
+    call = pl.pallas_call(kernel, like(_X))
+    call = jax.shard_map(call, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    with self.assertRaisesRegex(smalti.UnsupportedError, _at(function, f"at HERE: .*{advice}")):
+      jax.jit(call)(_X)
 
   def test_grid(self):
     for size, complaint in (-2, "a negative size"), (jnp.array([2]), "an array as a size"):
