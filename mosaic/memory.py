@@ -8,6 +8,7 @@ from smalti.mosaic.affine import IndexMap
 
 Strides = tuple[int | None, ...]  # In elements; None where only known at run time.
 
+NEST_ACCESSES = ("read", "write", "accumulate")  # Their refs have the shape of their nest.
 _DERIVED = ("view", "regroup", "reinterpret", "guard", "peer")
 
 
@@ -127,6 +128,10 @@ def written_roots(walk: Iterable[ir.Op]) -> set[ir.Value]:
 
 def read_roots(walk: Iterable[ir.Op]) -> set[ir.Value]:
   return {root for op in walk for ref in refs_read(op) for root in roots(ref)}
+
+
+def accesses(nest: ir.Op) -> list[ir.Op]:
+  return [op for op in nest.regions[0].ops if op.name in NEST_ACCESSES]
 
 
 def has_effect(op: ir.Op) -> bool:

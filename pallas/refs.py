@@ -11,10 +11,9 @@ import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from smalti.mosaic import dtypes, intervals, ir, memory
+from smalti.mosaic import bounds, dtypes, intervals, ir, memory
 from smalti.mosaic.affine import split_axes
 from smalti.mosaic.builder import Builder, Index
-from smalti.mosaic.passes import bound_accesses
 from smalti.pallas.avals import Unsupported
 
 _FAR = 1 << 40  # Beyond any array, and small enough that sums of indices cannot wrap around.
@@ -154,7 +153,7 @@ class Strided(Ref):
     extents: Sequence[Index] | None = None,
   ) -> None:
     self.value, self.shape, self.dtype = value, value.shape, dtype or value.dtype
-    self.name = bound_accesses.describe(value)
+    self.name = bounds.describe(value)
     self.sizes = tuple(value.shape if sizes is None else sizes)
     self.extents = self.sizes if extents is None else tuple(extents)
     self.may_repeat = any(n > 1 and s == 0 for n, s in zip(self.shape, memory.strides(value)))
@@ -235,7 +234,7 @@ class Mapped(Ref):
   ) -> None:
     # An index beyond this ref could land inside its parent, where no later check would see it.
     wide, everywhere = [b.index(i) for i in indices], b.const(1, dtypes.BOOL)
-    bound_accesses.check_indices(b, self.shape, wide, mask or everywhere, f"write to {self.name}")
+    bounds.check_indices(b, self.shape, wide, mask or everywhere, f"write to {self.name}")
     self.parent.scatter(b, self.source(b, indices, x.shape), x, mask)
 
 

@@ -5,14 +5,12 @@ pays for a transpose. Sets each nest's `layout` and each free buffer's `strides`
 """
 
 import math
-from collections.abc import Iterator
 
 from smalti.mosaic import cost, ir, layout, memory
 from smalti.mosaic.llvm.target import Target
 
-_ACCESSES = ("read", "write", "accumulate")
 # These work with any strides. Whatever else takes a ref may count on those that it has now.
-_FOLLOW_STRIDES = (*_ACCESSES, "view", "load", "store", "gather", "scatter", "matmul")
+_FOLLOW_STRIDES = (*memory.NEST_ACCESSES, "view", "load", "store", "gather", "scatter", "matmul")
 _TRANSPOSE_COST = 4  # For each register, in the units of `cost`.
 _HORIZONTAL_COST = 10  # Of reducing across a register's lanes.
 
@@ -74,10 +72,6 @@ def _strides(ref: ir.Value, minor: int | None) -> tuple[int, ...]:
   return tuple(strides)
 
 
-def accesses(nest: ir.Op) -> Iterator[ir.Op]:
-  return (op for op in nest.regions[0].ops if op.name in _ACCESSES)
-
-
 def _nest_variable(
   solver: layout.Solver, nest: ir.Op, buffers: dict[ir.Value, int], target: Target
 ) -> int:
@@ -85,7 +79,7 @@ def _nest_variable(
   dims = _long_dims(shape)
   if not dims:
     return solver.variable([_along(len(shape), None, 1)], location=nest.loc)
-  if any(op.name not in _ACCESSES and memory.refs_written(op) for op in body.ops):
+  if any(op.name not in memory.NEST_ACCESSES and memory.refs_written(op) for op in body.ops):
     dims = dims[:1]  # A scatter's elements may collide, so they go in row-major order.
   # Indices are left out: they are wide, but most are only used to compute addresses.
   moved = [x.dtype for op in body.ops for x in op.operands if x.is_ref]
@@ -96,13 +90,15 @@ def _nest_variable(
   for d in dims:
     lanes = min(full, 1 << (shape[d] - 1).bit_length())
     registers = math.prod(shape) // shape[d] * -(-shape[d] // lanes)
-    each = cost.of_element(nest) + sum(_access_cost(op, d, lanes, buffers) for op in accesses(nest))
+    each = cost.of_element(nest) + sum(
+      _access_cost(op, d, lanes, buffers) for op in memory.accesses(nest)
+    )
     across = [op for op in body.ops if op.name == "accumulate" and d in op["dims"]]
     kept = sum(math.prod(n for i, n in enumerate(shape) if i not in op["dims"]) for op in across)
     candidates.append(_along(len(shape), d, lanes))
     costs.append(registers * each + kept * _HORIZONTAL_COST)
   variable = solver.variable(candidates, costs, location=nest.loc)
-  for op in accesses(nest):
+  for op in memory.accesses(nest):
     ref = op.operands[0]
     touched = math.prod(n for n, stride in zip(shape, memory.strides(ref)) if stride != 0)
     _relate(solver, ref, variable, buffers, weight=_TRANSPOSE_COST * touched / full)

@@ -4,7 +4,6 @@ import math
 
 from smalti.mosaic import ir, memory, rewrite
 from smalti.mosaic.builder import Builder
-from smalti.mosaic.passes.infer_layouts import accesses
 
 _SHORT, _FULL = 64, 16  # Rows are short below the first, unless they are multiples of the second.
 
@@ -16,7 +15,7 @@ def run(kernel: ir.Kernel) -> None:
     if any(op.name in ("position", "accumulate") for op in nest.regions[0].ops):
       return
     shape = old = nest["shape"]
-    refs = [op.operands[0] for op in accesses(nest)]
+    refs = [op.operands[0] for op in memory.accesses(nest)]
     while len(shape) > 1 and shape[-1] < _SHORT and shape[-1] % _FULL:
       joined = (*shape[:-2], math.prod(shape[-2:]))
       if any(memory.regrouped(old, memory.strides(ref), joined) is None for ref in refs):
@@ -24,7 +23,7 @@ def run(kernel: ir.Kernel) -> None:
       shape = joined
     if sum(n > 1 for n in shape) < sum(n > 1 for n in old):
       nest.attrs["shape"] = shape
-      for op in accesses(nest):
+      for op in memory.accesses(nest):
         op.operands[0] = b.regroup(op.operands[0], shape)
 
   rewrite.rewrite(kernel.body, visit)

@@ -8,7 +8,6 @@ import math
 
 from smalti.mosaic import cost, ir, layout, memory, rewrite
 from smalti.mosaic.builder import Builder
-from smalti.mosaic.passes.infer_layouts import accesses
 
 _LONG = 12  # The work of a nest that is not worth repeating for each row of a square tile.
 _WORTH_UNROLLING = 4096  # Elements.
@@ -19,7 +18,7 @@ def run(kernel: ir.Kernel) -> None:
   def visit(b: Builder, op: ir.Op) -> None:
     if op.name == "nest":
       if cost.of_element(op) > _LONG:
-        for access in accesses(op):
+        for access in memory.accesses(op):
           if access.name == "read" and _cross_dim(op, access) is not None:
             access.operands[0] = _transposed_copy(b, op, access.operands[0])
       _tile(op)
@@ -57,7 +56,7 @@ def _tile(nest: ir.Op) -> None:
   reduced = next((op["dims"] for op in body.ops if op.name == "accumulate"), ())
   scatters = any(op.name == "scatter" for op in body.ops)
   tile, work = [1] * len(shape), cost.of_element(nest)
-  crossed = [d for op in accesses(nest) if (d := _cross_dim(nest, op)) is not None]
+  crossed = [d for op in memory.accesses(nest) if (d := _cross_dim(nest, op)) is not None]
   if crossed and work <= 2 * _LONG and not scatters:
     lanes = min(lanes, 16)
     tile[crossed[0]] = lanes
@@ -67,7 +66,7 @@ def _tile(nest: ir.Op) -> None:
     tile[lane_dim] = math.gcd(unroll, max(1, shape[lane_dim] // lanes))
 
   # The loops follow the memory that is least likely to be in the cache.
-  refs = [op.operands[0] for op in accesses(nest)]
+  refs = [op.operands[0] for op in memory.accesses(nest)]
   leading = [memory.strides(ref) for ref in sorted(refs, key=memory.is_temporary)]
   leading.sort(key=lambda strides: strides.count(0) > shape.count(1))
 
@@ -77,7 +76,7 @@ def _tile(nest: ir.Op) -> None:
 
   nest.attrs["layout"] = layout.simd(len(shape), lane_dim, lanes, tile)
   nest.attrs["order"] = tuple(sorted(range(len(shape)), key=depth))
-  for op in accesses(nest):
+  for op in memory.accesses(nest):
     if op.name != "accumulate" and (ahead := _prefetch_distance(nest, op.operands[0])):
       op.attrs["prefetch"] = ahead
 

@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from smalti.mosaic import dtypes, ir, memory
+from smalti.mosaic import bounds, dtypes, ir, memory
 from smalti.mosaic.builder import Builder, Index, Values
-from smalti.mosaic.passes import bound_accesses
 from smalti.mosaic.sanitize import probes, strays
 
 _WRITE, _ATOMIC, _SCATTERED = 1, 2, 4
@@ -98,7 +97,7 @@ def report(b: Builder, op: ir.Op, access: Access, send: Callable[[list[Index]], 
     window()
   else:
     # A load may overhang, and then the strides would lead to elements that it does not read.
-    whole = bound_accesses.is_inside(b, ref)
+    whole = bounds.is_inside(b, ref)
     if access.mask is not None:
       whole = b.all([whole, b.reduce("and", access.mask, range(access.mask.rank))])
     b.if_(whole, window, elements)

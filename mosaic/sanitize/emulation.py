@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from smalti.mosaic import dtypes, ir, rewrite
+from smalti.mosaic import bounds, dtypes, ir, rewrite
 from smalti.mosaic.affine import Linear
 from smalti.mosaic.builder import Builder, Values
-from smalti.mosaic.passes import bound_accesses
 from smalti.mosaic.sanitize import accesses, checks, probes, strays
 
 _ANYWHERE = 1 << 50  # Padding that no block index gets beyond.
@@ -90,7 +89,7 @@ def _fill_strays(kernel: ir.Kernel, fill: str) -> None:
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     if op.name == "block" and not op["output"] and _may_start_outside(op):
       op.attrs["padding"] = ((_ANYWHERE, _ANYWHERE),) * op.operands[0].rank
-    elif op.name == "copy" and bound_accesses.is_inside(b, op.operands[1]).known != 1:
+    elif op.name == "copy" and bounds.is_inside(b, op.operands[1]).known != 1:
       return copy(b, op)
     elif op.name in ("load", "gather"):
       op.attrs.pop("checked", None)
@@ -114,7 +113,7 @@ def _fill_strays(kernel: ir.Kernel, fill: str) -> None:
         b.store(b.at(dst, *at), b.bitcast(filled(b, element, (), b.load(element)), dst.dtype))
       return []
 
-    inside = bound_accesses.is_inside(b, src, [Linear.of(size) for size in sizes])
+    inside = bounds.is_inside(b, src, [Linear.of(size) for size in sizes])
     return b.if_(inside, as_written, by_element)
 
   rewrite.rewrite(kernel.body, visit)

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from smalti.mosaic import dtypes, ir, memory
+from smalti.mosaic import bounds, dtypes, ir, memory
 from smalti.mosaic.builder import Builder
-from smalti.mosaic.passes import bound_accesses
 from smalti.mosaic.sanitize import probes
 
 
@@ -15,7 +14,7 @@ def may_stray(op: ir.Op) -> bool:
   if probes.attribute(ref, "space") in (None, *probes.INTERNAL_SPACES):
     return False
   b = Builder(ir.Region())
-  if bound_accesses.is_inside(b, ref).known != 1:
+  if bounds.is_inside(b, ref).known != 1:
     return True
   return outside(b, ref, [b.index(i) for i in picked]).known != 0
 
@@ -34,15 +33,15 @@ def outside(b: Builder, ref: ir.Value, at: Sequence[ir.Value]) -> ir.Value:
     for i, n in zip(at, ref.shape):
       conditions += [b.apply("ge", i, 0), b.apply("lt", i, n)]
     op = ref.made_by("view", "regroup", "peer")
-    if op is None or bound_accesses.is_inside(b, ref).known == 1:
+    if op is None or bounds.is_inside(b, ref).known == 1:
       return b.apply("not", b.all(conditions))
-    at, ref = bound_accesses.source_indices(b, op, at), op.operands[0]
+    at, ref = bounds.source_indices(b, op, at), op.operands[0]
 
 
 def has_strayed(b: Builder, op: ir.Op) -> ir.Value:
   ref, *picked = op.operands
   if not picked:
-    return b.apply("not", bound_accesses.is_inside(b, ref))
+    return b.apply("not", bounds.is_inside(b, ref))
   mask = outside(b, ref, indices(b, ref, picked))
   return b.reduce("or", mask, range(mask.rank))
 
@@ -50,9 +49,9 @@ def has_strayed(b: Builder, op: ir.Op) -> ir.Value:
 def check(b: Builder, ref: ir.Value, picked: Sequence[ir.Value]) -> None:
   """Fails the call if a load of `ref`, or a gather of the `picked` elements, strays."""
   if picked:
-    bound_accesses.check_elements(b, ref, picked, b.const(1, dtypes.BOOL), "read of")
+    bounds.check_elements(b, ref, picked, b.const(1, dtypes.BOOL), "read of")
   else:
-    bound_accesses.check_window(b, ref, "read of")
+    bounds.check_window(b, ref, "read of")
 
 
 def as_one_view(b: Builder, ref: ir.Value) -> ir.Value:
