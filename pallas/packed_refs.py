@@ -11,13 +11,13 @@ strided views of that memory, so that accesses stay vector loads and stores.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.affine import Linear
 from smalti.mosaic.builder import Builder, Index
+from smalti.pallas import bit_fields
 from smalti.pallas.avals import Unsupported
 from smalti.pallas.refs import Indexer, Rebase, Ref, Span, Strided, as_index
 
@@ -39,36 +39,6 @@ def bitcast(b: Builder, ref: Ref, dtype: dtypes.DType) -> Ref:
   count, leading = new // old, [Span(0, n) for n in ref.sizes[:rows]]
   every = [Span(first, ref.shape[rows] // count, count) for first in range(count)]
   return Packed([ref.index(b, [*leading, span]) for span in every], dtype)
-
-
-def _bits(b: Builder, x: ir.Value) -> ir.Value:
-  return b.bitcast(x, dtypes.unsigned(x.dtype.bits))
-
-
-def _shift(b: Builder, slot: Index, narrow: dtypes.DType, word: dtypes.DType) -> ir.Value:
-  return b.convert(b.mul(b.index(slot), narrow.bits), dtypes.unsigned(word.bits))
-
-
-def _extract(b: Builder, words: ir.Value, slot: Index, dtype: dtypes.DType) -> ir.Value:
-  lowered = b.apply("shr_logical", _bits(b, words), _shift(b, slot, dtype, words.dtype))
-  return b.bitcast(b.convert(lowered, dtypes.unsigned(dtype.bits)), dtype)
-
-
-def _placed(b: Builder, x: ir.Value, slot: Index, word: dtypes.DType) -> ir.Value:
-  """Unsigned words that hold `x` in `slot`, and zeros around it."""
-  widened = b.convert(_bits(b, x), dtypes.unsigned(word.bits))
-  return b.apply("shl", widened, _shift(b, slot, x.dtype, word))
-
-
-def _insert(b: Builder, words: ir.Value, slot: Index, x: ir.Value) -> ir.Value:
-  ones = _placed(b, b.const(-1, dtypes.unsigned(x.dtype.bits)), slot, words.dtype)
-  others = b.apply("and", _bits(b, words), b.apply("not", ones))
-  return b.bitcast(b.apply("or", others, _placed(b, x, slot, words.dtype)), words.dtype)
-
-
-def _pack(b: Builder, parts: Sequence[ir.Value], dtype: dtypes.DType) -> ir.Value:
-  placed = [_placed(b, x, slot, dtype) for slot, x in enumerate(parts)]
-  return b.bitcast(functools.reduce(functools.partial(b.apply, "or"), placed), dtype)
 
 
 def _divisor(x: ir.Value, depth: int = 8) -> int:
@@ -93,20 +63,20 @@ class Packed(Ref):
     return Packed([transform(part) for part in self.parts], self.dtype)
 
   def gather(self, b: Builder, indices: Sequence[ir.Value], shape: ir.Shape) -> ir.Value:
-    return _pack(b, [part.gather(b, indices, shape) for part in self.parts], self.dtype)
+    return bit_fields.pack(b, [part.gather(b, indices, shape) for part in self.parts], self.dtype)
 
   def scatter(
     self, b: Builder, indices: Sequence[ir.Value], x: ir.Value, mask: ir.Value | None
   ) -> None:
     for slot, part in enumerate(self.parts):
-      part.scatter(b, indices, _extract(b, x, slot, part.dtype), mask)
+      part.scatter(b, indices, bit_fields.unpack(b, x, slot, part.dtype), mask)
 
   def load(self, b: Builder) -> ir.Value:
-    return _pack(b, [part.load(b) for part in self.parts], self.dtype)
+    return bit_fields.pack(b, [part.load(b) for part in self.parts], self.dtype)
 
   def store(self, b: Builder, x: ir.Value, mask: ir.Value | None = None) -> None:
     for slot, part in enumerate(self.parts):
-      part.store(b, _extract(b, x, slot, part.dtype), mask)
+      part.store(b, bit_fields.unpack(b, x, slot, part.dtype), mask)
 
   def index(self, b: Builder, indexers: Sequence[Indexer]) -> Ref:
     return self._each(lambda part: part.index(b, indexers))
@@ -129,19 +99,19 @@ class Slot(Ref):
     self.take_geometry(words)
 
   def gather(self, b: Builder, indices: Sequence[ir.Value], shape: ir.Shape) -> ir.Value:
-    return _extract(b, self.words.gather(b, indices, shape), self.slot, self.dtype)
+    return bit_fields.unpack(b, self.words.gather(b, indices, shape), self.slot, self.dtype)
 
   def scatter(
     self, b: Builder, indices: Sequence[ir.Value], x: ir.Value, mask: ir.Value | None
   ) -> None:
     old = self.words.gather(b, indices, x.shape)
-    self.words.scatter(b, indices, _insert(b, old, self.slot, x), mask)
+    self.words.scatter(b, indices, bit_fields.insert(b, old, self.slot, x), mask)
 
   def load(self, b: Builder) -> ir.Value:
-    return _extract(b, self.words.load(b), self.slot, self.dtype)
+    return bit_fields.unpack(b, self.words.load(b), self.slot, self.dtype)
 
   def store(self, b: Builder, x: ir.Value, mask: ir.Value | None = None) -> None:
-    self.words.store(b, _insert(b, self.words.load(b), self.slot, x), mask)
+    self.words.store(b, bit_fields.insert(b, self.words.load(b), self.slot, x), mask)
 
   def index(self, b: Builder, indexers: Sequence[Indexer]) -> Ref:
     return Slot(self.words.index(b, indexers), self.slot, self.dtype)
@@ -181,7 +151,7 @@ class Unpacked(Ref):
   def gather(self, b: Builder, indices: Sequence[ir.Value], shape: ir.Shape) -> ir.Value:
     word, slot = self._divide(b, indices[self.dim])
     words = self.words.gather(b, self._with_rows(indices, word), shape)
-    return _extract(b, words, slot, self.dtype)
+    return bit_fields.unpack(b, words, slot, self.dtype)
 
   def scatter(
     self, b: Builder, indices: Sequence[ir.Value], x: ir.Value, mask: ir.Value | None
@@ -195,7 +165,9 @@ class Unpacked(Ref):
     words, shape = self.words.load(b), self.words.shape
     split = self._with_rows(shape, shape[self.dim], self.count)
     spread = b.broadcast(words, split, [d + (d > self.dim) for d in range(words.rank)])
-    return b.reshape(_extract(b, spread, b.iota(split, self.dim + 1), self.dtype), self.shape)
+    return b.reshape(
+      bit_fields.unpack(b, spread, b.iota(split, self.dim + 1), self.dtype), self.shape
+    )
 
   def store(self, b: Builder, x: ir.Value, mask: ir.Value | None = None) -> None:
     def rows(tile: ir.Value, slot: int) -> ir.Value:
@@ -203,7 +175,9 @@ class Unpacked(Ref):
       return b.slice(tile, self._with_rows([0] * tile.rank, slot), self.words.shape, axes)
 
     if mask is None:
-      self.words.store(b, _pack(b, [rows(x, s) for s in range(self.count)], self.words.dtype))
+      self.words.store(
+        b, bit_fields.pack(b, [rows(x, s) for s in range(self.count)], self.words.dtype)
+      )
       return
     for slot in range(self.count):
       Slot(self.words, slot, self.dtype).store(b, rows(x, slot), rows(mask, slot))

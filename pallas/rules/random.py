@@ -12,10 +12,9 @@ from jax import lax
 from smalti.mosaic import ir
 from smalti.mosaic.builder import Builder
 from smalti.mosaic.dtypes import U32, U64
-from smalti.pallas import arguments, avals, peers
+from smalti.pallas import arguments, avals, bit_fields, peers
 from smalti.pallas.jax_internals import jax_core, prng, random_core
 from smalti.pallas.lowering import Context, rule, traced
-from smalti.pallas.rules import packing
 
 Words = Sequence[ir.Value]
 
@@ -81,18 +80,18 @@ def _rng_bit_generator(
   if algorithm == lax.RandomAlgorithm.RNG_THREE_FRY:
     raise avals.Unsupported("only the default algorithm and Philox are supported")
   b, dtype, size = ctx.b, avals.tile_type(ctx.out_avals[1]).dtype, math.prod(shape)
-  halves = packing.bitcast(b, state, U64, 0)
+  halves = bit_fields.bitcast(b, state, U64, 0)
   key, start = b.at(halves, 0), b.at(halves, 1)
   word = U64 if dtype is U64 else U32
   count = -(-size * word.bits // 128)
   low = b.add(start, b.iota((count,), 0, U64))
   high = b.add(key, b.convert(b.apply("lt", low, start), U64))
-  words = [packing.unpack(b, x, i, U32) for x in (key, low, high) for i in range(2)]
+  words = [bit_fields.unpack(b, x, i, U32) for x in (key, low, high) for i in range(2)]
   columns = [b.reshape(x, (count, 1)) for x in _philox(b, words[:2], words[2:])]
-  stream = packing.bitcast(b, b.reshape(b.concatenate(columns, 1), (4 * count,)), word, 0)
+  stream = bit_fields.bitcast(b, b.reshape(b.concatenate(columns, 1), (4 * count,)), word, 0)
   after = b.concatenate([b.reshape(x, (1,)) for x in (key, b.add(start, count))], 0)
   bits = b.convert(b.reshape(b.slice_dim(stream, 0, 0, size), shape), dtype)
-  return [packing.bitcast(b, after, state.dtype, 0), bits]
+  return [bit_fields.bitcast(b, after, state.dtype, 0), bits]
 
 
 # A key is lowered as its words, and its implementation is a set of JAX functions of those.
