@@ -21,6 +21,7 @@ class _Layer:
 
 _lock = threading.RLock()
 _layers = [_Layer()]
+_chip_shown: chips.Chip | None = None
 
 
 def enable(chip: str | None = None, *, sanitize: bool = False, fallback: bool = False) -> None:
@@ -96,9 +97,6 @@ def _choose(state: settings.State) -> None:
   with _lock:
     _layers[-1].state, _layers[-1].chosen = state, True
     _apply()
-
-
-_chip_shown: chips.Chip | None = None
 
 
 def _apply() -> None:

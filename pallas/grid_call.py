@@ -6,9 +6,10 @@ from typing import Any
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder, Index
-from smalti.pallas import avals, locations, lowering, megacore, refs
+from smalti.pallas import avals, locations, lowering, refs
 from smalti.pallas.interface import Interface
 from smalti.pallas.jax_internals import pallas_core
+from smalti.pallas.tpu import megacore
 
 # Refs in these spaces are the arrays themselves. In any other they are copies of a block.
 _DIRECT_SPACES = ("any", "hbm", "host", "gmem", "semaphore")

@@ -10,7 +10,6 @@ from smalti.pallas.rules import folds as folds
 from smalti.pallas.rules import indexing as indexing
 from smalti.pallas.rules import linalg as linalg
 from smalti.pallas.rules import memory as memory
-from smalti.pallas.rules import mxu as mxu
 from smalti.pallas.rules import packing as packing
 from smalti.pallas.rules import random as random
 from smalti.pallas.rules import reductions as reductions
@@ -22,4 +21,5 @@ from smalti.pallas.rules import triton as triton
 from smalti.pallas.rules import windows as windows
 from smalti.pallas.tpu import cores as cores
 from smalti.pallas.tpu import dma as dma
+from smalti.pallas.tpu import mxu as mxu
 from smalti.pallas.tpu import pipeline as pipeline

@@ -100,11 +100,6 @@ def _print(b: Builder, *pieces: Piece) -> None:
     b.op("call", values, function="smalti_print", message=text, verbatim=True, ordered="it prints")
 
 
-def print_pieces(b: Builder, pieces: Sequence[str | ir.Value]) -> None:
-  """Prints text and values, with nothing between them."""
-  _print(b, *(piece if isinstance(piece, str) else _Field(piece) for piece in pieces))
-
-
 def _print_array(b: Builder, ref: ir.Value, spec: str, depth: int) -> None:
   if ref.rank == 0 or ref.size == 0:
     _print(b, _Field(b.load(ref), spec) if ref.size else "[]")
