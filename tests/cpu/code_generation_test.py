@@ -19,7 +19,7 @@ from smalti.cli.bench import catalog, workload
 from smalti.mosaic import pipeline
 from smalti.mosaic.llvm import compile, dot_products, target
 from smalti.pallas import hook
-from smalti.tests.whole_arrays import assert_same, in_kernel, sample
+from smalti.tests.kernels import assert_same, in_kernel, sample
 
 _AVX_VNNI = dataclasses.replace(target.AVX2, features=target.AVX2.features + ",+avxvnni")
 _DOTPROD = dataclasses.replace(target.NEON, features=target.NEON.features + ",+dotprod")

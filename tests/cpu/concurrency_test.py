@@ -13,7 +13,7 @@ from absl.testing import absltest
 from jax.experimental import pallas as pl
 
 import smalti
-from smalti.tests.whole_arrays import assert_same, sample
+from smalti.tests.kernels import assert_same, sample
 
 _ENDLESS = """
 import signal, jax, jax.numpy as jnp, smalti

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
-from smalti.tests.whole_arrays import assert_same, in_kernel, sample
+from smalti.tests.kernels import assert_same, in_kernel, sample
 
 
 def printed_by(function, *args):

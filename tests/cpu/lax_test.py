@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import smalti
-from smalti.tests.whole_arrays import assert_matches_xla, in_kernel, sample
+from smalti.tests.kernels import assert_matches_xla, in_kernel, sample
 
 SPECIAL = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1, -1, 0, np.nan, 1], np.float32)
 

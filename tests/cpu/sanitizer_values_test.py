@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.tests.cpu.reports import SanitizerTestCase, line, run
-from smalti.tests.kernels import assert_equal, like, ramp, small
+from smalti.tests.kernels import assert_equal, like, ramp, sample
 
 jax.config.update("jax_num_cpu_devices", 3)
 
@@ -118,7 +118,7 @@ class UninitializedTest(SanitizerTestCase):
       call(kernel, X, X, grid=(3,))
 
   def test_halves_of_a_word_written_in_turn(self):
-    x = small(2, 128, dtype=jnp.bfloat16)
+    x = sample((2, 128), jnp.bfloat16)
 
     def kernel(x_ref, o_ref, words):
       for row in range(2):
@@ -167,7 +167,7 @@ class UninitializedTest(SanitizerTestCase):
 
   @parameterized.parameters(True, False)
   def test_padding_of_edge_blocks(self, masked):
-    a, b = small(20, 200), small(200, 128, seed=1)
+    a, b = sample((20, 200)), sample((200, 128), seed=1)
 
     def kernel(a_ref, b_ref, o_ref):
       k, lhs, rhs = pl.program_id(1), a_ref[...], b_ref[...]

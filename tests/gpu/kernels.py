@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from smalti.tests.kernels import ramp as ramp
+
 LANE, WARPGROUP = plgpu.LoweringSemantics.Lane, plgpu.LoweringSemantics.Warpgroup
-
-
-def ramp(*shape: int, dtype: Any = np.float32) -> np.ndarray:
-  return np.arange(np.prod(shape)).reshape(shape).astype(dtype)
 
 
 def small(seed: int, *shape: int, dtype: Any = np.float16) -> np.ndarray:

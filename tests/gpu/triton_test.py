@@ -12,7 +12,7 @@ from jax.experimental.pallas import triton as plt
 
 import smalti
 from smalti.tests import harness
-from smalti.tests.whole_arrays import assert_same, in_kernel, sample
+from smalti.tests.kernels import assert_same, in_kernel, sample
 
 call = functools.partial(pl.pallas_call, compiler_params=plt.CompilerParams())
 

@@ -9,8 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from smalti.tests import harness
-from smalti.tests.kernels import assert_equal, check, like, ramp, small
-from smalti.tests.whole_arrays import assert_matches_xla
+from smalti.tests.kernels import assert_equal, assert_matches_xla, check, like, ramp, sample
 
 
 def _fibonacci(n, x):
@@ -55,7 +54,7 @@ class ControlFlowTest(harness.TpuTestCase):
     def kernel(n_ref, x_ref, o_ref):
       o_ref[...] = function(n_ref[0], x_ref[...])
 
-    x, specs = small(128, 128), [pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec()]
+    x, specs = sample((128, 128)), [pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec()]
     call, plain = jax.jit(pl.pallas_call(kernel, like(x), in_specs=specs)), jax.jit(function)
     for n in np.int32([-1, 0, 1, 3, 6]):
       assert_equal(call(n[None], x), plain(n, x))
@@ -101,7 +100,7 @@ class ControlFlowTest(harness.TpuTestCase):
   @harness.virtual_only
   def test_scan_stacks_its_outputs(self, reverse):
     step = lambda total, row: (total + row, total * row)
-    assert_matches_xla(lambda x: lax.scan(step, x[0], x, reverse=reverse)[1], small(5, 19))
+    assert_matches_xla(lambda x: lax.scan(step, x[0], x, reverse=reverse)[1], sample((5, 19)))
 
   @harness.virtual_only
   def test_each_element_of_a_vmapped_while_loop_stops_in_its_own_time(self):

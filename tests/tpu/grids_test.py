@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from smalti.tests import harness
-from smalti.tests.kernels import assert_equal, check, like, ramp, small
+from smalti.tests.kernels import assert_equal, check, like, ramp, sample
 
 _ROWS = pl.BlockSpec((8, 128), lambda i, *_: (i, 0))
 _SMEM = pl.BlockSpec(memory_space=pltpu.SMEM)
@@ -61,7 +61,7 @@ class GridTest(harness.TpuTestCase):
     def kernel(x_ref, o_ref):
       o_ref[...] = jnp.where(pl.program_id(1) == 0, 0, o_ref[...]) + x_ref[...]
 
-    x, spec = small(16, 512), pl.BlockSpec((8, 128), lambda i, k: (i, k))
+    x, spec = sample((16, 512)), pl.BlockSpec((8, 128), lambda i, k: (i, k))
     want = x[:, :384].reshape(16, 3, 128).sum(1)
     check(kernel, [x], want, grid=(2, jnp.int32(3)), in_specs=[spec], out_specs=_ROWS)
 
@@ -77,7 +77,7 @@ class GridTest(harness.TpuTestCase):
       def _():
         o_ref[...] = total_ref[...]
 
-    a, b = small(256, 384), small(384, 256, seed=1)
+    a, b = sample((256, 384)), sample((384, 256), seed=1)
     maps = lambda i, j, k: (i, k), lambda i, j, k: (k, j), lambda i, j, k: (i, j)
     *in_specs, out_spec = (pl.BlockSpec((128, 128), index_map) for index_map in maps)
     options = {"in_specs": in_specs, "scratch_shapes": [pltpu.VMEM((128, 128), jnp.float32)]}
@@ -88,7 +88,7 @@ class GridTest(harness.TpuTestCase):
       first_ref[...] = refs["a"][...]
       sum_ref[...] = refs["a"][...] + refs["b"][0][...]
 
-    a, b = ramp(8, 128), small(8, 128)
+    a, b = ramp(8, 128), sample((8, 128))
     check(kernel, [{"a": a, "b": [b]}], (a, a + b))
 
 
@@ -108,7 +108,7 @@ class BlockSpecTest(harness.TpuTestCase):
     def kernel(x_ref, o_ref):
       o_ref[...] = x_ref[...] + pl.program_id(1).astype(dtype)
 
-    x, spec = small(*shape, dtype=dtype), pl.BlockSpec((16, 128), lambda i, j: (i, j))
+    x, spec = sample(shape, dtype), pl.BlockSpec((16, 128), lambda i, j: (i, j))
     want = x + (np.arange(shape[1]) // 128).astype(dtype)
     grid = pl.cdiv(shape[0], 16), pl.cdiv(shape[1], 128)
     check(kernel, [x], want, grid=grid, in_specs=[spec], out_specs=spec)
@@ -117,7 +117,7 @@ class BlockSpecTest(harness.TpuTestCase):
     def kernel(x_ref, o_ref):
       o_ref[...] = jnp.where(pl.program_id(1) == 0, 0, o_ref[...]) + x_ref[...]
 
-    x, spec = small(3, 13, 128), pl.BlockSpec((None, 8, 128), lambda i, k: (k, i, 0))
+    x, spec = sample((3, 13, 128)), pl.BlockSpec((None, 8, 128), lambda i, k: (k, i, 0))
     check(kernel, [x], x.sum(0), grid=(2, 3), in_specs=[spec], out_specs=_ROWS)
 
   def test_overlapping_element_windows(self):
@@ -151,7 +151,7 @@ class BlockSpecTest(harness.TpuTestCase):
       starts = (i == 0) | (groups_ref[jnp.maximum(i - 1, 0)] != groups_ref[i])
       o_ref[...] = jnp.where(starts, 0, o_ref[...]) + x_ref[...]
 
-    x, groups = small(5, 8, 128), np.int32([0, 0, 1, 1, 1])
+    x, groups = sample((5, 8, 128)), np.int32([0, 0, 1, 1, 1])
     spec = pltpu.PrefetchScalarGridSpec(
       num_scalar_prefetch=1,
       grid=(5,),

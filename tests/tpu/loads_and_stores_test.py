@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from smalti.tests import harness
-from smalti.tests.kernels import check, ramp, small
+from smalti.tests.kernels import check, ramp, sample
 
 _SMEM, _VMEM = (pl.BlockSpec(memory_space=space) for space in (pltpu.SMEM, pltpu.VMEM))
 
@@ -84,7 +84,7 @@ class MaskTest(harness.TpuTestCase):
       pltpu.store(o_ref.at[window], x_ref[...], mask=x_ref[...] > 0)
 
     want = np.full(shape, 9, np.float32)
-    x = small(*want[window].shape)
+    x = sample(want[window].shape)
     want[window] = np.where(x > 0, x, 9)
     check(kernel, [x], want)
 
@@ -127,7 +127,7 @@ class OrderTest(harness.TpuTestCase):
       o_ref[...] = x_ref[...]
       o_ref[...] += o_ref[...] @ o_ref[...]
 
-    x = small(128, 128)
+    x = sample((128, 128))
     check(kernel, [x], x + x @ x)
 
   def test_swap_and_add_update(self):

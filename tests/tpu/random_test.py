@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.random import philox, threefry
 
 from smalti.tests import harness
-from smalti.tests.whole_arrays import assert_matches_xla, assert_same, in_kernel
+from smalti.tests.kernels import assert_matches_xla, assert_same, in_kernel
 
 SHAPE = (8, 128)
 SMEM = pl.BlockSpec(memory_space=pltpu.SMEM)

@@ -6,8 +6,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 from smalti.tests import harness
-from smalti.tests.kernels import check, ramp, small
-from smalti.tests.whole_arrays import assert_matches_xla
+from smalti.tests.kernels import assert_matches_xla, check, ramp, sample
 
 f32, bf16, i32 = np.float32, jnp.bfloat16, np.int32
 
@@ -79,21 +78,21 @@ class MoveTest(harness.TpuTestCase):
 
   @parameterized.parameters(bf16, np.int8, np.bool_)
   def test_narrow_types(self, dtype):
-    assert_matches_xla(lambda x: jnp.concatenate([x, x[:32]]), small(64, 128, dtype=dtype))
+    assert_matches_xla(lambda x: jnp.concatenate([x, x[:32]]), sample((64, 128), dtype))
 
 
 class ReductionTest(harness.TpuTestCase):
   @parameterized.product(reduce=(jnp.sum, jnp.max, jnp.argmin), axis=(0, 1))
   def test_along_an_axis(self, reduce, axis):
-    assert_matches_xla(lambda x: reduce(x, axis, keepdims=True), small(24, 200))
+    assert_matches_xla(lambda x: reduce(x, axis, keepdims=True), sample((24, 200)))
 
   @parameterized.parameters((jnp.sum, i32), (jnp.min, bf16), (jnp.any, bool), (jnp.all, bool))
   def test_of_everything(self, reduce, dtype):
-    assert_matches_xla(lambda x: jnp.full((8, 128), reduce(x)), small(24, 200, dtype=dtype))
+    assert_matches_xla(lambda x: jnp.full((8, 128), reduce(x)), sample((24, 200), dtype))
 
   @parameterized.parameters(jnp.max, jnp.min, jnp.sum)
   def test_nan_and_infinities(self, reduce):
-    x = small(8, 131)
+    x = sample((8, 131))
     x[0, 130], x[1, 0], x[2], x[3, :2] = np.nan, np.nan, -np.inf, (np.inf, -np.inf)
     assert_matches_xla(lambda x: reduce(x, 1, keepdims=True), x)
 
@@ -108,7 +107,7 @@ class ReductionTest(harness.TpuTestCase):
 class DotTest(harness.TpuTestCase):
   def _check_dot(self, lhs, rhs, subscripts, given=f32, wanted=f32):
     dot = lambda a, b: jnp.einsum(subscripts, a, b, preferred_element_type=wanted)
-    assert_matches_xla(dot, small(*lhs, dtype=given), small(*rhs, dtype=given, seed=1))
+    assert_matches_xla(dot, sample(lhs, given), sample(rhs, given, seed=1))
 
   @_named(_DOTS)
   def test_dot(self, *case):

@@ -11,7 +11,7 @@ from jax.experimental.pallas import fuser
 from jax.experimental.pallas import tpu as pltpu
 
 from smalti.tests import harness
-from smalti.tests.whole_arrays import assert_same, sample
+from smalti.tests.kernels import assert_same, sample
 
 ROWS = pl.BlockSpec((8, 128), lambda i, *_: (i, 0))
 

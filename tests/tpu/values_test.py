@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from smalti.mosaic import dtypes
 from smalti.tests import harness
-from smalti.tests.whole_arrays import assert_matches_xla, assert_same, in_kernel, sample
+from smalti.tests.kernels import assert_matches_xla, assert_same, in_kernel, sample
 
 
 class PackingTest(harness.TpuTestCase):
