@@ -26,9 +26,10 @@ def _location(code: types.CodeType, instruction: int, traceback_type: Any) -> er
 
 
 def of_traceback(traceback: Any) -> errors.Location | None:
+  kind: Any = type(traceback)
   for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
     if not is_library(code.co_filename):
-      return _location(code, instruction, type(traceback))
+      return _location(code, instruction, kind)
   return None
 
 

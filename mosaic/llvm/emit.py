@@ -193,7 +193,8 @@ class _Emitter:
   def _for(self, op: ir.Op) -> list[Val]:
     fn, (body,), carried = self.fn, op.regions, self._variables(op, op.operands[2:])
     slow = any(o.name in ("nest", "matmul", "copy", "for", "call") for o in body.walk())
-    with fn.loop(*map(self.frame.index, op.operands[:2])) as i:
+    start, stop = map(self.frame.index, op.operands[:2])
+    with fn.loop(start, stop) as i:
       _assign(carried, self.region(body, [i, *_read(carried)]))
       period = 1 if slow else _SCALAR_TRIPS_BETWEEN_POLLS
       with fn.when(fn.compare("eq", fn.binary("and", i, period - 1), period - 1)):

@@ -210,7 +210,7 @@ class _Nest:
     return view.moved(self.fn, offsets)
 
   def _transposed(self, rows: Sequence[Val]) -> list[Val]:
-    return views.transpose(self.fn, [*rows, *rows[:1] * (self.lanes - len(rows))])
+    return views.transpose(self.fn, [*rows, *[rows[0]] * (self.lanes - len(rows))])
 
   def _read(self, view: View, patch: Patch, registers: Sequence[_Register]) -> _Values:
     if found := self._squares(view, patch, registers):

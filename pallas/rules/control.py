@@ -10,6 +10,7 @@ from smalti.pallas.lowering import Context, Lowered, rule
 
 
 @rule("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
+@rule("composite", "xla_metadata_call")
 def _call(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
   return ctx.lower(params.get("jaxpr") or params["call_jaxpr"], *args)
 
@@ -19,7 +20,7 @@ def _identity(ctx: Context, x: Lowered, **_: Any) -> Lowered:
   return x
 
 
-@rule("optimization_barrier", "pvary")
+@rule("optimization_barrier", "pvary", "device_put")
 def _identities(ctx: Context, *xs: Lowered, **_: Any) -> Any:
   return xs if ctx.eqn.primitive.multiple_results else xs[0]
 
@@ -99,7 +100,7 @@ def _scan(
   ctx: Context, *args: Any, jaxpr: Any, length: int, reverse: bool, ft_in: Any, **_: Any
 ) -> Sequence[ir.Value]:
   b = ctx.b
-  first, count, _ = map(len, ft_in.unpack())
+  first, count = map(len, ft_in.unpack()[:2])
   consts, inits, xs = args[:first], _carried(args[first : first + count]), args[first + count :]
   # Counters are computed from the loop's index and not carried, so that their bounds are known.
   counters = _increments(jaxpr, first, count)

@@ -55,11 +55,6 @@ def _ragged_dot(*args: Any, reduction_order: Any = None, **params: Any) -> jax.A
   return lax_primitives._ragged_dot_general_impl(*args, **params)
 
 
-@rule("composite", "xla_metadata_call")
-def _labelled_call(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
-  return ctx.lower(params.get("jaxpr") or params["call_jaxpr"], *args)
-
-
 @rule("custom_fusion")
 def _custom_fusion(
   ctx: Context,
@@ -79,11 +74,6 @@ def _custom_fusion(
 @rule("xla_metadata_value", "layout_constraint", "tie")
 def _last_operand(ctx: Context, *xs: Lowered, **_: Any) -> Lowered:
   return xs[-1]
-
-
-@rule("device_put")
-def _device_put(ctx: Context, *xs: Lowered, **_: Any) -> Sequence[Lowered]:
-  return xs
 
 
 # The branch that each kind of chip takes, then those that will do instead. None is `default`.

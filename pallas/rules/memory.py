@@ -38,11 +38,11 @@ def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree:
 def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
   ref, applied, mask, other = args_tree.unflatten(leaves)
   x = _target(ctx, ref, applied).load(ctx.b)
-  b, mask = ctx.b, arguments.mask(ctx.b, mask, x.shape)
-  if mask is None:
+  b, chosen = ctx.b, arguments.mask(ctx.b, mask, x.shape)
+  if chosen is None:
     return x
   other = other and b.convert(arguments.broadcast(b, "other", other, x.shape), x.dtype)
-  return b.select(mask, x, other or 0)
+  return b.select(chosen, x, other or 0)
 
 
 @rule("masked_swap")
