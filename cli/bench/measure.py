@@ -72,7 +72,7 @@ def measure(
   with smalti.enabled(entry.chip):
     job = entry.build(scale)
     ours = jitted(job.kernel, *job.args)
-    contenders = {
+    contenders: dict[str, Contender] = {
       SMALTI: ours,
       ONE_THREAD: functools.partial(_on_one_thread, ours),
       XLA: jitted(job.plain, *job.args),
