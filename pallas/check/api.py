@@ -163,6 +163,8 @@ def _second_opinion(
   """What libtpu said, and the findings in its light: it has the last word."""
   if lowered is None:
     return "not asked: JAX cannot lower the kernel", findings
+  if not jax_lowering.stands_alone(call):
+    return "not asked: the kernel shares on-chip memory with another", findings
   try:
     complaint = libtpu.complaint(
       lowered, chip, call.devices.size if call.devices.manual_axes else 1

@@ -72,6 +72,24 @@ class FindingTest(util.TestCase):
     self.assertFinds(report, "vmem-limit")
     self.assertEqual(report.kernels[0].memory_bytes["vmem"], 32 * MIB)
 
+  def test_kernel_that_is_handed_a_semaphore(self):
+    def start(x_ref, o_ref, semaphore):
+      pltpu.make_async_copy(x_ref, o_ref, semaphore).start()
+
+    def finish(x_ref, pending_ref, semaphore, o_ref):
+      pltpu.make_async_copy(x_ref, o_ref, semaphore).wait()
+
+    def function(x):
+      hbm, cell = util.ANY, pl.BlockSpec(memory_space=pltpu.SEMAPHORE)
+      types = X, pltpu.SemaphoreType.DMA(())
+      begun = pl.pallas_call(start, types, in_specs=[hbm], out_specs=(hbm, cell))(x)
+      specs = {"in_specs": [hbm, hbm, cell], "out_specs": hbm, "input_output_aliases": {1: 0}}
+      return pl.pallas_call(finish, X, **specs)(x, *begun)
+
+    report = smalti.check(function, X)
+    self.assertFinds(report, None)
+    self.assertEqual([kernel.name for kernel in report.kernels], ["start", "finish"])
+
   def test_function_sees_the_chip_and_nothing_is_compiled(self):
     seen = []
 
@@ -104,6 +122,13 @@ class ErrorsTest(util.TestCase):
       o_ref[...] = x_ref[:4]
 
     self.assertFinds(smalti.check(blocked(X, (8, 128), kernel), X), "trace", at="x_ref[:4]")
+
+  def test_block_with_no_index_map_has_the_line_of_the_call(self):
+    def function(x):
+      specs = {"in_specs": [pl.BlockSpec((4, 128))], "out_specs": pl.BlockSpec()}
+      return pl.pallas_call(util.copy_kernel, f32(4, 128), grid=(2,), **specs)(x)
+
+    self.assertFinds(smalti.check(function, X), "block-shape", at="pl.pallas_call(")
 
   def test_mistakes_of_the_caller_raise(self):
     with self.assertRaisesRegex(ValueError, "Did you mean 'tpu-v5e'"):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 
 from smalti.pallas import avals, hook, locations, settings
 from smalti.pallas.check.diagnostics import Place
@@ -35,7 +36,7 @@ class Call:
   @staticmethod
   def of(ctx: Any, params: Mapping[str, Any]) -> "Call":
     """The call that a lowering rule has been given."""
-    site = Place.of_traceback(ctx.traceback) or Place()
+    site = Place.of_traceback(source_info_util.current().traceback) or Place()
     devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
     return Call(ctx.primitive, params, ctx.avals_in, ctx.avals_out, devices, site, x64)
 
@@ -105,16 +106,16 @@ def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
   def kernel(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
     call = Call.of(ctx, params)
     found(dataclasses.replace(call, internal=internal.get(id(call.jaxpr), frozenset())))
-    return _placeholder(ctx, *operands)
+    return placeholder(ctx, *operands)
 
   # A call to the host can only be lowered for a platform that is present.
   callbacks = {e.primitive for e in _equations(jaxpr) if re.search(_CALLBACKS, e.primitive.name)}
-  rules: Any = (*((p, kernel) for p in hook.FRONTENDS), *((p, _placeholder) for p in callbacks))
+  rules: Any = (*((p, kernel) for p in hook.FRONTENDS), *((p, placeholder) for p in callbacks))
   parameters = mlir.LoweringParameters(override_lowering_rules=rules)
   traced.lower(lowering_platforms=(lowering_platform(chip),), _private_parameters=parameters)
 
 
-def _placeholder(ctx: Any, *operands: Any, **_: Any) -> Sequence[Any]:
+def placeholder(ctx: Any, *operands: Any, **_: Any) -> Sequence[Any]:
   ctx.set_tokens_out(ctx.tokens_in)
   types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
   return mlir.custom_call("smalti_checked", result_types=types, operands=operands).results

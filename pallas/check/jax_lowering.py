@@ -4,13 +4,17 @@ import contextlib
 import io
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.extend.core
 
+from smalti.pallas import avals
 from smalti.pallas.check import calls
 from smalti.pallas.check.diagnostics import Diagnostic, Place
 from smalti.pallas.chips import Chip
+from smalti.pallas.jax_internals import mlir
 
 _BOILERPLATE = re.compile(
   r"Pallas encountered an internal verification error\.|Error details:|"
@@ -38,7 +42,8 @@ def lower(call: calls.Call, chip: Chip) -> Any:
   """A program that does nothing but launch the kernel, as a `jax.stages.Lowered`."""
 
   def launch(*operands: jax.Array) -> Any:
-    placed = map(_placed, operands, call.in_avals)
+    given = iter(operands)
+    placed = [_operand(given, aval) for aval in call.in_avals]
     return call.primitive.bind(*placed, **{**call.params, "interpret": False, "debug": False})
 
   function, mesh, sharding = launch, call.devices, None
@@ -48,7 +53,8 @@ def lower(call: calls.Call, chip: Chip) -> Any:
       launch, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
     )
     sharding = jax.NamedSharding(mesh, jax.P())
-  types = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in call.in_avals]
+  arguments = filter(_is_in_hbm, call.in_avals)
+  types = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in arguments]
   with jax.enable_x64(call.x64), jax.sharding.use_abstract_mesh(mesh), warnings.catch_warnings():
     warnings.simplefilter("ignore")
     with contextlib.redirect_stdout(io.StringIO()):  # `print_layout` prints while it is lowered.
@@ -56,13 +62,29 @@ def lower(call: calls.Call, chip: Chip) -> Any:
       return traced.lower(lowering_platforms=(calls.lowering_platform(chip),))
 
 
-def _placed(x: jax.Array, aval: Any) -> jax.Array:
-  """`x` with the memory space that its caller had constrained it to."""
-  if type(aval.memory_space) is type(jax.typeof(x).memory_space):
-    return x
+def _is_in_hbm(aval: avals.Aval) -> bool:
+  return avals.memory_space(aval) in ("device", "default", "any", "hbm")
+
+
+def _operand(arguments: Iterator[jax.Array], aval: avals.Aval) -> jax.Array:
+  if not _is_in_hbm(aval):
+    return _handed_over_p.bind(aval=aval)
+  if avals.memory_space(aval) != "hbm":
+    return next(arguments)
   from jax.experimental.pallas import tpu
 
-  return tpu.with_memory_space_constraint(x, aval.memory_space)
+  return tpu.with_memory_space_constraint(next(arguments), aval.memory_space)
+
+
+def stands_alone(call: calls.Call) -> bool:
+  """Whether `lower` gives a real program: none can take or return a semaphore, or VMEM."""
+  return all(map(_is_in_hbm, (*call.in_avals, *call.out_avals)))
+
+
+# Stands for what an earlier kernel would have left on the chip.
+_handed_over_p = jax.extend.core.Primitive("smalti_handed_over")
+_handed_over_p.def_abstract_eval(lambda *, aval: aval)
+mlir.register_lowering(_handed_over_p, calls.placeholder)
 
 
 def summary(text: str, most: int = 600) -> str:
