@@ -38,7 +38,8 @@ def main() -> None:
   with smalti.enabled("tpu-v5e"):
     runs = {"Smalti": timed(kernel, *qkv)}
   runs["plain XLA"] = timed(plain, *qkv)
-  with pltpu.force_tpu_interpret_mode(True):  # As if the kernel passed interpret=True.
+  # As if the kernel passed interpret=True.
+  with pltpu.force_tpu_interpret_mode(True):  # type: ignore[arg-type]
     runs["interpret=True"] = timed(kernel, *qkv)
 
   print(f"Causal flash attention on f32{list(SHAPE)}\n")
