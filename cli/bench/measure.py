@@ -52,9 +52,13 @@ def _on_one_thread(run: Contender) -> Any:
     call.set_max_threads(None)
 
 
+def _has_openblas() -> bool:
+  return "openblas" in np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
+
+
 def _libraries(job: workload.Workload) -> Iterator[tuple[str, Contender]]:
   for name, function in job.libraries.items():
-    if importlib.util.find_spec(name):
+    if _has_openblas() if name == "numpy" else importlib.util.find_spec(name):
       module = importlib.import_module(name)
       arrays = [np.array(x) if name == "numpy" else module.from_dlpack(x).clone() for x in job.args]
       yield _LIBRARIES[name], functools.partial(function, module, *arrays)

@@ -29,7 +29,8 @@ def matmul(scale: float, dtype: Any = jnp.float32, block: int = 256) -> Workload
   n = round(512 * scale)
   kernel = functools.partial(tiled.matmul, block_shape=(block, block), block_k=block)
   args = gaussian((n, n), (n, n), dtype=dtype)
-  names = ("torch", "numpy") if dtype == jnp.float32 else ("torch",)
+  # Without bf16 instructions, PyTorch's bf16 matmul is too slow to wait for.
+  names = ("torch", "numpy") if dtype == jnp.float32 else ()
   libraries = dict.fromkeys(names, lambda _, a, b: a @ b)
   tolerance = 1e-4 if dtype == jnp.float32 else 2e-2
   return Workload(kernel, plain_matmul, args, tolerance, 2 * n**3, libraries)
