@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from smalti.mosaic import errors, ir, ops
 from smalti.mosaic.affine import IndexMap
+from smalti.mosaic.builder import Axes
 
 Strides = tuple[int | None, ...]  # In elements; None where only known at run time.
 
@@ -76,15 +77,19 @@ def regrouped(old: Sequence[int], strides: Strides, new: Sequence[int]) -> tuple
   return tuple(result)
 
 
+def strides_along(axes: Axes, source: Strides) -> Strides:
+  """The strides of a view that walks `axes` of a ref whose strides are `source`."""
+  walked = [(0 if dim is None else source[dim], step) for dim, step in axes]
+  return tuple(None if stride is None else stride * step for stride, step in walked)
+
+
 def strides(ref: ir.Value, assume: Mapping[ir.Value, Strides] | None = None) -> Strides:
   """A root is dense unless its operation, or `assume`, says otherwise."""
   if assume and ref in assume:
     return assume[ref]
   op = definition(ref)
   if op.name == "view":
-    source = strides(op.operands[0], assume)
-    walked = [(0 if dim is None else source[dim], step) for dim, step in op["axes"]]
-    return tuple(None if stride is None else stride * step for stride, step in walked)
+    return strides_along(op["axes"], strides(op.operands[0], assume))
   if op.name == "regroup" and op.operands[0].dtype is ref.dtype:
     (source_ref,) = op.operands
     return regrouped(source_ref.shape, strides(source_ref, assume), ref.shape) or (None,) * ref.rank

@@ -24,9 +24,7 @@ class Source:
 
   @property
   def strides(self) -> memory.Strides:
-    source = memory.strides(self.ref)
-    walked = [(0 if dim is None else source[dim], step) for dim, step in self.where.axes]
-    return tuple(None if stride is None else stride * step for stride, step in walked)
+    return memory.strides_along(self.where.axes, memory.strides(self.ref))
 
 
 def source_of(x: ir.Value) -> Source | None:

@@ -8,10 +8,11 @@ import math
 
 from smalti.mosaic import cost, ir, layout, memory, rewrite
 from smalti.mosaic.builder import Builder
+from smalti.mosaic.llvm.views import CACHE_LINE
 
 _LONG = 12  # The work of a nest that is not worth repeating for each row of a square tile.
 _WORTH_UNROLLING = 4096  # Elements.
-_CACHE_LINE, _PAGE = 64, 4096
+_PAGE = 4096
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -94,7 +95,7 @@ def _prefetch_distance(nest: ir.Op, ref: ir.Value) -> int | None:
     if ref.shape[d] == 1 or stride == 0:
       continue
     if stride != row:
-      is_broken = stride is not None and _CACHE_LINE <= row < _PAGE and stride >= 2 * row
+      is_broken = stride is not None and CACHE_LINE <= row < _PAGE and stride >= 2 * row
       return stride * -(-_PAGE // row) if stride and is_broken else None
     row *= ref.shape[d]
   return None
