@@ -66,12 +66,11 @@ class Graph:
 
   def pins_of(self, spec: jax.P, rank: int) -> Pins:
     """Axes of size one split nothing, and are left out."""
-    entries = (*spec, *[None] * rank)[:rank]
     return [
       None
       if entry is jax.P.UNCONSTRAINED
       else [self._axis_of[a] for a in geometry.axis_names(entry) if self.mesh.shape[a] > 1]
-      for entry in entries
+      for entry in geometry.entries(spec, rank)
     ]
 
   def op(self, rule: Rule, eqn: JaxprEqn, operands: Sequence[Atom]) -> Node:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -118,14 +119,19 @@ def describe(program: Program, out_specs: Any, home: tuple[str, int]) -> Plan:
     dict(program.graph.mesh.shape),
     out_specs,
     tuple(collective(node, transfer) for _, node, transfer in found if transfer[2]),
-    replications(program),
+    _replications(program),
     sum(_bytes(program, buffer) for buffer in arguments),
     sum(_bytes(program, buffer) for buffer in results),
     _spmd.peak_bytes(program.problem, plan, arguments + results),
   )
 
 
-def replications(program: Program) -> tuple[Replication, ...]:
+def warn_of_replication(program: Program) -> None:
+  for note in _replications(program):
+    warnings.warn_explicit(str(note), UserWarning, note.file, note.line)
+
+
+def _replications(program: Program) -> tuple[Replication, ...]:
   found = []
   for node in program.graph.nodes:
     if not node.rule.limits:

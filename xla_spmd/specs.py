@@ -67,7 +67,7 @@ def check(spec: Any, shape: tuple[int, ...], mesh: geometry.AnyMesh, kind: str, 
     raise ValueError(
       f"{subject} has {len(spec)} entries, but the array has rank {len(shape)} (shape {shape})"
     )
-  if kind == "in_specs" and any(entry is jax.P.UNCONSTRAINED for entry in spec):
+  if kind == "in_specs" and not is_complete(spec):
     raise ValueError(f"{subject} leaves a dimension unconstrained; only results may")
   used = [axis for entry in spec for axis in geometry.axis_names(entry)]
   for axis in used:
@@ -75,3 +75,13 @@ def check(spec: Any, shape: tuple[int, ...], mesh: geometry.AnyMesh, kind: str, 
       raise ValueError(f"{subject} names the unknown axis {axis!r}; the mesh has {mesh.axis_names}")
     if used.count(axis) > 1:
       raise ValueError(f"{subject} repeats the axis {axis!r}; an axis can split one dimension only")
+
+
+def is_complete(spec: jax.P) -> bool:
+  return all(entry is not jax.P.UNCONSTRAINED for entry in spec)
+
+
+def dividing(spec: jax.P, shape: geometry.Shape, mesh: geometry.AnyMesh) -> jax.P:
+  """`spec` without the entries that do not divide `shape`, as JAX's types need it."""
+  padded = geometry.padded_shape(shape, jax.NamedSharding(mesh, spec))
+  return jax.P(*(entry if n == m else None for entry, n, m in zip(spec, shape, padded)))

@@ -6,7 +6,6 @@ Differentiating the partitioned program would instead send cotangents through th
 """
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,11 +28,6 @@ def call(jaxpr: Jaxpr, mesh: geometry.AnyMesh, args: Sequence[Any]) -> list[jax.
   return _call_p.bind(*jaxpr.consts, *args, call_jaxpr=body, mesh=mesh)
 
 
-def warn_of_replication(planned: program.Program) -> None:
-  for note in report.replications(planned):
-    warnings.warn_explicit(str(note), UserWarning, note.file, note.line)
-
-
 def _resize(x: jax.Array, shape: geometry.Shape, sharding: jax.NamedSharding) -> jax.Array:
   """Both sides get one sharding, in which XLA's own padding is the same and nothing moves."""
   if x.shape == shape:
@@ -51,7 +45,7 @@ def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, mesh: geometry.AnyMesh) 
       [None] * len(call_jaxpr.outvars),
       (ctx.platforms or ctx.module_context.platforms)[0],
     )
-    warn_of_replication(planned)
+    report.warn_of_replication(planned)
     ins, outs = (
       [jax.NamedSharding(mesh, planned.spec(node)) for node in nodes]
       for nodes in (planned.inputs, planned.outputs)

@@ -22,6 +22,11 @@ def axis_names(entry: Any) -> tuple[Any, ...]:
   return entry if isinstance(entry, tuple) else (entry,)
 
 
+def entries(spec: jax.P, rank: int) -> tuple[Any, ...]:
+  """One entry for each dimension. A spec may leave out the last, or have Nones to spare."""
+  return (*spec, *[None] * rank)[:rank]
+
+
 def with_auto_axes[M: AnyMesh](mesh: M) -> M:
   """The same devices, without shardings in the types of arrays, which must divide evenly."""
   return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))  # type: ignore[return-value]
@@ -33,14 +38,12 @@ def padded_shape(shape: Sequence[int], sharding: Sharding) -> Shape:
     raise TypeError(f"expected a jax.sharding.Sharding, found {sharding!r}")
   if not isinstance(sharding, NamedSharding):
     return tuple(shape)
-  entries = tuple(sharding.spec)
-  if any(axis_names(entry) for entry in entries[len(shape) :]):
+  spec, rank = sharding.spec, len(shape)
+  if any(map(axis_names, tuple(spec)[rank:])):
     raise ValueError(
-      f"{sharding.spec} has {len(entries)} entries, but the shape {tuple(shape)} has rank "
-      f"{len(shape)}"
+      f"{spec} has {len(spec)} entries, but the shape {tuple(shape)} has rank {rank}"
     )
-  counts = [math.prod(sharding.mesh.shape[name] for name in axis_names(e)) for e in entries]
-  counts += [1] * (len(shape) - len(counts))
+  counts = [math.prod(sharding.mesh.shape[a] for a in axis_names(e)) for e in entries(spec, rank)]
   return tuple(-(-size // count) * count for size, count in zip(shape, counts))
 
 
