@@ -31,6 +31,12 @@ py::array Grid(const std::vector<T>& items, const Layout& layout) {
                         items.data());
 }
 
+py::tuple RegisterShape(const Layout& layout) {
+  Shape shape;
+  for (Axis axis : kPositionAxes) shape.push_back(layout.AxisSize(axis));
+  return Tuple(shape);
+}
+
 void BindParts(py::module_& m) {
   py::enum_<Axis>(m, "Axis")
       .value("REGISTER", Axis::kRegister)
@@ -79,13 +85,7 @@ void BindLayout(py::module_& m) {
                              [](L l) { return Tuple(RegisterTile(l)); })
       .def_property_readonly("tile_shape",
                              [](L l) { return Tuple(l.TileShape()); })
-      .def_property_readonly("register_shape",
-                             [](L l) {
-                               Shape shape;
-                               for (Axis axis : kPositionAxes)
-                                 shape.push_back(l.AxisSize(axis));
-                               return Tuple(shape);
-                             })
+      .def_property_readonly("register_shape", &RegisterShape)
       .def_property_readonly("positions", &Layout::Positions)
       .def_property_readonly("copies", &Layout::Copies)
       .def(

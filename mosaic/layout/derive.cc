@@ -108,13 +108,33 @@ bool Regroup(const std::vector<Sized>& parts, const std::vector<int>& targets,
   return true;
 }
 
+// Gives `units` to the dimensions of size one in `to`, innermost first. Those
+// that are left over become implicit.
+void PlaceUnits(const Layout& layout, const Shape& to, std::vector<Dim>& units,
+                std::vector<Dim>& dims) {
+  const bool splat = std::all_of(layout.dims().begin(), layout.dims().end(),
+                                 [](const Dim& dim) { return dim.uniform(); });
+  std::stable_sort(units.begin(), units.end(), Dim::OuterAxisFirst);
+  for (size_t d = to.size(); d-- > 0;) {
+    if (to[d] != 1 || dims[d].folded()) continue;
+    if (!units.empty()) {
+      dims[d] = std::move(units.back());
+      units.pop_back();
+    } else if (splat) {
+      dims[d] = Dim::Uniform();
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<Layout> Remap(const Layout& layout, const DimMap& dims) {
   const DimMap inverse = Invert(dims, layout.rank());
+  // A folded dimension and the next must go together, or stay side by side.
   for (int d = 0; d < layout.rank(); ++d) {
-    if (!layout.dims()[d].folded() || (!inverse[d] && !inverse[d + 1]))
+    if (!layout.dims()[d].folded() || (!inverse[d] && !inverse[d + 1])) {
       continue;
+    }
     if (!inverse[d] || inverse[d + 1] != *inverse[d] + 1) return std::nullopt;
   }
   std::vector<Dim> result;
@@ -184,6 +204,7 @@ std::optional<Layout> Reshape(const Layout& layout, const Shape& from,
       units.push_back(layout.dims()[d]);
     }
   }
+  // Regroups each shortest run of old and new dimensions of equal product.
   std::vector<Sized> parts;
   std::vector<int> targets;
   int64_t taken = 1, needed = 1;
@@ -199,18 +220,7 @@ std::optional<Layout> Reshape(const Layout& layout, const Shape& from,
     parts.clear();
     targets.clear();
   }
-  const bool splat = std::all_of(layout.dims().begin(), layout.dims().end(),
-                                 [](const Dim& dim) { return dim.uniform(); });
-  std::stable_sort(units.begin(), units.end(), Dim::OuterAxisFirst);
-  for (size_t d = to.size(); d-- > 0;) {
-    if (to[d] != 1 || dims[d].folded()) continue;
-    if (!units.empty()) {
-      dims[d] = std::move(units.back());
-      units.pop_back();
-    } else if (splat) {
-      dims[d] = Dim::Uniform();
-    }
-  }
+  PlaceUnits(layout, to, units, dims);
   return Layout(std::move(dims), layout.hardware(), std::move(units));
 }
 

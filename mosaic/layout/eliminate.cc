@@ -68,6 +68,7 @@ std::pair<Factor, Decision> MinimizeOut(int v, const std::vector<Score>& own,
         decision.best[entry] = c;
       }
     }
+    // Counts up like an odometer, and moves each factor's position along.
     for (size_t i = 0; i < scope.size(); ++i) {
       const int size = choices[scope[i]].size();
       const int step = counter[i] + 1 < size ? 1 : 1 - size;
@@ -148,8 +149,9 @@ void Eliminate(const Network& network, const Choices& choices,
   for (int v : order) {
     std::vector<Factor> bucket = std::move(buckets[turn[v]]);
     std::vector<Score> own;
-    for (int choice : choices[v])
+    for (int choice : choices[v]) {
       own.push_back({network.costs[v][choice], choice});
+    }
     for (int e : network.incident[v]) {
       const Edge& edge = network.edges[e];
       const int u = edge.Other(v);
@@ -175,6 +177,7 @@ void Eliminate(const Network& network, const Choices& choices,
     buckets[next].push_back(std::move(factor));
   }
 
+  // Each decision depends only on variables that were eliminated after it.
   std::vector<int> picked(network.size());
   for (size_t i = order.size(); i-- > 0;) {
     int64_t entry = 0, stride = 1;

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <deque>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "mosaic/layout/relayout.h"
@@ -98,10 +97,12 @@ void Solver::Spread(std::vector<Variable>& variables) {
   std::vector<std::vector<std::pair<const Link*, bool>>> outlets(
       variables.size());
   for (const Link& link : links_) {
-    if (variables[link.target].open)
+    if (variables[link.target].open) {
       outlets[link.source].push_back({&link, true});
-    if (variables[link.source].open)
+    }
+    if (variables[link.source].open) {
       outlets[link.target].push_back({&link, false});
+    }
   }
   std::map<std::tuple<const Rule*, bool, LayoutId>, std::optional<LayoutId>>
       memo;
@@ -131,8 +132,9 @@ void Solver::Spread(std::vector<Variable>& variables) {
         continue;
       }
       const std::optional<LayoutId> implied = imply(link->rule, forward, id);
-      if (!implied || std::count(known.begin(), known.end(), *implied))
+      if (!implied || std::count(known.begin(), known.end(), *implied)) {
         continue;
+      }
       if (known.empty()) variables[u].origin = variables[v].origin;
       known.push_back(*implied);
       variables[u].costs.push_back(0);
@@ -162,70 +164,86 @@ Table Solver::Price(const Rule& rule, const Candidates& sources,
   return table;
 }
 
-Solution Solver::Solve() {
-  Solution solution;
-  auto fail = [&](std::vector<Demand> conflict) {
-    solution.conflict = std::move(conflict);
-    return solution;
-  };
-  std::vector<Variable> variables = variables_;
-  if (auto conflict = ApplyPins(variables); !conflict.empty()) {
-    return fail(std::move(conflict));
-  }
-  Spread(variables);
-
+// The network, and what it takes to read its answer as the caller's.
+struct Solver::Priced {
   Network network;
+  // What the edges point to. Neither container moves its elements.
+  std::map<std::tuple<const Rule*, int, int>, Table> tables;
+  std::deque<Table> identities;
+  std::vector<const Table*> prices;  // Of each link.
+  std::vector<Site> sites;           // Of each edge.
+  std::vector<int> owners;  // The variable that each of the network's is for.
+};
+
+void Solver::BuildNetwork(const std::vector<Variable>& variables,
+                          Priced& priced) const {
+  Network& network = priced.network;
+  // Variables with the same candidates are of one kind, and share tables.
   std::map<Candidates, int> distinct;
   std::vector<int> kinds;
   for (const Variable& variable : variables) {
-    if (variable.candidates.empty()) {
-      return fail(
-          {{variable.site, "has a value whose layout nothing determines"}});
-    }
-    network.AddVariable(variable.costs);
+    priced.owners.push_back(network.AddVariable(variable.costs));
     kinds.push_back(distinct.try_emplace(variable.candidates, distinct.size())
                         .first->second);
   }
-
-  std::map<std::tuple<const Rule*, int, int>, Table> tables;
-  std::vector<const Table*> prices;
-  std::vector<Site> edge_sites;
-  // An edge needs two ends, so a link from a variable to itself goes through a
-  // twin of the variable that must agree with it.
-  std::vector<int> owners(variables.size());
-  std::iota(owners.begin(), owners.end(), 0);
-  std::deque<Table> identities;
   for (const Link& link : links_) {
-    const auto [entry, added] =
-        tables.try_emplace({link.rule, kinds[link.source], kinds[link.target]});
+    const Candidates& sources = variables[link.source].candidates;
+    const auto [entry, added] = priced.tables.try_emplace(
+        {link.rule, kinds[link.source], kinds[link.target]});
+    Table& table = entry->second;
     if (added) {
-      entry->second = Price(*link.rule, variables[link.source].candidates,
-                            variables[link.target].candidates);
+      table = Price(*link.rule, sources, variables[link.target].candidates);
     }
-    prices.push_back(&entry->second);
+    priced.prices.push_back(&table);
     if (link.weight == 0) continue;
     int target = link.target;
     if (target == link.source) {
-      const Candidates& candidates = variables[target].candidates;
-      identities.push_back(
-          Price({Relation::Same(), true, {}}, candidates, candidates));
-      owners.push_back(target);
-      target = network.AddVariable(std::vector<double>(candidates.size()));
-      network.AddEdge({link.source, target, &identities.back(), 1});
+      // An edge needs two ends, so this one goes to a twin of the variable
+      // that must agree with it.
+      priced.identities.push_back(
+          Price({Relation::Same(), true, {}}, sources, sources));
+      priced.owners.push_back(target);
+      target = network.AddVariable(std::vector<double>(sources.size()));
+      network.AddEdge({link.source, target, &priced.identities.back(), 1});
     }
-    network.AddEdge({link.source, target, prices.back(), link.weight});
-    edge_sites.resize(network.edges.size(), link.site);
+    network.AddEdge({link.source, target, &table, link.weight});
+    priced.sites.resize(network.edges.size(), link.site);
+  }
+}
+
+std::vector<Demand> Solver::Blame(const std::vector<Variable>& variables,
+                                  const Priced& priced,
+                                  const Clash& clash) const {
+  const int first = variables[priced.owners[clash.first]].origin;
+  const int second = variables[priced.owners[clash.second]].origin;
+  if (first != second) {
+    return {Describe(variables[first]), Describe(variables[second])};
+  }
+  return {
+      Describe(variables[first]),
+      {priced.sites[clash.edge], "closes a cycle that changes that layout"}};
+}
+
+Solution Solver::Solve() {
+  Solution solution;
+  std::vector<Variable> variables = variables_;
+  solution.conflict = ApplyPins(variables);
+  if (!solution.conflict.empty()) return solution;
+  Spread(variables);
+  for (const Variable& variable : variables) {
+    if (variable.candidates.empty()) {
+      solution.conflict = {
+          {variable.site, "has a value whose layout nothing determines"}};
+      return solution;
+    }
   }
 
-  const Minimum minimum = Minimize(network);
+  Priced priced;
+  BuildNetwork(variables, priced);
+  const Minimum minimum = Minimize(priced.network);
   if (!minimum.feasible) {
-    const int first = variables[owners[minimum.clash.first]].origin;
-    const int second = variables[owners[minimum.clash.second]].origin;
-    return fail({Describe(variables[first]),
-                 first != second
-                     ? Describe(variables[second])
-                     : Demand{edge_sites[minimum.clash.edge],
-                              "closes a cycle that changes that layout"}});
+    solution.conflict = Blame(variables, priced, minimum.clash);
+    return solution;
   }
   const Assignment& chosen = minimum.assignment;
   solution.optimal = minimum.optimal;
@@ -236,7 +254,7 @@ Solution Solver::Solve() {
   for (size_t i = 0; i < links_.size(); ++i) {
     const Link& link = links_[i];
     const double price =
-        prices[i]->at(chosen[link.source], chosen[link.target]);
+        priced.prices[i]->at(chosen[link.source], chosen[link.target]);
     if (price == 0) continue;
     const double cost = link.weight == 0 ? 0 : link.weight * price;
     solution.relayouts.push_back({static_cast<int>(i), cost});

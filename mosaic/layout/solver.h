@@ -103,6 +103,7 @@ class Solver {
     double weight;
     Site site;
   };
+  struct Priced;
 
   LayoutId Intern(const Layout& layout);
   void RequireVariable(int variable) const;
@@ -110,7 +111,11 @@ class Solver {
   void Spread(std::vector<Variable>& variables);
   Table Price(const Rule& rule, const Candidates& sources,
               const Candidates& targets) const;
+  void BuildNetwork(const std::vector<Variable>& variables,
+                    Priced& priced) const;
   Demand Describe(const Variable& variable) const;
+  std::vector<Demand> Blame(const std::vector<Variable>& variables,
+                            const Priced& priced, const Clash& clash) const;
 
   std::vector<Layout> layouts_;
   std::unordered_map<Layout, LayoutId, LayoutHash> ids_;
