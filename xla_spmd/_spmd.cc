@@ -72,6 +72,22 @@ Program ToProgram(
   return program;
 }
 
+std::vector<std::array<int64_t, 5>> Pieces(const Round& round) {
+  std::vector<std::array<int64_t, 5>> pieces;
+  for (const Piece& p : round.pieces) {
+    pieces.push_back({p.sender, p.receiver, p.source, p.target, p.count});
+  }
+  return pieces;
+}
+
+std::vector<int64_t> SentWidths(const Exchange& exchange) {
+  std::vector<int64_t> widths;
+  for (const Round& round : exchange.rounds) {
+    if (!round.local) widths.push_back(round.width);
+  }
+  return widths;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_spmd, m) {
@@ -111,31 +127,14 @@ PYBIND11_MODULE(_spmd, m) {
       .value("MASK", StepKind::kMask);
 
   py::class_<Round>(m, "Round")
-      .def_property_readonly(
-          "pieces",
-          [](const Round& round) {
-            std::vector<std::array<int64_t, 5>> pieces;
-            for (const Piece& p : round.pieces) {
-              pieces.push_back(
-                  {p.sender, p.receiver, p.source, p.target, p.count});
-            }
-            return pieces;
-          })
+      .def_property_readonly("pieces", &Pieces)
       .def_readonly("width", &Round::width)
       .def_readonly("local", &Round::local)
       .def_readonly("source", &Round::source)
       .def_readonly("target", &Round::target);
   py::class_<Exchange, std::shared_ptr<Exchange>>(m, "Exchange")
       .def_readonly("rounds", &Exchange::rounds)
-      .def_property_readonly("sent_widths",
-                             [](const Exchange& exchange) {
-                               std::vector<int64_t> widths;
-                               for (const Round& round : exchange.rounds) {
-                                 if (!round.local)
-                                   widths.push_back(round.width);
-                               }
-                               return widths;
-                             })
+      .def_property_readonly("sent_widths", &SentWidths)
       .def_readonly("aligned", &Exchange::aligned);
   py::class_<Buffer>(m, "Buffer")
       .def_readonly("value", &Buffer::value)

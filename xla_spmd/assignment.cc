@@ -10,6 +10,29 @@
 namespace smalti::spmd {
 namespace {
 
+// The distinct ways to complete one proposal with the others. Each takes its
+// turn to go second, since the first to claim an axis keeps it.
+std::vector<Assignment> Merged(const std::vector<Assignment>& proposals) {
+  std::vector<Assignment> candidates;
+  for (const Assignment& first : proposals) {
+    for (const Assignment& second : proposals) {
+      Assignment axes = first;
+      AxisSet used = SetOf(axes);
+      const auto merge = [&](const Assignment& other) {
+        for (size_t f = 0; f < axes.size(); ++f) {
+          Extend(axes[f], other[f], used);
+        }
+      };
+      merge(second);
+      std::for_each(proposals.begin(), proposals.end(), merge);
+      if (!std::count(candidates.begin(), candidates.end(), axes)) {
+        candidates.push_back(std::move(axes));
+      }
+    }
+  }
+  return candidates;
+}
+
 class Assigner {
  public:
   Assigner(const Program& program, Router& router,
@@ -120,23 +143,7 @@ class Assigner {
         proposals.push_back(std::move(proposal));
       }
     }
-    std::vector<Assignment> candidates;
-    for (const Assignment& first : proposals) {
-      for (const Assignment& second : proposals) {
-        Assignment axes = first;
-        AxisSet used = SetOf(axes);
-        const auto merge = [&](const Assignment& other) {
-          for (size_t f = 0; f < axes.size(); ++f) {
-            Extend(axes[f], other[f], used);
-          }
-        };
-        merge(second);
-        std::for_each(proposals.begin(), proposals.end(), merge);
-        if (!std::count(candidates.begin(), candidates.end(), axes)) {
-          candidates.push_back(std::move(axes));
-        }
-      }
-    }
+    std::vector<Assignment> candidates = Merged(proposals);
     if (candidates.empty()) return Assignment(rule.factors.size());
     if (candidates.size() == 1) return candidates[0];
     // Following the results hands a reshard to the operands' producers, which
@@ -173,6 +180,7 @@ class Assigner {
   Router& router_;
   std::vector<Sharding>& shardings_;
   std::vector<AxisSet> forced_;
+  // Whether each value comes from an op with a dictator.
   std::vector<bool> dictated_;
   // The part of each value's sharding that its consumers so far can live with.
   std::vector<Sharding> kept_;

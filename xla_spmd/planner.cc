@@ -7,6 +7,7 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <tuple>
 #include <utility>
 
 #include "xla_spmd/propagation.h"
@@ -151,6 +152,8 @@ class Planner {
     return buffer;
   }
 
+  // The buffer that is cheapest to reshard, and then needs the fewest windows
+  // and masks.
   int Nearest(int value, const Need& need) {
     int nearest = kNone;
     std::pair<double, int> least{std::numeric_limits<double>::infinity(), 0};
@@ -168,6 +171,7 @@ class Planner {
     return nearest;
   }
 
+  // Returns a buffer that meets `need`: reshards, cuts windows, then masks.
   int Provide(int value, const Need& need) {
     int buffer = Nearest(value, need);
     const std::vector<Move>& moves =

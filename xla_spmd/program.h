@@ -13,6 +13,7 @@
 #ifndef SMALTI_XLA_SPMD_PROGRAM_H_
 #define SMALTI_XLA_SPMD_PROGRAM_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 

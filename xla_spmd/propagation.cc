@@ -18,8 +18,9 @@ class Propagator {
         leader_(program.values.size()),
         ops_of_(program.values.size()) {
     std::iota(leader_.begin(), leader_.end(), 0);
-    for (const Tie& tie : program.ties)
+    for (const Tie& tie : program.ties) {
       leader_[tie.value] = leader_[tie.leader];
+    }
     for (const Value& value : program.values) {
       shardings_.emplace_back(value.shape.size());
       pinned_.emplace_back(value.shape.size());

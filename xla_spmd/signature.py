@@ -1,4 +1,4 @@
-"""What a plan depends on among the arguments of a call: their structure, types and static values."""
+"""What a plan depends on in a call's arguments: their structure, types and static values."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

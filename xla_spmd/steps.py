@@ -71,6 +71,7 @@ def _send(x: jax.Array, round_: _spmd.Round, group: Group) -> jax.Array:
 def _concatenate_rounds(
   x: jax.Array, rounds: list[_spmd.Round], group: Group, dim: int, length: int
 ) -> jax.Array:
+  """An aligned exchange: every device takes and puts its pieces at the same places."""
   parts, filled = [], 0
   for round_ in rounds:
     if round_.target > filled:

@@ -35,6 +35,7 @@ def check(seed: int) -> None:
       assert spec is None or got.sharding.spec == spec, got.sharding
       assert (got.shape, got.dtype) == (want.shape, want.dtype), got
       for shard in got.addressable_shards:  # Every replica, not just the first.
+        # An uneven shard's `data` would compile a slice for each device.
         held = np.asarray(shard._padded if hasattr(shard, "_padded") else shard.data)
         part = np.asarray(want)[shard.index]
         np.testing.assert_array_equal(held[tuple(map(slice, part.shape))], part)
