@@ -134,6 +134,11 @@ def factors_of(shape: Sequence[int]) -> list[Factor]:
   return [Factor(size) for size in shape]
 
 
+def communicating(shape: Sequence[int], axes: Sequence[int]) -> list[Factor]:
+  """`factors_of`, for a rule whose own code combines the shards along `axes`."""
+  return [Factor(size, communicates=d in axes) for d, size in enumerate(shape)]
+
+
 def dims_of(rank: int) -> list[Dim | None]:
   """Dimension d follows factor d."""
   return [Dim(d) for d in range(rank)]
@@ -148,7 +153,11 @@ def shape_of(aval: Any) -> tuple[int, ...]:
   return getattr(aval, "shape", ())  # A token has none.
 
 
+def whole_tensors(op: Operation) -> list[list[Dim | None]]:
+  """The operands and results, with no dimension following a factor."""
+  return [[None] * len(shape_of(aval)) for aval in (*op.operands, *op.results)]
+
+
 def replicated(op: Operation, why: str, lower: Callable[..., Sequence[Any]] = Site.bind) -> Rule:
   """Every device runs the whole op."""
-  tensors = [[None] * len(shape_of(aval)) for aval in (*op.operands, *op.results)]
-  return Rule((), tensors, lower, limits=why)
+  return Rule((), whole_tensors(op), lower, limits=why)

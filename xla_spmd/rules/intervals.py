@@ -82,13 +82,14 @@ def _tile(op: Operation) -> Rule | Expansion:
     return Expansion(
       lambda x: lax.reshape(lax.broadcast_in_dim(x, pairs, odd), op.results[0].shape)
     )
-  dims = [
-    Dim(d, segments=tuple((0, i * size, size) for i in range(count)) if count > 1 else ())
-    for d, (size, count) in enumerate(zip(shape, reps))
-  ]
+  dims = dims_of(len(shape))
+  for d, (size, count) in enumerate(zip(shape, reps)):
+    if count > 1:  # Every shard needs a single row, so that is held whole, as in a broadcast.
+      copies = tuple((0, i * size, size) for i in range(count))
+      dims[d] = Dim(d, segments=copies) if size > 1 else None
 
   def lower(site: Site, x: Any) -> list[Any]:
-    return site.bind(x, reps=tuple(1 if s.sharded else n for s, n in zip(site.splits, reps)))
+    return site.bind(x, reps=tuple(new // old for new, old in zip(site.shapes[0], x.shape)))
 
   return _rule(op, [dims], lower)
 

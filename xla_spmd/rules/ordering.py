@@ -9,7 +9,16 @@ from jax import lax
 
 from smalti.xla_spmd import elements
 from smalti.xla_spmd._spmd import Fill, Priority
-from smalti.xla_spmd.rule import Dim, Factor, Operation, Rule, Site, dims_of, register
+from smalti.xla_spmd.rule import (
+  Dim,
+  Operation,
+  Rule,
+  Site,
+  communicating,
+  dims_of,
+  factors_of,
+  register,
+)
 
 
 def _sorting_network(size: int) -> Iterator[list[int]]:
@@ -53,7 +62,7 @@ def _sort(op: Operation) -> Rule:
       )
     return [*columns[len(first) : keys - 1], *columns[keys:]]
 
-  factors = [Factor(size, communicates=d == axis) for d, size in enumerate(shape)]
+  factors = communicating(shape, [axis])
   return Rule(factors, [dims_of(len(shape))] * (2 * len(op.operands)), lower)
 
 
@@ -90,7 +99,7 @@ def _top_k(op: Operation) -> Rule:
     indices = lax.pad(indices + split.start(), np.int32(shape[axis]), growth)
     return split.group.fold([values, indices], merge)
 
-  factors = [Factor(size, communicates=d == axis) for d, size in enumerate(shape)]
+  factors = communicating(shape, [axis])
   result = _all_but(len(shape), axis)
   return Rule(factors, [dims_of(len(shape)), result, result], lower, Priority.CONTRACTION)
 
@@ -100,4 +109,4 @@ def _approximate_top_k(op: Operation) -> Rule:
   shape = op.operands[0].shape
   dims = _all_but(len(shape), op.params["reduction_dimension"] % len(shape))
   limits = "its answer depends on the whole row; lax.top_k can be split along it"
-  return Rule([Factor(size) for size in shape], [dims] * 3, limits=limits)
+  return Rule(factors_of(shape), [dims] * 3, limits=limits)

@@ -10,7 +10,17 @@ from jax import lax
 from smalti.xla_spmd import elements, evaluate
 from smalti.xla_spmd._spmd import Fill, Priority, Reduction
 from smalti.xla_spmd.collectives import Group
-from smalti.xla_spmd.rule import Dim, Factor, Operation, Rule, Site, add_factor, dims_of, register
+from smalti.xla_spmd.rule import (
+  Dim,
+  Factor,
+  Operation,
+  Rule,
+  Site,
+  add_factor,
+  communicating,
+  dims_of,
+  register,
+)
 
 _REDUCTIONS = {
   "reduce_sum": Reduction.SUM,
@@ -37,10 +47,6 @@ def _filled(rank: int, axes: Sequence[int], fill: Fill) -> list[Dim]:
 
 def _without(rank: int, axes: Sequence[int]) -> list[Dim]:
   return [Dim(d) for d in range(rank) if d not in axes]
-
-
-def _communicating(shape: Sequence[int], axes: Sequence[int]) -> list[Factor]:
-  return [Factor(size, communicates=d in axes) for d, size in enumerate(shape)]
 
 
 @register(*_REDUCTIONS)
@@ -77,7 +83,7 @@ def _reduce_with_function(op: Operation) -> Rule:
     return combine((True, *initial), group.fold(local, combine))[1:]
 
   tensors = [dims_of(len(shape))] * count + [[]] * count + [[*_without(len(shape), axes)]] * count
-  return Rule(_communicating(shape, axes), tensors, lower, Priority.CONTRACTION)
+  return Rule(communicating(shape, axes), tensors, lower, Priority.CONTRACTION)
 
 
 @register("dot_general")
@@ -124,7 +130,7 @@ def _arg_extremum(op: Operation) -> Rule:
 
   rank = len(shape)
   tensors = [_filled(rank, [axis], elements.IDENTITY[reduction]), _without(rank, [axis])]
-  return Rule(_communicating(shape, [axis]), tensors, lower, Priority.CONTRACTION)
+  return Rule(communicating(shape, [axis]), tensors, lower, Priority.CONTRACTION)
 
 
 @register(*_CUMULATIVE)
@@ -150,4 +156,4 @@ def _cumulative(op: Operation) -> Rule:
 
   # The padding is at the end, where only a reverse scan meets it before real elements.
   operand = _filled(len(shape), [axis], identity if reverse else Fill.ANY)
-  return Rule(_communicating(shape, [axis]), [operand, dims_of(len(shape))], lower)
+  return Rule(communicating(shape, [axis]), [operand, dims_of(len(shape))], lower)
