@@ -77,7 +77,7 @@ def decode(w: Tree, cache: Cache, token: jax.Array, length: jax.Array) -> tuple[
 
   def attend(i: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     cache[i] = cache[i][0].at[:, length].set(k[:, 0]), cache[i][1].at[:, length].set(v[:, 0])
-    # The kernel prefetches from one head into the next, so its grid cannot be split. A map can.
+    # The kernel prefetches from one head into the next, so only separate calls can be split.
     return jax.lax.map(one_head, (q, *cache[i]))
 
   x = transformer(w, token[None], length[None], attend)

@@ -37,6 +37,7 @@ class Node:
   eqn: JaxprEqn | None
   # The equation whose source line the user knows this op by.
   origin: JaxprEqn | None
+  # These two are the fields of `Op` in `program.h`.
   parent: int
   dictator: int = NONE
   # Runs the op, if its rule does not: control flow, for one.
@@ -48,6 +49,9 @@ class Graph:
     self.mesh = mesh
     self.avals: list[Any] = [jax.core.ShapedArray((), bool)]
     self.nodes: list[Node] = []
+    # By value.
+    self.producers: dict[int, Node] = {}
+    self.constants: dict[int, Any] = {}
     # Where new ops go, and whose line they get.
     self.block: list[Node] = []
     self.parent = NONE
@@ -64,13 +68,15 @@ class Graph:
   def shape(self, atom: Atom) -> tuple[int, ...]:
     return rule.shape_of(self.aval(atom))
 
-  def pins_of(self, spec: jax.P, rank: int) -> Pins:
-    """Axes of size one split nothing, and are left out."""
+  def pins_of(self, spec: jax.P | None, aval: Any) -> Pins:
+    """Axes of size one split nothing, and are left out. None pins nothing."""
+    if spec is None:
+      return ()
     return [
       None
       if entry is jax.P.UNCONSTRAINED
       else [self._axis_of[a] for a in geometry.axis_names(entry) if self.mesh.shape[a] > 1]
-      for entry in geometry.entries(spec, rank)
+      for entry in geometry.entries(spec, len(rule.shape_of(aval)))
     ]
 
   def op(self, rule: Rule, eqn: JaxprEqn, operands: Sequence[Atom]) -> Node:
@@ -119,6 +125,18 @@ class Graph:
     node.dictator = 0 if follows else 1
     return node
 
+  def constant(self, value: Any, aval: Any) -> int:
+    """An array that the program closes over. Every device holds all of it."""
+    mesh = getattr(getattr(value, "sharding", None), "mesh", None)
+    if mesh is not None and jax.sharding.AxisType.Explicit in mesh.axis_types:
+      # `shard_map` cannot close over an array on explicit axes.
+      value = jax.device_put(value, jax.NamedSharding(geometry.with_auto_axes(mesh), jax.P()))
+    node = self.source(aval, [()] * len(rule.shape_of(aval)))
+    node.run = lambda machine: machine.define(node, value)
+    self.block.append(node)
+    self.constants[node.results[0]] = value
+    return node.results[0]
+
   def constrain(self, operand: Atom, pins: Pins) -> int:
     node = self.edge(operand, pins=pins)
     node.run = lambda machine: machine.define(node, machine.operand(node))
@@ -154,6 +172,8 @@ class Graph:
   ) -> Node:
     node = Node(len(self.nodes), rule, operands, results, eqn, self.origin, self.parent)
     self.nodes.append(node)
+    for value in results:
+      self.producers[value] = node
     return node
 
   def _edge_rule(self, *shapes: tuple[int, ...] | None) -> Rule:

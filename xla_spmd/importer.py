@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from smalti.jaxlib_ext.arrays import geometry
-from smalti.xla_spmd import elements, jax_internals, regions, rule, rules, source_lines
+from smalti.xla_spmd import elements, folding, jax_internals, regions, rule, rules, source_lines
 from smalti.xla_spmd.graph import Atom, Graph, Node
+from smalti.xla_spmd.regions import maps
 from smalti.xla_spmd.rule import Expansion, Operation, Rule
 from smalti.xla_spmd.rules import intervals
 
@@ -22,29 +21,13 @@ _IDENTITIES = frozenset(
 # An op with empty results is replaced by zeros, which are made of these.
 _MAKE_ARRAYS = frozenset(["broadcast_in_dim", "random_wrap"])
 
-# Enough arithmetic to see through the way jax.numpy builds a constant index.
-_FOLDS: dict[str, Callable[..., Any]] = {
-  "add": np.add,
-  "broadcast_in_dim": lambda x, shape, **_: np.broadcast_to(x, shape) if x.size == 1 else None,
-  "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
-  "convert_element_type": lambda x, new_dtype, **_: x.astype(new_dtype),
-  "lt": np.less,
-  "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-}
-_MAX_FOLDED_SIZE = 16
-_MAX_FOLDED_DEPTH = 6
-
 
 class Importer:
-  def __init__(self, graph: Graph, platform: str, mapped: frozenset[JaxprEqn] = frozenset()):
+  def __init__(self, graph: Graph, platform: str, loops: maps.Loops):
     self.graph = graph
     self.platform = platform
-    # Scans whose steps are to be shared among devices, and those whose steps could be.
-    self.mapped = mapped
-    self.mappable: list[tuple[JaxprEqn, Sequence[Atom]]] = []
+    self.loops = loops
     self._known: dict[Any, Rule | Jaxpr] = {}
-    self._producers: dict[int, Node] = {}
-    self._constants: dict[int, Any] = {}
     self._absorbed: list[Node] = []
 
   def inline(self, jaxpr: Jaxpr, args: Sequence[Atom], own_lines: bool = True) -> list[Atom]:
@@ -55,7 +38,7 @@ class Importer:
     # A library's jaxpr is cached, and its equations remember only its first caller.
     file = jaxpr.debug_info.func_filename
     own_lines &= caller is None or (file is not None and source_lines.is_users(file))
-    consts = [self._constant(c, var.aval) for c, var in zip(jaxpr.consts, jaxpr.constvars)]
+    consts = [graph.constant(c, var.aval) for c, var in zip(jaxpr.consts, jaxpr.constvars)]
     env: dict[Any, Atom] = dict(zip(jaxpr.all_invars, [*consts, *args], strict=True))
     for eqn in jaxpr.eqns:
       if own_lines:
@@ -82,12 +65,17 @@ class Importer:
       return operands
     if (handler := regions.HANDLERS.get(name)) is not None:
       return handler(self, eqn, operands)
-    if name == "concatenate" and eqn.outvars[0].aval.size:  # type: ignore[attr-defined]
+    if name == "concatenate" and 0 not in rule.shape_of(eqn.outvars[0].aval):
       return self._concatenate(eqn, operands)
+    found = self._cached_look_up(eqn, operands)
+    if isinstance(found, Jaxpr):
+      return self.inline(found, operands, own_lines=False)
+    return self.graph.op(found, eqn, operands).results
 
+  def _cached_look_up(self, eqn: JaxprEqn, operands: list[Atom]) -> Rule | Jaxpr:
     constants: Sequence[np.ndarray | None] = ()
-    if name in rule.READS_INDICES:
-      constants = [self._fold(atom) for atom in operands]
+    if eqn.primitive.name in rule.READS_INDICES:
+      constants = [folding.constant(self.graph, atom) for atom in operands]
     key = (
       eqn.primitive,
       eqn.ctx,
@@ -98,18 +86,10 @@ class Importer:
     try:
       found = self._known.get(key)
     except TypeError:  # A parameter cannot be hashed.
-      found = self._look_up(eqn, operands, constants)
+      return self._look_up(eqn, operands, constants)
     if found is None:
       found = self._known[key] = self._look_up(eqn, operands, constants)
-    if isinstance(found, Jaxpr):
-      return self.inline(found, operands, own_lines=False)
-    return self._add(found, eqn, operands)
-
-  def _add(self, found: Rule, eqn: JaxprEqn, operands: Sequence[Atom]) -> Sequence[Atom]:
-    node = self.graph.op(found, eqn, operands)
-    if node.results:
-      self._producers[node.results[0]] = node
-    return node.results
+    return found
 
   def _look_up(
     self, eqn: JaxprEqn, operands: list[Atom], constants: Sequence[np.ndarray | None]
@@ -140,7 +120,7 @@ class Importer:
       shape, start = self.graph.shape(atom), 0
       if not shape[dim]:
         continue
-      node = self._producers.get(atom) if isinstance(atom, int) else None
+      node = self.graph.producers[atom] if isinstance(atom, int) else None
       if node and node.eqn and _slices_only(node.eqn, dim):
         self._absorbed.append(node)
         atom, start = node.operands[0], node.eqn.params["start_indices"][dim]
@@ -150,41 +130,11 @@ class Importer:
       self._known[key] = intervals.concatenation(*key)
     found = self._known[key]
     assert isinstance(found, Rule)
-    return self._add(found, eqn, list(sources))
+    return self.graph.op(found, eqn, list(sources)).results
 
   def _literal(self, literal: Literal) -> Atom:
-    return self._constant(literal.val, literal.aval) if rule.shape_of(literal.aval) else literal
-
-  def _constant(self, value: Any, aval: Any) -> int:
-    mesh = getattr(getattr(value, "sharding", None), "mesh", None)
-    if mesh is not None and jax.sharding.AxisType.Explicit in mesh.axis_types:
-      # `shard_map` cannot close over an array on explicit axes.
-      value = jax.device_put(value, jax.NamedSharding(geometry.with_auto_axes(mesh), jax.P()))
-    node = self.graph.source(aval, [()] * len(rule.shape_of(aval)))
-    node.run = lambda machine: machine.define(node, value)
-    self.graph.block.append(node)
-    self._constants[node.results[0]] = value
-    return node.results[0]
-
-  def _fold(self, atom: Atom, depth: int = _MAX_FOLDED_DEPTH) -> np.ndarray | None:
-    """The elements of a small array of integers, if they are known now."""
-    aval = self.graph.aval(atom)
-    if getattr(aval.dtype, "kind", "") not in ("b", "i", "u") or aval.size > _MAX_FOLDED_SIZE:
-      return None
-    if not isinstance(atom, int):
-      return np.asarray(atom.val, aval.dtype)
-    if atom in self._constants:
-      value = self._constants[atom]
-      return None if isinstance(value, jax.core.Tracer | jax.Array) else np.asarray(value)
-    node = self._producers.get(atom)
-    if not depth or not node or not node.eqn or node.eqn.primitive.name not in _FOLDS:
-      return None
-    inputs = [self._fold(operand, depth - 1) for operand in node.operands]
-    if len(inputs) != len(node.eqn.invars) or any(x is None for x in inputs):
-      return None
-    value = _FOLDS[node.eqn.primitive.name](*inputs, **node.eqn.params)
-    # A concatenation that absorbed a slice has other operands than its equation.
-    return None if value is None or np.shape(value) != aval.shape else np.asarray(value)
+    is_array = rule.shape_of(literal.aval)
+    return self.graph.constant(literal.val, literal.aval) if is_array else literal
 
 
 def _slices_only(eqn: JaxprEqn, dim: int) -> bool:

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr
 
 from smalti.xla_spmd import _spmd, jax_internals, rule
 from smalti.xla_spmd.collectives import Group
-from smalti.xla_spmd.graph import Atom, Graph, Node
+from smalti.xla_spmd.graph import Graph, Node
 from smalti.xla_spmd.importer import Importer
+from smalti.xla_spmd.regions import maps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,37 +48,24 @@ def make(
   platform: str,
 ) -> Program:
   """A spec of None leaves that sharding to the planner."""
-  mapped: frozenset[JaxprEqn] = frozenset()
+  across_steps: frozenset[maps.Place] = frozenset()
   while True:
-    graph = Graph(mesh)
-
-    def pins(spec: jax.P | None, aval: object) -> Sequence[Sequence[int] | None]:
-      return () if spec is None else graph.pins_of(spec, len(rule.shape_of(aval)))
-
-    importer = Importer(graph, platform, mapped)
-    inputs = [graph.source(a, pins(s, a)) for a, s in zip(jaxpr.in_avals, in_specs, strict=True)]
+    graph, loops = Graph(mesh), maps.Loops(across_steps)
+    importer = Importer(graph, platform, loops)
+    inputs = [
+      graph.source(aval, graph.pins_of(spec, aval))
+      for aval, spec in zip(jaxpr.in_avals, in_specs, strict=True)
+    ]
     with jax_internals.ambient_mesh(mesh):
       results = importer.inline(jax_internals.simplified(jaxpr), [n.results[0] for n in inputs])
     outputs = [
-      graph.edge(atom, pins=pins(spec, graph.aval(atom)))
+      graph.edge(atom, pins=graph.pins_of(spec, graph.aval(atom)))
       for atom, spec in zip(results, out_specs, strict=True)
     ]
     importer.finish()
     problem = graph.program()
     plan = _spmd.Plan(problem)
-    # Whether a loop should be split inside or across its steps shows only in a first plan.
-    more = {eqn for eqn, args in importer.mappable if _only_steps_are_sharded(eqn, args, plan)}
+    more = loops.better_across_steps(graph, plan)
     if not more:
       return Program(graph, inputs, outputs, problem, plan)
-    mapped |= more
-
-
-def _only_steps_are_sharded(eqn: JaxprEqn, args: Sequence[Atom], plan: _spmd.Plan) -> bool:
-  steps: set[int] = set()
-  others: set[int] = set()
-  for atom, inner in zip(args, eqn.params["jaxpr"].in_avals):
-    sharding = plan.sharding(atom) if isinstance(atom, int) else []
-    if len(sharding) > len(rule.shape_of(inner)):
-      steps.update(sharding.pop(0))
-    others.update(*sharding)
-  return bool(steps) and not others
+    across_steps |= more

@@ -105,12 +105,11 @@ def describe(program: Program, out_specs: Any, home: tuple[str, int]) -> Plan:
   ]
   found += [(n.index, n, transfer) for n in nodes for transfer in _of_op(program, n, known)]
   found.sort(key=lambda entry: entry[0])
-  producers = {value: node for node in nodes for value in node.results}
 
   def collective(node: Node, transfer: Transfer) -> Collective:
     origin = node.origin
     if origin is None and isinstance(node.operands[0], int):  # A result of the function.
-      origin = producers[node.operands[0]].origin
+      origin = program.graph.producers[node.operands[0]].origin
     return Collective(*transfer, _name(node), *(source_lines.locate(origin) or home))
 
   arguments = [plan.buffers(node.index)[-1] for node in program.inputs]

@@ -332,12 +332,21 @@ class Builder:
       carry, ys = lax.scan(lambda c, row: (small(c + row), c * row.sum()), x[0], x, reverse=reverse)
       return ys + carry
 
+    def sweep(x):  # Its steps are independent unless it looks back.
+      def update(i, y):
+        row = lax.dynamic_index_in_dim(y, i - reverse, axis)
+        row += lax.dynamic_index_in_dim(other(), i, axis).max() + i
+        return lax.dynamic_update_index_in_dim(y, small(row), i, axis)
+
+      return lax.fori_loop(0, shape[axis], update, x)
+
     def countdown(row):
       return lax.while_loop(lambda r: jnp.max(r) > 0, lambda r: r - 2, row)
 
     return self.rng.choice(
       (
         scan,
+        sweep,
         lambda x: lax.map(lambda row: row - row.min(), x),
         lambda x: lax.fori_loop(0, turns(), lambda _, c: step()(c), x),
         lambda x: lax.fori_loop(0, 2, lambda _, c: lax.cond(c.sum() > 0, step(), jnp.flip, c), x),
