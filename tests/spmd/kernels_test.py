@@ -145,16 +145,20 @@ class SplitTest(KernelTestCase):
     f = smalti.partition(flash, mesh=devices.mesh(3), in_specs=HEADS)
     assert_same(jax.jit(with_gradients(f))(*qkv(4)), with_gradients(attention)(*qkv(4)), 1e-4)
 
-  def test_paged_attention_mapped_over_heads(self):
+  @parameterized.parameters("map", "vmap")
+  def test_paged_attention_one_head_at_a_time(self, how):
     lengths, table = np.array([50, 7], np.int32), np.array([[3, 1, 7, 4], [0, 6, 2, 5]], np.int32)
 
-    def one_head(head):
-      q, k, v = head
+    def one_head(q, k, v, lengths):
       call = functools.partial(paged_attention.paged_attention, pages_per_compute_block=2)
       return call(q[:, None], k[None], v[None], lengths, table)[:, 0]
 
+    def fn(*qkv):
+      heads = (*qkv, jnp.tile(lengths, (5, 1)))
+      return jax.vmap(one_head)(*heads) if how == "vmap" else lax.map(lambda h: one_head(*h), heads)
+
     q, k, v = normal(0, 5, 2, 128) / 11, normal(1, 5, 8, 16, 128), normal(2, 5, 8, 16, 128)
-    f = check(lambda *heads: lax.map(one_head, heads), (3,), (q, k, v), X)
+    f = check(fn, (3,), (q, k, v), X)
     keys, values = (pages[:, table].reshape(5, 2, 64, 128) for pages in (k, v))
     logits = np.where(
       np.arange(64) < lengths[:, None], np.einsum("hbd,hbkd->hbk", q, keys), -np.inf
@@ -197,6 +201,17 @@ class ReplicatedTest(KernelTestCase):
     fn = functools.partial(by_rows, kernel, scratch_shapes=[pltpu.VMEM((2, 8, 128), np.float32)])
     x = ramp(32, 128)
     self.assert_replicated(fn, x, np.pad(x[:-8], ((8, 0), (0, 0))), "carry scratch")
+
+  def test_scratch_indexed_past_its_end_in_code_that_never_runs(self):
+    def kernel(x_ref, o_ref, pair_ref):
+      o_ref[...] = x_ref[...]
+
+      @pl.when(x_ref[0, 0] < 0)
+      def _():
+        o_ref[...] = pair_ref[jnp.int32(1) + 1] + pair_ref[0]
+
+    fn = functools.partial(by_rows, kernel, scratch_shapes=[pltpu.VMEM((2, 8, 128), np.float32)])
+    self.assert_replicated(fn, ramp(32, 128), ramp(32, 128), "carry scratch")
 
   def test_an_output_block_that_accumulates(self):
     def kernel(x_ref, o_ref):

@@ -8,32 +8,15 @@ at the first step of the inner axes, and once as at any later step. If it reads 
 what the previous step of the axis left behind does not matter.
 """
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend import core
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from smalti.xla_spmd import evaluate, jax_internals
-
-_SCALAR_OPS: dict[str, Callable[..., Any]] = {
-  "add": operator.add,
-  "sub": operator.sub,
-  "mul": operator.mul,
-  "eq": operator.eq,
-  "ne": operator.ne,
-  "lt": operator.lt,
-  "le": operator.le,
-  "gt": operator.gt,
-  "ge": operator.ge,
-  "and": operator.and_,
-  "or": operator.or_,
-  "not": np.invert,
-  "convert_element_type": lambda x: x,
-  "select_n": lambda which, *cases: cases[int(which)],
-}
+from smalti.xla_spmd import evaluate, folding, jax_internals, rule
+from smalti.xla_spmd.kernels import positions
 
 # These let one step wait for another, or for another device.
 _SYNCHRONISING = frozenset(
@@ -48,7 +31,7 @@ _GENERATOR = -1
 
 
 class _Carries(Exception):
-  pass
+  """Ends a walk. Its text completes a sentence that starts with the grid axis."""
 
 
 class _Ref:
@@ -56,54 +39,6 @@ class _Ref:
 
   def __init__(self, number: int):
     self.number = number
-
-
-def returns_input(jaxpr: Jaxpr, output: int, argument: int) -> bool:
-  """Whether an index map returns one of its arguments unchanged, up to `+ 0`, `* 1` and `// 1`."""
-  producers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
-  atom = jaxpr.outvars[output]
-  while not isinstance(atom, core.Literal) and atom in producers:
-    eqn = producers[atom]
-    name = eqn.primitive.name
-    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(name)
-    is_neutral = [isinstance(v, core.Literal) and v.val == neutral for v in eqn.invars]
-    if name == "convert_element_type" and eqn.params["new_dtype"] in (np.int32, np.int64):
-      atom = eqn.invars[0]
-    elif name == "jit" and eqn.params["name"] == "floor_divide" and _is_one(eqn.invars[1]):
-      atom = eqn.invars[0]
-    elif neutral is not None and is_neutral[1]:
-      atom = eqn.invars[0]
-    elif name in ("add", "mul") and is_neutral[0]:
-      atom = eqn.invars[1]
-    else:
-      return False
-  return atom is jaxpr.invars[argument]
-
-
-def _is_one(atom: Any) -> bool:
-  return isinstance(atom, core.Literal) and atom.val == 1
-
-
-def reads_input(jaxpr: Jaxpr, outputs: Sequence[int], argument: int) -> bool:
-  tainted = {jaxpr.invars[argument]}
-  for eqn in jaxpr.eqns:
-    if any(isinstance(v, core.Var) and v in tainted for v in eqn.invars):
-      tainted.update(eqn.outvars)
-  return any(isinstance(v := jaxpr.outvars[n], core.Var) and v in tainted for n in outputs)
-
-
-def visible_axes(grid: Any) -> list[int]:
-  """The grid axes that the kernel numbers: those that `vmap` did not add."""
-  return [axis for axis in range(len(grid.grid)) if axis not in grid.vmapped_dims]
-
-
-def grid_axis_of(eqn: JaxprEqn, grid: Any) -> int | None:
-  """The grid axis whose position `eqn` asks for, if it does."""
-  if eqn.primitive.name == "program_id":
-    return visible_axes(grid)[eqn.params["axis"]]
-  if eqn.primitive.name == "axis_index" and eqn.params["axis_name"] in (grid.grid_names or ()):
-    return grid.grid_names.index(eqn.params["axis_name"])
-  return None
 
 
 def carried_by(kernel: Jaxpr, grid: Any, axis: int, walked: Sequence[object]) -> str | None:
@@ -144,7 +79,8 @@ class _Walker:
 
     def read(atom: Any) -> Any:
       if isinstance(atom, core.Literal):
-        return np.asarray(atom.val)[()] if np.ndim(atom.val) == 0 else None
+        value = None if rule.shape_of(atom.aval) else folding.literal(atom)
+        return None if value is None else value[()]
       return env.get(atom)
 
     atoms = [*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.invars)]
@@ -165,14 +101,10 @@ class _Walker:
   def _equation(self, eqn: JaxprEqn, args: list[Any], used: bool) -> Sequence[Any]:
     name, params = eqn.primitive.name, eqn.params
     refs = [arg if isinstance(arg, _Ref) else None for arg in args]
-    if (axis := grid_axis_of(eqn, self.grid)) is not None:
+    if (axis := positions.grid_axis_of(eqn, self.grid)) is not None:
       return [np.int32(self.position[axis]) if axis in self.position else None]
-    if name in _SCALAR_OPS:
-      aval: Any = eqn.outvars[0].aval
-      if aval.shape or any(arg is None for arg in args):
-        return ()
-      with np.errstate(all="ignore"):
-        return [np.asarray(_SCALAR_OPS[name](*args)).astype(aval.dtype)[()]]
+    if (value := folding.elementwise(eqn, args)) is not None:
+      return [value[()]]
     if name in evaluate.CALLS:
       return self.walk(params[evaluate.CALLS[name]], args)
     match name:
@@ -260,11 +192,10 @@ def _region(transforms: Sequence[Any]) -> Any:
     return None
   index = []
   for part in transforms[0].indices:
-    numbers = (part.start, part.size, part.stride) if hasattr(part, "stride") else (part,)
+    numbers = (part.start, part.size, part.stride) if hasattr(part, "stride") else (part, 1, 1)
     if not all(isinstance(n, int | np.integer) and n >= 0 for n in numbers):
       return None
-    if len(numbers) == 1:
-      index.append(part)
-    else:
-      index.append(slice(part.start, part.start + part.size * part.stride, part.stride or 1))
+    # Always a slice: code that never runs may index past the end, which an integer would refuse.
+    start, size, stride = map(int, numbers)
+    index.append(slice(start, start + size * stride, stride) if stride else slice(start, start + 1))
   return tuple(index)

@@ -5,37 +5,17 @@ every result. An operand's dimension that it walks in the same way is split with
 held whole, and indexed as before.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from smalti.xla_spmd import rule
 from smalti.xla_spmd._spmd import Priority
-from smalti.xla_spmd.kernels import independence, rewrite
+from smalti.xla_spmd.kernels import independence, index_maps, positions, rewrite
 from smalti.xla_spmd.rule import Dim, Factor, Operation, Rule, Site, register
 
 
-@dataclasses.dataclass(frozen=True)
-class _Walk:
-  """Step i of a grid axis takes block i of a dimension, of `block` elements."""
-
-  dim: int
-  block: int
-
-
-def _walk(mapping: Any, axis: int, steps: int) -> _Walk | None:
-  jaxpr = mapping.index_map_jaxpr
-  if len(jaxpr.outvars) != len(mapping.block_shape):
-    return None
-  for dim, (block, size) in enumerate(zip(mapping.block_shape, mapping.array_aval.shape)):
-    length = {"Squeezed": 1, "Blocked": getattr(block, "block_size", 0)}.get(type(block).__name__)
-    if length and -(-size // length) == steps and independence.returns_input(jaxpr, dim, axis):
-      return _Walk(dim, length)
-  return None
-
-
 def _obstacle(
-  op: Operation, axis: int, walks: Sequence[_Walk | None], prefetch: bool
+  op: Operation, axis: int, walks: Sequence[index_maps.Walk | None], prefetch: bool
 ) -> str | None:
   """Why a grid axis cannot be split, if it cannot."""
   grid = op.params["grid_mapping"]
@@ -47,39 +27,43 @@ def _obstacle(
       return "walks a result, but not the operand aliased to it"
   for mapping, walk in zip(grid.block_mappings, walks):
     others = [d for d in range(len(mapping.index_map_jaxpr.outvars)) if not walk or d != walk.dim]
-    if not prefetch and independence.reads_input(mapping.index_map_jaxpr, others, axis):
+    if not prefetch and index_maps.reads_input(mapping.index_map_jaxpr, others, axis):
       return "is needed by an index map, which on this platform cannot be given an offset"
   return independence.carried_by(op.params["jaxpr"], grid, axis, walks)
 
 
-@register("pallas_call")
-def _pallas_call(op: Operation) -> Rule:
+def _survey(op: Operation, prefetch: bool) -> tuple[list[rewrite.Axis], list[str]]:
+  """The grid axes that can be split, and the reasons why the others cannot."""
   grid = op.params["grid_mapping"]
-  leading = len(op.operands) - grid.num_inputs  # Dynamic grid sizes, and prefetched scalars.
-  prefetch = rewrite.can_prefetch(op.params, op.platform)
-  tensors: list[list[Dim | None]] = [
-    [None] * len(rule.shape_of(aval)) for aval in (*op.operands, *op.results)
-  ]
-  factors: list[Factor] = []
-  axes: list[rewrite.Axis] = []
-  obstacles = []
-  if leading != grid.num_dynamic_grid_bounds + grid.num_index_operands:
-    obstacles.append("it closes over refs")
-  elif not rewrite.can_renumber(op.params["jaxpr"]):
-    obstacles.append("it asks for its grid position inside a construct that cannot be rewritten")
-  for axis, steps in enumerate(() if obstacles else grid.grid):
+  if len(op.operands) != grid.num_dynamic_grid_bounds + grid.num_index_operands + grid.num_inputs:
+    return [], ["it closes over refs"]
+  if not positions.can_renumber(op.params["jaxpr"]):
+    return [], ["it asks for its grid position inside a construct that cannot be rewritten"]
+  axes, obstacles = [], []
+  for axis, steps in enumerate(grid.grid):
     if not isinstance(steps, int):
       obstacles.append(f"grid axis {axis} has a dynamic size")
       continue
-    walks = [_walk(mapping, axis, steps) for mapping in grid.block_mappings]
-    if obstacle := _obstacle(op, axis, walks, prefetch):
-      obstacles += [f"grid axis {axis} {obstacle}"] * (steps > 1)
-      continue
-    for dims, walk in zip(tensors[leading:], walks):
+    walks = [index_maps.walk(mapping, axis, steps) for mapping in grid.block_mappings]
+    obstacle = _obstacle(op, axis, walks, prefetch)
+    if obstacle is None:
+      axes.append(rewrite.Axis(axis, steps, walks))
+    elif steps > 1:
+      obstacles.append(f"grid axis {axis} {obstacle}")
+  return axes, obstacles
+
+
+@register("pallas_call")
+def _pallas_call(op: Operation) -> Rule:
+  prefetch = rewrite.can_prefetch(op.params, op.platform)
+  axes, obstacles = _survey(op, prefetch)
+  tensors = rule.whole_tensors(op)
+  # Dynamic grid sizes and prefetched scalars come first, and have no blocks.
+  blocked = tensors[len(op.operands) - op.params["grid_mapping"].num_inputs :]
+  for factor, axis in enumerate(axes):
+    for dims, walk in zip(blocked, axis.walks):
       if walk:
-        dims[walk.dim] = Dim(len(factors), walk.block)
-    factors.append(Factor(steps))
-    axes.append(rewrite.Axis(axis, steps, [walk.dim if walk else None for walk in walks]))
+        dims[walk.dim] = Dim(factor, walk.block)
 
   def lower(site: Site, *operands: Any) -> list[Any]:
     split = [(axis, s) for axis, s in zip(axes, site.splits) if s.sharded]
@@ -87,4 +71,5 @@ def _pallas_call(op: Operation) -> Rule:
 
   name = op.params["name"] or op.params["jaxpr"].debug_info.func_name
   why = "; ".join(obstacles) or "no grid axis walks the blocks of the sharded dimension"
+  factors = [Factor(axis.steps) for axis in axes]
   return Rule(factors, tensors, lower, Priority.CONTRACTION, limits=f"in the kernel {name}, {why}")

@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jax.extend import core
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from smalti.xla_spmd import evaluate, jax_internals
-from smalti.xla_spmd.kernels import independence
+from smalti.xla_spmd.kernels import index_maps, positions
 from smalti.xla_spmd.rule import Site, Split
 
 
@@ -27,7 +26,11 @@ class Axis:
   number: int
   steps: int
   # For each block mapping, the dimension that is split with it.
-  dims: Sequence[int | None]
+  walks: Sequence[index_maps.Walk | None]
+
+
+# The axes that are split, each with how.
+type Splits = Sequence[tuple[Axis, Split]]
 
 
 def can_prefetch(params: Mapping[str, Any], platform: str) -> bool:
@@ -39,53 +42,20 @@ def can_prefetch(params: Mapping[str, Any], platform: str) -> bool:
   return platform not in ("gpu", "cuda", "rocm")
 
 
-def can_renumber(kernel: Jaxpr) -> bool:
-  """Whether every `program_id` is where `evaluate.run` reaches it."""
-  return not any(
-    inner.primitive.name in ("program_id", "num_programs", "axis_index")
-    for eqn in evaluate.equations(kernel)
-    if eqn.primitive.name not in evaluate.RETRACED
-    for jaxpr in core.jaxprs_in_params(eqn.params)
-    for inner in evaluate.equations(jaxpr)
-  )
-
-
 def call_slice_of_grid(
-  site: Site, operands: Sequence[Any], split: Sequence[tuple[Axis, Split]], prefetch: bool
+  site: Site, operands: Sequence[Any], split: Splits, prefetch: bool
 ) -> list[Any]:
   params = site.eqn.params
   old = params["grid_mapping"]
-  rank = len(old.grid)
-  sizes = list(old.grid)
-  for axis, part in split:
-    sizes[axis.number] = part.chunk
-  blocked = operands[len(operands) - old.num_inputs :]
-  shapes = [*map(jnp.shape, blocked), *site.shapes]
-  grid = old.replace(
-    grid=tuple(sizes),
-    index_map_avals=tuple(map(jax_internals.on_this_mesh, old.index_map_avals)),
-    scratch_avals=tuple(map(jax_internals.on_this_mesh, old.scratch_avals)),
-  )
-  compiler_params = params["compiler_params"]
-  if any(axis.number in old.vmapped_dims for axis, _ in split):
-    # The kernel cannot see its position on a vmapped axis, and needs it to skip padded steps.
-    grid = grid.replace(vmapped_dims=())
-    if semantics := list(getattr(compiler_params, "dimension_semantics", None) or ()):
-      semantics = ["parallel" if a in old.vmapped_dims else semantics.pop(0) for a in range(rank)]
-      compiler_params = dataclasses.replace(compiler_params, dimension_semantics=tuple(semantics))
+  grid, compiler_params = _local_grid(old, params["compiler_params"], split)
+  avals = [jax_internals.on_this_mesh(aval) for aval in params["jaxpr"].in_avals]
 
   # The offsets come first among the prefetched scalars, or else first among the operands.
   extra = [jnp.stack([part.start() for _, part in split])] if split else []
-  avals = [jax_internals.on_this_mesh(aval) for aval in params["jaxpr"].in_avals]
   own_mapping = []
   if split and prefetch:
     avals.insert(0, jax_internals.prefetched_ref(extra[0]))
-    indices, _ = grid.index_map_tree.unflatten(grid.index_map_avals)
-    grid = grid.replace(
-      index_map_avals=(*grid.index_map_avals[:rank], avals[0], *grid.index_map_avals[rank:]),
-      index_map_tree=jax.tree.structure(((*indices[:rank], 0, *indices[rank:]), {})),
-      num_index_operands=grid.num_index_operands + 1,
-    )
+    grid = _prefetching(grid, avals[0])
   elif split:
     own_mapping = [jax_internals.whole_array_mapping(extra[0], grid, compiler_params)]
     avals.insert(0, own_mapping[0].block_aval)
@@ -93,6 +63,7 @@ def call_slice_of_grid(
       num_inputs=grid.num_inputs + 1, block_mappings=(*own_mapping, *old.block_mappings)
     )
 
+  shapes = [*map(jnp.shape, operands[len(operands) - old.num_inputs :]), *site.shapes]
   with grid.trace_env():
     mappings = [
       mapping.replace(
@@ -117,9 +88,37 @@ def call_slice_of_grid(
   )
 
 
-def _index_map(
-  jaxpr: Jaxpr, number: int, grid: Any, split: Sequence[tuple[Axis, Split]], prefetch: bool
-) -> Jaxpr:
+def _local_grid(old: Any, compiler_params: Any, split: Splits) -> tuple[Any, Any]:
+  """The grid mapping of one device's steps, and the compiler parameters that go with it."""
+  sizes = list(old.grid)
+  for axis, part in split:
+    sizes[axis.number] = part.chunk
+  grid = old.replace(
+    grid=tuple(sizes),
+    index_map_avals=tuple(map(jax_internals.on_this_mesh, old.index_map_avals)),
+    scratch_avals=tuple(map(jax_internals.on_this_mesh, old.scratch_avals)),
+  )
+  if not any(axis.number in old.vmapped_dims for axis, _ in split):
+    return grid, compiler_params
+  # The kernel cannot see its position on a vmapped axis, and needs it to skip padded steps.
+  if stated := list(getattr(compiler_params, "dimension_semantics", None) or ()):
+    semantics = ["parallel" if a in old.vmapped_dims else stated.pop(0) for a in range(len(sizes))]
+    compiler_params = dataclasses.replace(compiler_params, dimension_semantics=tuple(semantics))
+  return grid.replace(vmapped_dims=()), compiler_params
+
+
+def _prefetching(grid: Any, ref: Any) -> Any:
+  """`grid` with `ref` as its first prefetched scalar, which index maps take after the steps."""
+  rank = len(grid.grid)
+  indices, _ = grid.index_map_tree.unflatten(grid.index_map_avals)
+  return grid.replace(
+    index_map_avals=(*grid.index_map_avals[:rank], ref, *grid.index_map_avals[rank:]),
+    index_map_tree=jax.tree.structure(((*indices[:rank], 0, *indices[rank:]), {})),
+    num_index_operands=grid.num_index_operands + 1,
+  )
+
+
+def _index_map(jaxpr: Jaxpr, number: int, grid: Any, split: Splits, prefetch: bool) -> Jaxpr:
   """A split dimension is indexed by the local step, and any other as by the global one."""
   rank = len(grid.grid)
 
@@ -131,33 +130,32 @@ def _index_map(
         steps[axis.number] = jnp.minimum(steps[axis.number] + offsets[n], axis.steps - 1)
     indices = evaluate.run(jaxpr, steps + scalars)
     for axis, _ in split:
-      if (dim := axis.dims[number]) is not None:
-        indices[dim] = args[axis.number]
+      if walk := axis.walks[number]:
+        indices[walk.dim] = args[axis.number]
     return indices
 
   return jax_internals.simplified(jax_internals.trace(index_map, grid.index_map_avals))
 
 
-def _kernel(
-  jaxpr: Jaxpr, avals: Sequence[Any], old: Any, grid: Any, split: Sequence[tuple[Axis, Split]]
-) -> Jaxpr:
-  visible = independence.visible_axes(grid)
+def _kernel(jaxpr: Jaxpr, avals: Sequence[Any], old: Any, grid: Any, split: Splits) -> Jaxpr:
+  """The body with global positions, which does nothing at a padded step."""
+  visible = positions.visible_axes(grid)
 
   def kernel(*refs: Any) -> list[Any]:
     if not split:
       return evaluate.run(jaxpr, refs)
-    positions = {axis: pl.program_id(n) for n, axis in enumerate(visible)}
+    steps = {axis: pl.program_id(n) for n, axis in enumerate(visible)}
     real: Any = True
     for n, (axis, part) in enumerate(split):
-      positions[axis.number] += refs[0][n]
+      steps[axis.number] += refs[0][n]
       if part.chunk * part.group.size > axis.steps:
-        real &= positions[axis.number] < np.int32(axis.steps)
+        real &= steps[axis.number] < np.int32(axis.steps)
 
     def renumber(eqn: JaxprEqn, _: list[Any]) -> list[Any] | None:
       if eqn.primitive.name == "num_programs":  # Of an axis with a dynamic size.
-        return [pl.num_programs(visible.index(independence.visible_axes(old)[eqn.params["axis"]]))]
-      axis = independence.grid_axis_of(eqn, old)
-      return None if axis is None else [positions[axis]]
+        return [pl.num_programs(visible.index(positions.visible_axes(old)[eqn.params["axis"]]))]
+      axis = positions.grid_axis_of(eqn, old)
+      return None if axis is None else [steps[axis]]
 
     @pl.when(real)
     def _() -> None:

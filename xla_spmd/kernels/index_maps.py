@@ -1,0 +1,66 @@
+"""Reads from a block's index map how a grid axis moves through its array."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.extend import core
+from jax.extend.core import Jaxpr
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+  """Step i of a grid axis takes block i of a dimension, of `block` elements."""
+
+  dim: int
+  block: int
+
+
+def walk(mapping: Any, axis: int, steps: int) -> Walk | None:
+  """The dimension whose blocks the `steps` of `axis` take one by one, if there is one."""
+  jaxpr = mapping.index_map_jaxpr
+  if len(jaxpr.outvars) != len(mapping.block_shape):
+    return None
+  for dim, (block, size) in enumerate(zip(mapping.block_shape, mapping.array_aval.shape)):
+    if not isinstance(block, pl.Blocked | pl.Squeezed):
+      continue
+    length = block.block_size if isinstance(block, pl.Blocked) else 1
+    if length and -(-size // length) == steps and _returns_input(jaxpr, dim, axis):
+      return Walk(dim, length)
+  return None
+
+
+def reads_input(jaxpr: Jaxpr, outputs: Sequence[int], argument: int) -> bool:
+  tainted = {jaxpr.invars[argument]}
+  for eqn in jaxpr.eqns:
+    if any(isinstance(v, core.Var) and v in tainted for v in eqn.invars):
+      tainted.update(eqn.outvars)
+  return any(isinstance(v := jaxpr.outvars[n], core.Var) and v in tainted for n in outputs)
+
+
+def _returns_input(jaxpr: Jaxpr, output: int, argument: int) -> bool:
+  """Whether an index map returns one of its arguments unchanged, up to `+ 0`, `* 1` and `// 1`."""
+  producers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+  atom = jaxpr.outvars[output]
+  while not isinstance(atom, core.Literal) and atom in producers:
+    eqn = producers[atom]
+    name, args = eqn.primitive.name, eqn.invars
+    if name == "convert_element_type" and eqn.params["new_dtype"] in (np.int32, np.int64):
+      atom = args[0]
+    elif name == "jit" and eqn.params["name"] == "floor_divide" and _equals(args[-1], 1):
+      atom = args[0]
+    elif name in _NEUTRAL and _equals(args[1], _NEUTRAL[name]):
+      atom = args[0]
+    elif name in ("add", "mul") and _equals(args[0], _NEUTRAL[name]):
+      atom = args[1]
+    else:
+      return False
+  return atom is jaxpr.invars[argument]
+
+
+def _equals(atom: Any, number: int) -> bool:
+  return isinstance(atom, core.Literal) and atom.val == number
