@@ -13,7 +13,7 @@ import numpy as np
 
 from smalti.mosaic import errors, ir
 from smalti.mosaic.builder import Builder
-from smalti.pallas import avals, locations, refs
+from smalti.pallas import avals, locations, refs, transforms
 from smalti.pallas.jax_internals import jax_core
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ COMMON = "common"
 COMPLEX = "complex"  # An equation that touches complex numbers may use no other rules.
 # By dialect, then by the primitive's name. A kernel's own dialect goes before the common rules.
 RULES: dict[str, dict[str, Rule]] = collections.defaultdict(dict)
+# By dialect: what applies JAX's transforms to a ref. A dialect may have transforms of its own.
+RESOLVERS: dict[str, Callable[[Context, Any, Sequence[Any]], refs.Ref]] = {
+  COMMON: lambda ctx, ref, applied: transforms.resolve(ctx.b, ref, applied)
+}
 
 _NO_RULE = "Smalti has no rule for this primitive on these types"
 _WHY_NO_RULE = {
@@ -84,6 +88,13 @@ class Context:
   def out(self) -> ir.Tile:
     """The type of the equation's first result."""
     return avals.tile_type(self.eqn.outvars[0].aval)
+
+  def window(self, ref: Any, applied: Sequence[Any] | None) -> refs.Ref:
+    """What a load or store reaches of `ref`, after the transforms that JAX has `applied`."""
+    target = RESOLVERS[self.dialect](self, ref, applied or ())
+    if target.sizes != target.shape:
+      raise avals.Unsupported("only a TPU's copy can take a slice whose size is not static")
+    return target
 
   def lower(self, jaxpr: Any, *args: Lowered) -> list[Any]:
     """Lowers `jaxpr` here. `args` are its inputs, after any constants that it has no value for."""

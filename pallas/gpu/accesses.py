@@ -9,8 +9,8 @@ import jax
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
-from smalti.pallas import avals, copies, lowering, peers, refs, semaphores
-from smalti.pallas.gpu import barriers, devices, storage
+from smalti.pallas import lowering, peers, refs, semaphores
+from smalti.pallas.gpu import barriers, devices
 from smalti.pallas.gpu.threads import Thread, rule
 from smalti.pallas.jax_internals import pallas_primitives
 from smalti.pallas.lowering import Context
@@ -19,37 +19,16 @@ from smalti.pallas.rules import atomics, reductions
 _BARRIER_SEMAPHORES = 1024
 
 
-def _target(ctx: Context, ref: refs.Ref, applied: Sequence[Any] | None) -> refs.Ref:
-  target = storage.resolve(ctx, ref, applied or ())
-  if target.sizes != target.shape:
-    raise avals.Unsupported("a GPU cannot take a slice whose size is not static")
-  return target
-
-
-@rule("get", "load")
+@rule("load")
 def _load(ctx: Context, ref: refs.Ref, *leaves: Any, tree: Any, **_: Any) -> ir.Value:
-  return _target(ctx, ref, tree.unflatten(leaves)).load(ctx.b)
+  return ctx.window(ref, tree.unflatten(leaves)).load(ctx.b)
 
 
 @rule("store", "async_store_tmem")
 def _store(
   ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Any, tree: Any, **_: Any
 ) -> list[Any]:
-  _target(ctx, ref, tree.unflatten(leaves)).store(ctx.b, x)
-  return []
-
-
-@rule("swap")
-def _swap(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Any, tree: Any) -> ir.Value:
-  target = _target(ctx, ref, tree.unflatten(leaves))
-  old = target.load(ctx.b)
-  target.store(ctx.b, x)
-  return old
-
-
-@rule("addupdate")
-def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Any, tree: Any) -> list[Any]:
-  copies.accumulate(ctx.b, _target(ctx, ref, tree.unflatten(leaves)), x)
+  ctx.window(ref, tree.unflatten(leaves)).store(ctx.b, x)
   return []
 
 
@@ -98,7 +77,7 @@ def update(b: Builder, ref: refs.Ref, how: str, x: ir.Value, mask: ir.Value | No
 @rule("mgpu_atomic_store")
 def _atomic(ctx: Context, *leaves: Any, args_tree: Any, atomic_type: Any, **_: Any) -> list[Any]:
   ref, applied, x = args_tree.unflatten(leaves)
-  update(ctx.b, _target(ctx, ref, applied), atomic_type.value, x)
+  update(ctx.b, ctx.window(ref, applied), atomic_type.value, x)
   return []
 
 
@@ -107,7 +86,7 @@ def _multimem_store(
   ctx: Context, x: ir.Value, ref: refs.Ref, *leaves: Any, transforms_tree: Any, collective_axes: Any
 ) -> list[Any]:
   for each in devices.on_each(ctx, ref, collective_axes):
-    _target(ctx, each, transforms_tree.unflatten(leaves)).store(ctx.b, x)
+    ctx.window(each, transforms_tree.unflatten(leaves)).store(ctx.b, x)
   return []
 
 
@@ -124,7 +103,7 @@ def _multimem_load_reduce(
 def _signal_parallel(ctx: Context, *leaves: Any, args_tree: Any) -> list[Any]:
   for ref, applied, amount, device_id in zip(*args_tree.unflatten(leaves), strict=True):
     there = devices.on_peer(ctx, ref, device_id, pallas_primitives.DeviceIdType.MESH)
-    semaphores.signal(ctx.b, semaphores.cell(_target(ctx, there, applied)), amount)
+    semaphores.signal(ctx.b, semaphores.cell(ctx.window(there, applied)), amount)
   return []
 
 
@@ -134,14 +113,14 @@ def _signal_multicast(
 ) -> list[Any]:
   ref, applied, amount = args_tree.unflatten(leaves)
   for each in devices.on_each(ctx, ref, collective_axes):
-    semaphores.signal(ctx.b, semaphores.cell(_target(ctx, each, applied)), amount)
+    semaphores.signal(ctx.b, semaphores.cell(ctx.window(each, applied)), amount)
   return []
 
 
 @rule("semaphore_wait")
 def _semaphore_wait(ctx: Context, *leaves: Any, args_tree: Any, **_: Any) -> list[Any]:
   ref, applied, amount, decrements = args_tree.unflatten(leaves)
-  b, cell = ctx.b, semaphores.cell(_target(ctx, ref, applied))
+  b, cell = ctx.b, semaphores.cell(ctx.window(ref, applied))
   what, indices = semaphores.describe(b, cell)
   barriers.wait(ctx, cell, amount, what, indices, b.select(decrements, amount, 0))
   return []

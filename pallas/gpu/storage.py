@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
-from smalti.pallas import arguments, avals, packed_refs, refs, transforms
+from smalti.pallas import arguments, avals, lowering, packed_refs, refs, transforms
 from smalti.pallas.gpu import devices
-from smalti.pallas.gpu.threads import Thread
+from smalti.pallas.gpu.threads import DIALECT, Thread
 from smalti.pallas.jax_internals import gpu_core, tcgen05
 from smalti.pallas.lowering import Context
 
@@ -120,6 +120,9 @@ def resolve(
     else:
       ref = transforms.resolve(b, ref, [transform])
   return ref
+
+
+lowering.RESOLVERS[DIALECT] = resolve
 
 
 def everywhere(ctx: Context, ref: refs.Ref, applied: Sequence[Any]) -> list[refs.Ref]:

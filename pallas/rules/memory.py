@@ -4,25 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas import arguments, avals, copies, grid_call, refs, transforms
+from smalti.pallas import arguments, copies, grid_call, refs
 from smalti.pallas.lowering import Context, Lowered, rule
-
-
-def _target(ctx: Context, ref: Any, applied: Sequence[Any]) -> refs.Ref:
-  target = transforms.resolve(ctx.b, ref, applied)
-  if target.sizes != target.shape:
-    raise avals.Unsupported("only a copy can take a slice whose size is not static")
-  return target
 
 
 @rule("get")
 def _get(ctx: Context, ref: refs.Ref, *leaves: Lowered, tree: Any) -> ir.Value:
-  return _target(ctx, ref, tree.unflatten(leaves)).load(ctx.b)
+  return ctx.window(ref, tree.unflatten(leaves)).load(ctx.b)
 
 
 @rule("swap")
 def _swap(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any) -> ir.Value:
-  target = _target(ctx, ref, tree.unflatten(leaves))
+  target = ctx.window(ref, tree.unflatten(leaves))
   old = target.load(ctx.b)
   target.store(ctx.b, x)
   return old
@@ -30,14 +23,14 @@ def _swap(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any)
 
 @rule("addupdate")
 def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any) -> list[Any]:
-  copies.accumulate(ctx.b, _target(ctx, ref, tree.unflatten(leaves)), x)
+  copies.accumulate(ctx.b, ctx.window(ref, tree.unflatten(leaves)), x)
   return []
 
 
 @rule("masked_load")
 def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
   ref, applied, mask, other = args_tree.unflatten(leaves)
-  x = _target(ctx, ref, applied).load(ctx.b)
+  x = ctx.window(ref, applied).load(ctx.b)
   b, chosen = ctx.b, arguments.mask(ctx.b, mask, x.shape)
   if chosen is None:
     return x
@@ -48,7 +41,7 @@ def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir
 @rule("masked_swap")
 def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
   ref, applied, x, mask = args_tree.unflatten(leaves)
-  b, target = ctx.b, _target(ctx, ref, applied)
+  b, target = ctx.b, ctx.window(ref, applied)
   old = target.load(b)
   mask = arguments.mask(b, mask, old.shape)
   target.store(b, b.broadcast(x, old.shape), mask)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas import avals, refs, transforms
+from smalti.pallas import avals, refs
 from smalti.pallas.lowering import Context, Lowered, rule
 from smalti.pallas.rules import atomics
 
@@ -21,7 +21,7 @@ _FUNCTIONS = {
 @rule("atomic_rmw")
 def _atomic_rmw(ctx: Context, *leaves: Lowered, args_tree: Any, atomic_type: Any) -> ir.Value:
   ref, applied, x, mask = args_tree.unflatten(leaves)
-  return atomics.update(ctx.b, transforms.resolve(ctx.b, ref, applied), atomic_type.value, x, mask)
+  return atomics.update(ctx.b, ctx.window(ref, applied), atomic_type.value, x, mask)
 
 
 @rule("atomic_cas")
