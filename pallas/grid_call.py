@@ -6,7 +6,7 @@ from typing import Any
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder, Index
-from smalti.pallas import avals, locations, lowering, refs
+from smalti.pallas import avals, locations, lowering, names, refs
 from smalti.pallas.interface import Interface
 from smalti.pallas.jax_internals import pallas_core
 from smalti.pallas.tpu import megacore
@@ -16,34 +16,12 @@ _DIRECT_SPACES = ("any", "hbm", "host", "gmem", "semaphore")
 
 
 def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
-  return ir.Kernel(name or jaxpr.debug_info.func_name, locations.of_function(jaxpr))
+  return ir.Kernel(*names.of_kernel(jaxpr, name))
 
 
 def kernel_of_call(params: Mapping[str, Any]) -> ir.Kernel:
   """An empty kernel with the name and place of one that any primitive launches."""
   return new_kernel(params.get("jaxpr") or params["jaxprs"][0], params["name"])
-
-
-def ref_names(jaxpr: Any) -> list[str]:
-  """What the author calls each argument of `jaxpr`."""
-  names = jaxpr.debug_info.arg_names or ()
-  count = len(jaxpr.invars)
-  return [(names[i] if len(names) == count else "") or f"ref {i}" for i in range(count)]
-
-
-def _argument_names(jaxpr: Any, mapping: Any) -> list[str]:
-  """As `ref_names`, but refs that the kernel takes as `*args`, or leaves unnamed, go by role."""
-  counts = {
-    "prefetched scalar": mapping.num_index_operands,
-    "input": mapping.num_inputs,
-    "output": mapping.num_outputs,
-    "scratch": len(jaxpr.invars),
-  }
-  roles = [f"{role} {i}" for role, count in counts.items() for i in range(count)]
-  names = ref_names(jaxpr)
-  rest, bracket, _ = names[-1].partition("[") if names else ("", "", "")
-  anonymous = ("ref ", f"{rest}[") if bracket else "ref "
-  return [role if name.startswith(anonymous) else name for name, role in zip(names, roles)]
 
 
 def allocate(b: Builder, aval: avals.Aval, name: str) -> refs.Ref:
@@ -66,7 +44,7 @@ def lower(
   reject_sparse_core(getattr(params["mesh"], "core_type", None))
   reject_sparse_core(getattr(params["compiler_params"], "kernel_type", None))
   b = Builder(kernel.body, kernel.loc)
-  arguments = list(zip((v.aval for v in jaxpr.invars), _argument_names(jaxpr, mapping)))
+  arguments = list(zip((v.aval for v in jaxpr.invars), names.of_grid_refs(jaxpr, mapping)))
 
   if any(isinstance(n, int) and n < 0 for n in mapping.grid):
     raise ValueError(f"Kernel `{kernel.name}` at {kernel.loc} has a negative size in its grid.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic.builder import Builder
-from smalti.pallas import avals, grid_call, lowering, refs
+from smalti.pallas import avals, grid_call, lowering, names, refs
 from smalti.pallas.interface import Interface
 
 
@@ -64,7 +64,7 @@ def lower(
   interface = Interface(kernel, list(in_avals), out_avals, dict(params["input_output_aliases"]))
   interface.configure(params["compiler_params"])
   b = Builder(kernel.body, kernel.loc)
-  arguments = list(zip((v.aval for v in jaxpr.invars), grid_call.ref_names(jaxpr)))
+  arguments = list(zip((v.aval for v in jaxpr.invars), names.of_refs(jaxpr)))
   inputs, count = len(in_avals), len(in_avals) + len(out_avals)
 
   def operand(i: int, aval: avals.Aval, name: str) -> lowering.Lowered:

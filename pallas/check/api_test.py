@@ -10,6 +10,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
@@ -46,6 +47,19 @@ class FindingTest(util.TestCase):
     report = smalti.check(lambda tree: BAD(GOOD(tree["x"])), {"x": np.zeros(X.shape, X.dtype)})
     found = {kernel.name: len(kernel.diagnostics) for kernel in report.kernels}
     self.assertEqual(found, {"good": 0, "bad": 2})
+
+  @parameterized.parameters(
+    ("tpu-v5e", lambda body: pl.pallas_call(body, X)),
+    ("h100", lambda body: plgpu.kernel(body, out_type=X)),
+  )
+  def test_callable_object_goes_by_its_class(self, chip, launch):
+    class Doubler:
+      def __call__(self, x_ref, o_ref):
+        o_ref[...] = x_ref[...] * 2
+
+    (kernel,) = smalti.check(launch(Doubler()), X, chip=chip).kernels
+    self.assertEqual(kernel.name, "Doubler")
+    self.assertIn("def __call__", kernel.place.source)
 
   def test_kernel_that_knows_its_device(self):
     def kernel(x_ref, o_ref):

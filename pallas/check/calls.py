@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from smalti.pallas import avals, hook, locations, settings
+from smalti.pallas import avals, hook, locations, names, settings
 from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.chips import Chip
 from smalti.pallas.jax_internals import jax_core, mlir
@@ -55,14 +55,13 @@ class Call:
 
   @property
   def name(self) -> str:
-    return self.params["name"] or self.jaxpr.debug_info.func_name
+    return names.of_kernel(self.jaxpr, self.params["name"])[0]
 
   @property
   def place(self) -> Place:
-    """Where the kernel is defined. `plgpu.kernel` hides its author's function in a scope."""
-    inner = [e.params["jaxpr"] for e in self.jaxpr.eqns[:1] if e.primitive.name == "run_scoped"]
-    defined = map(locations.of_function, [self.jaxpr, *inner])
-    return next((Place.of(at) for at in defined if not locations.is_library(at.file)), self.site)
+    """Where the kernel is defined, or else where it is called."""
+    _, defined = names.of_kernel(self.jaxpr, None)
+    return self.site if locations.is_library(defined.file) else Place.of(defined)
 
   @property
   def platform(self) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from smalti.pallas import avals, grid_call, jax_internals
+from smalti.pallas import avals, jax_internals, names
 from smalti.pallas.check import scalars
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.diagnostics import Place
@@ -185,7 +185,7 @@ class Body:
 
 
 def _refs(jaxpr: Any, place: Place) -> list[Ref]:
-  return [Ref(name, v.aval, place) for v, name in zip(jaxpr.invars, grid_call.ref_names(jaxpr))]
+  return [Ref(name, v.aval, place) for v, name in zip(jaxpr.invars, names.of_refs(jaxpr))]
 
 
 def _live(jaxpr: Any) -> tuple[list[Any], set[Any]]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from smalti.mosaic import dtypes, ir, memory
-from smalti.pallas import avals, grid_call, peers, refs
+from smalti.pallas import avals, grid_call, names, peers, refs
 from smalti.pallas.gpu import barriers, queues, storage
 from smalti.pallas.gpu.threads import THREADS, Thread, rule
 from smalti.pallas.jax_internals import gpu_core
@@ -121,7 +121,7 @@ def _run_scoped(
   if collective_axes and launch.warpgroups > 1:
     everyone = launch.warpgroups * THREADS
     barriers.meet(ctx, 0, everyone, "the others to enter a collective `run_scoped`")
-  wanted = list(zip((v.aval for v in jaxpr.invars), grid_call.ref_names(jaxpr)))[first:]
+  wanted = list(zip((v.aval for v in jaxpr.invars), names.of_refs(jaxpr)))[first:]
   inner, made = scope(ctx, wanted, ref_transforms, bool(collective_axes))
   return inner.lower(jaxpr, *consts, *made)
 
@@ -130,7 +130,7 @@ def _run_scoped(
 def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
   states = [
     _in_registers(ctx, var.aval, name, arg) if isinstance(arg, ir.Value) else arg
-    for arg, var, name in zip(args, jaxpr.invars, grid_call.ref_names(jaxpr), strict=True)
+    for arg, var, name in zip(args, jaxpr.invars, names.of_refs(jaxpr), strict=True)
   ]
   ctx.lower(jaxpr, *states)
   queues.drain(ctx, "wgmma", 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from smalti.mosaic import dtypes, ir, memory, rewrite
 from smalti.mosaic.builder import Builder, counter
-from smalti.pallas import avals, chips, locations, mesh_call, refs
+from smalti.pallas import avals, chips, locations, mesh_call, names, refs
 from smalti.pallas.gpu import accesses, allocation, inline, layouts, mma, tma  # noqa: F401
 from smalti.pallas.gpu.threads import DIALECT, WARPS, Launch, Thread, rule
 from smalti.pallas.jax_internals import gpu_core
@@ -40,25 +40,20 @@ def launch(call: mesh_call.Call) -> None:
 
 
 def _use_authors_names(call: mesh_call.Call) -> None:
-  """`plgpu.kernel` hides its author's function in a `run_scoped`, and calls the operands `refs`."""
-  kernel, eqns = call.ctx.interface.kernel, call.jaxpr.eqns
-  if not locations.is_library(kernel.loc.file) or [e.primitive.name for e in eqns] != [
-    "run_scoped"
-  ]:
+  """`plgpu.kernel` calls the operands `refs[i]`. They are its author's first parameters."""
+  if (body := names.hidden_body(call.jaxpr)) is None:
     return
-  body = eqns[0].params["jaxpr"]
-  call.ctx.b.loc = kernel.loc = locations.of_function(body)
   parameters = locations.parameters(body)
   scratch = {re.split(r"\W", name)[0] for name in body.debug_info.arg_names or ()}
-  names = list(itertools.takewhile(lambda name: name not in scratch, parameters))
+  operands = list(itertools.takewhile(lambda name: name not in scratch, parameters))
   found = {}
   for ref in call.operands:
     attrs = memory.definition(ref.value).attrs if isinstance(ref, refs.Strided) else {}
     if match := re.fullmatch(r"refs\[(\d+)\](.*)", attrs.get("name", "")):
       found[match] = attrs
-  if len({match[1] for match in found}) == len(names):
+  if len({match[1] for match in found}) == len(operands):
     for match, attrs in found.items():
-      attrs["name"] = names[int(match[1])] + match[2]
+      attrs["name"] = operands[int(match[1])] + match[2]
 
 
 def _run_warpgroup(
@@ -80,7 +75,7 @@ def _run_warpgroup(
   ctx.lower(call.jaxpr, *call.operands, *scratch)
 
 
-def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], names: Sequence[str]) -> None:
+def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], called: Sequence[str]) -> None:
   """Lowers the body of a `pallas_call` as that of a block with one warpgroup.
 
   The scratch among `arguments` that is no plain array, such as a barrier, is made anew.
@@ -90,7 +85,7 @@ def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], names: Sequ
   thread = Thread(Launch(gpu_core.Mesh(), prologue, prologue), zero, zero, zero)
   ctx, arguments = thread.enter(ctx.replace(dialect=DIALECT)), list(arguments)
   with b.inside(ir.Region()) as body:
-    for i, (aval, name) in enumerate(zip((v.aval for v in jaxpr.invars), names)):
+    for i, (aval, name) in enumerate(zip((v.aval for v in jaxpr.invars), called)):
       if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.WGMMAAbstractAccumulatorRef):
         ctx, (arguments[i],) = allocation.scope(ctx, [(aval, name)], [()], shared=True)
     ctx.lower(jaxpr, *arguments)

@@ -1,5 +1,7 @@
 """What the GPU frontend tells the passes and tools, and that it knows JAX's whole language."""
 
+import functools
+
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -37,6 +39,13 @@ class LaunchTest(parameterized.TestCase):
     kernel = lowered(body, grid=(8,), grid_names=("x",))
     schedule_grid.run(kernel)
     self.assertEqual(kernel.body.ops[-1]["independent"], (spread,))
+
+  def test_has_the_name_and_line_of_its_authors_function(self):
+    def body(x, out, scale):
+      out[...] = x[...] * scale
+
+    kernel = lowered(functools.partial(body, scale=2))
+    self.assertEqual((kernel.name, kernel.loc.line), ("body", body.__code__.co_firstlineno))
 
   def test_memory_is_that_of_the_deepest_scope(self):
     def body(x, out, *scratch):

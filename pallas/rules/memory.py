@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas import arguments, copies, grid_call, refs
+from smalti.pallas import arguments, copies, grid_call, names, refs
 from smalti.pallas.lowering import Context, Lowered, rule
 
 
@@ -51,7 +51,7 @@ def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir
 @rule("run_scoped")
 def _run_scoped(ctx: Context, *consts: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
   count = len(jaxpr.constvars) + len(jaxpr.invars) - len(consts)
-  scoped = list(zip(jaxpr.invars, grid_call.ref_names(jaxpr)))[len(jaxpr.invars) - count :]
+  scoped = list(zip(jaxpr.invars, names.of_refs(jaxpr)))[len(jaxpr.invars) - count :]
   return ctx.lower(jaxpr, *consts, *(grid_call.allocate(ctx.b, v.aval, n) for v, n in scoped))
 
 

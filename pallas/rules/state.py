@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas import grid_call, refs
+from smalti.pallas import grid_call, names, refs
 from smalti.pallas.lowering import Context, Lowered, rule
 
 
@@ -34,7 +34,7 @@ def _freeze(ctx: Context, ref: refs.Ref) -> ir.Value:
 def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
   """Arrays become refs while `jaxpr` runs. Refs pass through."""
   b, states = ctx.b, []
-  for arg, var, name in zip(args, jaxpr.invars, grid_call.ref_names(jaxpr), strict=True):
+  for arg, var, name in zip(args, jaxpr.invars, names.of_refs(jaxpr), strict=True):
     states.append(arg if isinstance(arg, refs.Ref) else grid_call.allocate(b, var.aval, name))
     if isinstance(arg, ir.Value):
       states[-1].store(b, arg)

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
@@ -13,6 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.tests.cpu.reports import SanitizerTestCase, line, run
 from smalti.tests.gpu import kernels as gpu
+from smalti.tests.jax_internals import InterpretGPUParams, dispatch, tpu_interpreter
 from smalti.tests.kernels import assert_equal, like, ramp
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -150,7 +149,7 @@ class AgainstJaxTest(parameterized.TestCase):
       theirs = outcome(program, params, **options)
     finally:
       pltpu.reset_tpu_interpret_mode_state()
-      jax._src.dispatch.runtime_tokens.clear()  # Or its error would fail the next call too.
+      dispatch.runtime_tokens.clear()  # Or its error would fail the next call too.
     self.assertEqual((ours is None, theirs is None), (fails, fails))
     floats = lambda tree: jax.tree.map(lambda x: x.astype(float), tree)  # noqa: E731
     assert_equal(floats(ours), floats(theirs))
@@ -171,9 +170,9 @@ class ReportsTest(SanitizerTestCase):
   def test_warning_sets_the_interpreters_flag(self):
     params = pltpu.InterpretParams(detect_races=True, on_race="warn")
     assert_equal(race(params), X)
-    self.assertTrue(interpret_pallas_call.races.races_found)
+    self.assertTrue(tpu_interpreter.races.races_found)
     false_claims(params)
-    self.assertFalse(interpret_pallas_call.races.races_found)
+    self.assertFalse(tpu_interpreter.races.races_found)
 
   def test_sanitize_adds_to_what_the_parameters_ask(self):
     with smalti.enabled(self.chip, sanitize=True), self.reports("uninitialized"):
