@@ -51,7 +51,7 @@ def run(options: argparse.Namespace, explain: bool = False) -> int:
   if options.chip == chips.HOST:
     options.parser.error(f"a check needs a chip: one of {', '.join(chips.CHIPS)}")
   output = options.output and options.output.absolute()  # The script may change directory.
-  if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
+  if output and not _is_writable(output):
     options.parser.error(f"cannot write to {options.output}")
   suffix = output.suffix[1:].lower() if output else ""
   form = options.format or (suffix if suffix in _FORMATS else "text")
@@ -87,6 +87,12 @@ def _run_and_check(options: argparse.Namespace) -> tuple[int, "Report"]:
     status = script.execute(options)
   shown = next((chip.name for _, chip in recorded if chip), _DEFAULT_CHIP)
   return status, api.check_calls([c for c, _ in recorded], api.real_chip(options.chip or shown))
+
+
+def _is_writable(file: pathlib.Path) -> bool:
+  if file.exists():
+    return not file.is_dir() and os.access(file, os.W_OK)
+  return file.parent.is_dir() and os.access(file.parent, os.W_OK)
 
 
 def _has_colour(stream: TextIO) -> bool:

@@ -97,6 +97,8 @@ class CommandTest(parameterized.TestCase):
     (["check", "--chip", "tpu-v5ee", "job.py"], "Did you mean 'tpu-v5e'"),
     (["check", "--chip", "host", "job.py"], "needs a chip"),
     (["explain", "-o", "absent/page.html", "job.py"], "cannot write"),
+    (["explain", "-o", "job.py/page.html", "job.py"], "cannot write"),
+    (["run", "-m", "..job"], "no module named '..job'"),
     (["run", "--devices", "0", "job.py"], "not a positive integer"),
   )
   def test_wrong_command_line(self, words, complaint):

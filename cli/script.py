@@ -42,17 +42,24 @@ def prepare(options: argparse.Namespace) -> None:
   """Sets `sys.argv` and `sys.path`, before JAX starts. Exits with 2 if there is nothing to run."""
   is_module = options.module is not None
   words = [*(options.module or ()), *options.script]
-  words = words[words[:1] == ["--"] :]
+  if words[:1] == ["--"]:
+    del words[0]
   if not words:
     options.parser.error("name a script, or a module after -m")
   sys.argv = words
   sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0])))
-  if is_module and not importlib.util.find_spec(words[0].partition(".")[0] or words[0][1:]):
+  if is_module and not _may_be_module(words[0]):
     options.parser.error(f"there is no module named {words[0]!r}")
   if not is_module and not os.path.exists(words[0]):
     options.parser.error(f"there is no script {words[0]!r}")
   if options.devices:
     os.environ["JAX_NUM_CPU_DEVICES"] = str(options.devices)
+
+
+def _may_be_module(name: str) -> bool:
+  """Looks only for its package, since looking inside that would run the user's code."""
+  package = name.partition(".")[0]
+  return package not in ("", "__main__") and importlib.util.find_spec(package) is not None
 
 
 def execute(options: argparse.Namespace) -> int:
