@@ -174,6 +174,21 @@ class ReportsTest(SanitizerTestCase):
     false_claims(params)
     self.assertFalse(tpu_interpreter.races.races_found)
 
+  def test_one_access_may_warn_of_several_races(self):
+    def kernel(x_ref, o_ref, scratch, sem):
+      first = pltpu.async_copy(x_ref.at[:4], scratch.at[:4], sem)
+      second = pltpu.async_copy(x_ref.at[8:12], scratch.at[8:12], sem)
+      pltpu.store(scratch, x_ref[...], mask=jax.lax.broadcasted_iota(int, X.shape, 0) != 6)
+      first.wait()
+      second.wait()
+      o_ref[...] = scratch[...].at[6].set(x_ref[6])
+
+    params = pltpu.InterpretParams(detect_races=True, on_race="warn")
+    scratch = [pltpu.VMEM.like(X), DMA]
+    call = pl.pallas_call(kernel, like(X), scratch_shapes=scratch, interpret=params)
+    assert_equal(run(call, X), X)
+    self.assertTrue(tpu_interpreter.races.races_found)
+
   def test_sanitize_adds_to_what_the_parameters_ask(self):
     with smalti.enabled(self.chip, sanitize=True), self.reports("uninitialized"):
       new_memory(pltpu.InterpretParams(**ZERO))

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <functional>
+#include <mutex>
 #include <new>
+#include <type_traits>
 #include <utility>
 
 #include "jaxlib_ext/runtime/context.h"
@@ -14,14 +17,17 @@ namespace {
 
 std::atomic<bool> race_found{false};
 
+Integers ListAt(const int64_t* list) {
+  return Integers(list + 1, list + 1 + *list);
+}
+
 // One call of a probe. Arguments are taken in order.
 struct Probe {
   int64_t Take() { return *arguments++; }
   BufferId TakeBuffer() { return BufferId{Take(), Take()}; }
-  Integers TakeList() {
-    const int64_t length = Take();
-    arguments += length;
-    return Integers(arguments - length, arguments);
+  Integers TakeList() { return ListAt(SkipList()); }
+  const int64_t* SkipList() {
+    return std::exchange(arguments, arguments + 1 + *arguments);
   }
 
   Site site() const {
@@ -43,8 +49,9 @@ struct Probe {
 
 Status Start(Probe& probe) {
   Worker& worker = probe.context.worker;
-  if (!worker.sanitizer)
+  if (!worker.sanitizer) {
     worker.sanitizer = &worker.call.sanitizer().AddWorker();
+  }
   worker.sanitizer->origins = reinterpret_cast<const char*>(probe.Take());
   const int64_t on_race = probe.Take();
   worker.sanitizer->races_only_warn = on_race == kWarn;
@@ -151,8 +158,7 @@ Status Record(Probe& probe, History& history, int64_t flags, Epoch epoch,
               const History::Precedes& precedes, Adviser advise) {
   WorkerState& state = probe.state();
   const int64_t itemsize = probe.Take();
-  Probe at_shape = probe;
-  probe.arguments += 1 + *probe.arguments;
+  const int64_t* shape = probe.SkipList();  // Only a report needs it.
   return ForEachRegion(probe, flags & kScattered, [&](Region region) {
     const auto conflict =
         history.Add({std::move(region), (flags & kWrite) != 0,
@@ -166,7 +172,7 @@ Status Record(Probe& probe, History& history, int64_t flags, Epoch epoch,
     }
     const std::string report =
         "race at element " +
-        IndexText(Unravel(conflict->byte / itemsize, at_shape.TakeList())) +
+        IndexText(Unravel(conflict->byte / itemsize, ListAt(shape))) +
         " between " + probe.site().Text() + ", and " + earlier.site.Text() +
         ". " + advise(earlier);
     if (!state.races_only_warn) return probe.Fail(report);

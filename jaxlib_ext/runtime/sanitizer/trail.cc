@@ -22,16 +22,19 @@ bool Contains(const Trail::Box& box, const Integers& index) {
 std::string DescribeBadValue(const char* origins, int64_t origin,
                              const BadReads& bad_reads,
                              const std::string& sink) {
-  for (int64_t i = 1; i < origin; ++i)
+  for (int64_t i = 1; i < origin; ++i) {
     origins = NextString(NextString(origins));
+  }
   const auto read = bad_reads.find(origin);
   return (read == bad_reads.end() ? origins : read->second.Text()) +
          ". The value reaches " + sink + ". " + NextString(origins);
 }
 
 void Trail::NoteRead(int64_t origin, Site site) {
-  if (bad_reads_.use_count() > 1)
+  if (bad_reads_.use_count() >
+      1) {  // A note of a write holds them as they were.
     bad_reads_ = std::make_shared<BadReads>(*bad_reads_);
+  }
   (*bad_reads_)[origin] = std::move(site);
 }
 
