@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from smalti.mosaic import bounds, dtypes, ir, memory
 from smalti.mosaic.builder import Builder, Index, Values
-from smalti.mosaic.sanitize import probes, strays
+from smalti.mosaic.sanitize import buffers, probes, strays
 
-_WRITE, _ATOMIC, _SCATTERED = 1, 2, 4
+_WRITE, _ATOMIC, _SCATTERED = 1, 2, 4  # `AccessFlags` of probes.h.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +65,12 @@ def describe(access: Access, enclosing: probes.Enclosing) -> tuple[str, list[ir.
   else:
     action = "a copy to" if access.write else "a copy from"
   who, members = probes.by_whom(enclosing)
-  return f"{action} {probes.name_of(access.ref)}{who}", members
+  return f"{action} {buffers.name_of(access.ref)}{who}", members
 
 
 def report(b: Builder, op: ir.Op, access: Access, send: Callable[[list[Index]], object]) -> None:
   """Calls `send` with the flags, geometry and footprint of an access that `op` has just made."""
-  ref, root = access.ref, probes.root_of(access.ref)
+  ref, root = access.ref, buffers.root_of(access.ref)
   flags = _WRITE * access.write + _ATOMIC * bool(op.attrs.get("atomic"))
   geometry = [root.dtype.itemsize, *probes.listed(root.shape)]
   strides = _byte_strides(ref)
@@ -110,7 +110,7 @@ def _byte_strides(ref: ir.Value) -> list[int]:
 def _offset(b: Builder, ref: ir.Value) -> ir.Value:
   """Of the first element of `ref` in its root, in bytes."""
   offset = b.index(0)
-  for op in probes.derivation(ref):
+  for op in buffers.derivation(ref):
     if op.name == "view":
       for start, stride in zip(op.operands[1:], _byte_strides(op.operands[0])):
         offset = b.add(offset, b.mul(start, stride))

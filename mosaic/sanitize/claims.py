@@ -2,7 +2,7 @@
 
 from smalti.mosaic import ir
 from smalti.mosaic.builder import Builder
-from smalti.mosaic.sanitize import checks, probes
+from smalti.mosaic.sanitize import buffers, checks, probes
 
 _HINT = (
   "A chip trusts the claim, and would access the wrong place or one out of bounds. "
@@ -23,8 +23,8 @@ def run(kernel: ir.Kernel) -> None:
   def after(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
     if "multiple_of" in op.attrs and not op.result.rank and op.result.dtype.is_integer:
       x, ref = b.index(op.result), indexed.get(op.result)
-      named = ref and probes.attribute(ref, "name")
-      role = f", an index of {probes.name_of(ref)}," if ref and named else ""
+      named = ref and buffers.attribute(ref, "name")
+      role = f", an index of {buffers.name_of(ref)}," if ref and named else ""
       for n in filter(None, op["multiple_of"]):
         holds = b.apply("eq", b.apply("rem", x, n), 0)
         message = f"false `multiple_of`: {{}}{role} is not a multiple of {n}"

@@ -9,7 +9,7 @@ import numpy as np
 from smalti.mosaic import bounds, dtypes, ir, rewrite
 from smalti.mosaic.affine import Linear
 from smalti.mosaic.builder import Builder, Values
-from smalti.mosaic.sanitize import accesses, checks, probes, strays
+from smalti.mosaic.sanitize import accesses, buffers, checks, probes, strays
 
 _ANYWHERE = 1 << 50  # Padding that no block index gets beyond.
 _HINT = "Keep the read in range, or pass `out_of_bounds_reads='uninitialized'`."
@@ -30,12 +30,12 @@ def _filler(fill: str, dtype: dtypes.DType) -> float:
 
 
 def _fill_new_memory(kernel: ir.Kernel, fill: str) -> None:
-  reached = probes.reached_by_peers(kernel)
+  reached = buffers.reached_by_peers(kernel)
 
   def is_new(buffer: ir.Value) -> bool:
     if buffer.made_by("alloc"):
-      return probes.attribute(buffer, "space") not in probes.INTERNAL_SPACES
-    return probes.attribute(buffer, "role") == "output"
+      return buffers.attribute(buffer, "space") not in buffers.INTERNAL_SPACES
+    return buffers.attribute(buffer, "role") == "output"
 
   def fill_once(b: Builder, ref: ir.Value, buffer: ir.Value) -> None:
     """For memory that several workers or peers use, any of whom may get to it first."""
@@ -49,7 +49,7 @@ def _fill_new_memory(kernel: ir.Kernel, fill: str) -> None:
     if op.name == "block":
       op.attrs["fill"] = _filler(fill, op.result.dtype)
     elif op.name == "peer":
-      root = probes.root_of(op.result)
+      root = buffers.root_of(op.result)
       buffer = block.operands[0] if (block := root.made_by("block")) else root
       if is_new(buffer):
         fill_once(b, op.result, buffer)
@@ -57,9 +57,8 @@ def _fill_new_memory(kernel: ir.Kernel, fill: str) -> None:
       if op.result in reached:
         fill_once(b, op.result, op.result)
       else:
-        b.store(
-          op.result, b.const(_filler(fill, op.result.dtype), op.result.dtype, op.result.shape)
-        )
+        dtype, shape = op.result.dtype, op.result.shape
+        b.store(op.result, b.const(_filler(fill, dtype), dtype, shape))
     elif op.attrs.get("function") == "smalti_probe_start":
       for output in op.operands[2:]:
         fill_once(b, output, output)
@@ -74,8 +73,9 @@ def _reject_strays(kernel: ir.Kernel) -> None:
     if strays.may_stray(op) and op not in masks and "atomic" not in op.attrs:
       first = len(b.region.ops)
       strays.check(b, strays.as_one_view(b, op.operands[0]), op.operands[1:])
-      for check in b.region.ops[first:]:
-        check.attrs |= {"hint": _HINT} if check.name == "check" else {}
+      for added in b.region.ops[first:]:
+        if added.name == "check":
+          added.attrs["hint"] = _HINT
 
   probes.instrument(kernel.body, before, None)
 

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from smalti.mosaic import dtypes, ir, memory, ops
+from smalti.mosaic import dtypes, ir
 from smalti.mosaic.affine import IndexMap
 from smalti.mosaic.builder import Builder, Index
-from smalti.mosaic.sanitize import checks
+from smalti.mosaic.sanitize import buffers, checks
 
 Enclosing = tuple[ir.Op, ...]  # Outermost first.
 Hook = Callable[[Builder, ir.Op, Enclosing], None]
 
-# Memory that only the compiler or the runtime touches.
-INTERNAL_SPACES = ("temp", "semaphore", "barrier")
+_ON_RACE = {None: 0, "raise": 1, "warn": 2}  # `OnRace` of probes.h.
 
 
 def start(kernel: ir.Kernel) -> None:
@@ -27,7 +26,7 @@ def start(kernel: ir.Kernel) -> None:
   origins = b.table(np.zeros(1, np.uint8), dtypes.U8)
   # Naming the outputs keeps one that the kernel never touches from being dropped.
   outputs = [op.result for op in operands if op["role"] == "output"]
-  on_race = [None, "raise", "warn"].index(checks.of(kernel).races)
+  on_race = _ON_RACE[checks.of(kernel).races]
   probe(b, "start", [origins, on_race, *outputs])
   kernel.body.ops = b.region.ops + [op for op in kernel.body.ops if op.name != "operand"]
 
@@ -61,7 +60,8 @@ def probe(
 ) -> ir.Op:
   """A ref among the arguments stands for its address."""
   operands = [x if isinstance(x, ir.Value) and x.is_ref else b.index(x) for x in arguments]
-  attrs |= {"message": message} if message else {}
+  if message:
+    attrs["message"] = message
   operands += map(b.index, values)
   return b.op("probe", operands, types, function=f"smalti_probe_{name}", **attrs)
 
@@ -70,58 +70,16 @@ def listed(items: Sequence[Index]) -> list[Index]:
   return [len(items), *items]
 
 
-def root_of(ref: ir.Value) -> ir.Value:
-  (root,) = memory.roots(ref)
-  return root
-
-
-def attribute(ref: ir.Value, name: str) -> Any:
-  """An attribute of the buffer that `ref` points into, or None."""
-  return memory.definition(root_of(ref)).attrs.get(name)
-
-
-def name_of(ref: ir.Value) -> str:
-  """For a message."""
-  return f"`{ops.escape(attribute(ref, 'name'))}`"
-
-
-def derivation(ref: ir.Value) -> list[ir.Op]:
-  """The operations that make `ref` from its root, in order."""
-  chain, root = [], root_of(ref)
-  while ref is not root:
-    chain.append(memory.definition(ref))
-    ref = chain[-1].operands[0]
-  return chain[::-1]
-
-
-def extent(ref: ir.Value) -> IndexMap:
-  """Where `ref` lies in its root, or all of the root if no window says."""
-  while peer := ref.made_by("peer"):
-    ref = peer.operands[0]
-  (base, where), root = memory.locate(ref), root_of(ref)
-  return where if base is root else IndexMap.identity(root.shape)
-
-
-def is_remote(ref: ir.Value) -> bool:
-  return any(op.name == "peer" for op in derivation(ref))
-
-
-def beside(b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
-  """`buffer` on the core and device where `ref` is."""
-  for op in derivation(ref):
-    if op.name == "peer":
-      buffer = b.value("peer", [buffer, *op.operands[1:]], buffer.type, **op.attrs)
-  return buffer
-
-
 def identity(b: Builder, ref: ir.Value, buffer: ir.Value | None = None) -> list[Index]:
   """What the runtime knows a buffer by: that of `ref`, or another on the same core and device."""
-  buffer = buffer or root_of(ref)
-  return [beside(b, ref, buffer), attribute(buffer, "number")]
+  buffer = buffer or buffers.root_of(ref)
+  return [buffers.beside(b, ref, buffer), buffers.attribute(buffer, "number")]
 
 
-def reached_by_peers(kernel: ir.Kernel) -> set[ir.Value]:
-  return {root_of(op.result) for op in kernel.body.walk() if op.name == "peer"}
+def box(b: Builder, where: IndexMap) -> list[Index]:
+  """The first and the last indices that `where` reaches."""
+  ends = ([s + where.reach(d)[end] for d, s in enumerate(where.starts)] for end in (0, 1))
+  return listed([index.emit(b) for corner in ends for index in corner])
 
 
 def by_whom(enclosing: Enclosing) -> tuple[str, list[ir.Value]]:

@@ -7,7 +7,7 @@ meet, the highest number wins.
 import functools
 from collections.abc import Sequence
 
-from smalti.mosaic import dtypes, elementwise, ir
+from smalti.mosaic import dtypes, elementwise, errors, ir
 from smalti.mosaic.builder import Builder
 
 Shadow = ir.Value | None
@@ -53,7 +53,7 @@ def through(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:
       return b.reshape(first, shape)
     case "reduce":
       return b.reduce("max", first, op["dims"])
-  raise NotImplementedError(f"The sanitizer has no rule for `{op.name}`.")
+  raise errors.CompilerBug(f"The sanitizer has no rule for `{op.name}`, at {op.loc}.")
 
 
 def _elementwise(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:

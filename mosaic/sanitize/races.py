@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from smalti.mosaic import ir, memory
 from smalti.mosaic.builder import Builder, Index
-from smalti.mosaic.sanitize import accesses, checks, probes
+from smalti.mosaic.sanitize import accesses, buffers, checks, probes
 
+# `SignalFlags` of probes.h.
 _MUST_BE_CONSUMED = 1
 _EVENT_FLAGS = {"read": 2, "written": 4}
 
@@ -30,7 +31,7 @@ def _shared_roots(region: ir.Region, own: set[ir.Value] | None) -> Iterator[ir.V
   for op in region.ops:
     if own is not None:
       own.update(op.results)
-      yield from (r for a in accesses.of(op) if (r := probes.root_of(a.ref)) not in own)
+      yield from (r for a in accesses.of(op) if (r := buffers.root_of(a.ref)) not in own)
     for inner in op.regions:
       yield from _shared_roots(inner, set() if op.name in ("fork", "async") else own)
 
@@ -39,17 +40,17 @@ class _Instrumenter:
   def __init__(self, kernel: ir.Kernel) -> None:
     walk = list(kernel.body.walk())
     self.thorough = checks.of(kernel).thorough
-    self.reached = probes.reached_by_peers(kernel)
+    self.reached = buffers.reached_by_peers(kernel)
     self.masks = accesses.load_masks(kernel.body)
     shared = {*_shared_roots(kernel.body, None), *self.reached} & memory.written_roots(walk)
-    private_spaces = ("regs", *probes.INTERNAL_SPACES)
-    self.watched = {r for r in shared if probes.attribute(r, "space") not in private_spaces}
+    private_spaces = ("regs", *buffers.INTERNAL_SPACES)
+    self.watched = {r for r in shared if buffers.attribute(r, "space") not in private_spaces}
     self.queues = {
       cell for op in walk if op.name == "async" for event, cell in _events(op) if event == "queue"
     }
     # A semaphore that is waited on without a decrement is meant to stay up.
     self.counters = {
-      probes.root_of(op.operands[0])
+      buffers.root_of(op.operands[0])
       for op in walk
       if op.attrs.get("function") == "smalti_wait" and op.operands[2].known == 0
     }
@@ -70,18 +71,18 @@ class _Instrumenter:
       self.end_copy(Builder(op.regions[0], op.loc), op, enclosing)
     elif function == "smalti_wait":
       probes.probe(b, "waited", op.operands[:3])
-    elif function == "smalti_read" and probes.attribute(op.operands[0], "space") == "semaphore":
+    elif function == "smalti_read" and buffers.attribute(op.operands[0], "space") == "semaphore":
       probes.probe(b, "waited", [op.operands[0], op.result, 0])
     elif op.name == "drain" and self.thorough:
       probes.probe(b, "drained", op.operands)
-    elif op.name == "store" and probes.attribute(op.operands[0], "space") == "barrier":
+    elif op.name == "store" and buffers.attribute(op.operands[0], "space") == "barrier":
       probes.probe(b, "reset", [op.operands[0], op.operands[0].size])
     elif op.name == "alloc" and op.result in self.queues:
       probes.probe(b, "reset", [op.result, 1])
     elif op.name == "alloc" and op.result in self.watched and op.result not in self.reached:
       probes.probe(b, "forget", probes.identity(b, op.result))
     for access in accesses.of(op, self.masks.get(op)):
-      if probes.root_of(access.ref) in self.watched:
+      if buffers.root_of(access.ref) in self.watched:
         send = functools.partial(_send, b, access.ref, accesses.describe(access, enclosing))
         accesses.report(b, op, access, send)
 
@@ -100,14 +101,14 @@ class _Instrumenter:
     event: str | None,
     enclosing: probes.Enclosing,
   ) -> None:
-    root = probes.root_of(cell)
+    root = buffers.root_of(cell)
     transient = memory.definition(root)["space"] == "semaphore" and root not in self.counters
-    consumed = self.thorough and transient and not probes.attribute(root, "outlives_call")
+    consumed = self.thorough and transient and not buffers.attribute(root, "outlives_call")
     flags = _MUST_BE_CONSUMED * consumed + (_EVENT_FLAGS[event] if event else 0)
-    index = [start.emit(b) for start in probes.extent(cell).starts]
+    index = [start.emit(b) for start in buffers.extent(cell).starts]
     subscript = f"[{', '.join(['{}'] * len(index))}]" if index else ""
     who, members = probes.by_whom(enclosing)
-    what = f"{'a copy that signals' if event else 'a signal of'} {probes.name_of(cell)}{subscript}"
+    what = f"{'a copy that signals' if event else 'a signal of'} {buffers.name_of(cell)}{subscript}"
     probes.probe(b, "signal", [cell, amount, flags], what + who, [*index, *members])
 
 

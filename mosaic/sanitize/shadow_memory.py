@@ -9,7 +9,7 @@ import numpy as np
 from smalti.mosaic import dtypes, ir, memory, ops
 from smalti.mosaic.builder import Builder, Values
 from smalti.mosaic.passes import place_blocks
-from smalti.mosaic.sanitize import origins, probes, propagation
+from smalti.mosaic.sanitize import buffers, origins, probes, propagation
 from smalti.mosaic.sanitize.propagation import Shadow
 from smalti.mosaic.sanitize.suspects import Suspects
 
@@ -22,7 +22,7 @@ class ShadowMemory:
     self._shadows: dict[ir.Value, ir.Value] = {}  # By root.
 
   def has(self, ref: ir.Value) -> bool:
-    return probes.root_of(ref) in self._suspects.values
+    return buffers.root_of(ref) in self._suspects.values
 
   def define(self, b: Builder, op: ir.Op) -> None:
     """Sets up the shadow of the buffer that `op` has just made."""
@@ -43,7 +43,7 @@ class ShadowMemory:
     self._shadows[root] = shadow
 
   def _type(self, ref: ir.Value) -> ir.Ref:
-    by_byte = probes.root_of(ref) in self._suspects.retyped
+    by_byte = buffers.root_of(ref) in self._suspects.retyped
     return ir.Ref(ref.shape, dtypes.unsigned(8 * ref.dtype.itemsize) if by_byte else dtypes.U8)
 
   def _initial(self, root: ir.Value) -> int:
@@ -53,10 +53,10 @@ class ShadowMemory:
   def _shared(self, b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
     """The shadow of `buffer` on the core and device where `ref` is."""
     op = memory.definition(buffer)
-    is_output = ref is buffer and is_result(buffer)
+    is_output = ref is buffer and buffers.is_result(buffer)
     arguments = [*probes.identity(b, ref, buffer), self._initial(buffer), is_output]
     arguments += probes.listed(buffer.shape)
-    what = f"{'the output ' * is_output}{probes.name_of(buffer)}"
+    what = f"{'the output ' * is_output}{buffers.name_of(buffer)}"
     attrs = {"name": op["name"], "space": op["space"]}
     return probes.probe(b, "shadow", arguments, what, (), [self._type(buffer)], **attrs).result
 
@@ -79,13 +79,13 @@ class ShadowMemory:
 
   def mirror(self, b: Builder, ref: ir.Value) -> ir.Value:
     """The same view of the shadow as `ref` is of its buffer."""
-    root = probes.root_of(ref)
+    root = buffers.root_of(ref)
     shadow = self._shadows[root]
-    if probes.is_remote(ref):
+    if buffers.is_remote(ref):
       block = root.made_by("block")
       shadow = self._shared(b, ref, block.operands[0] if block else root)
       shadow = b.regroup(shadow, root.shape) if block else shadow
-    for op in probes.derivation(ref):
+    for op in buffers.derivation(ref):
       if op.name != "peer":
         shadow = b.value(op.name, [shadow, *op.operands[1:]], self._type(op.result), **op.attrs)
     return shadow
@@ -97,7 +97,7 @@ class ShadowMemory:
       return None
     source = self.mirror(b, ref)
     shadow = _narrowed(b, b.gather(source, picked, op.result.shape) if picked else b.load(source))
-    root = probes.root_of(ref)
+    root = buffers.root_of(ref)
     block = root.made_by("block")
     carried = self._suspects.carried.get(root)
     fresh = self._suspects.fresh.get(block.operands[0] if block and block["output"] else root)
@@ -138,16 +138,10 @@ class ShadowMemory:
 
 
 def _note_read(b: Builder, ref: ir.Value, mark: origins.Origin, origin: int) -> None:
-  where = probes.extent(ref)
+  where = buffers.extent(ref)
   ranges = [(s + where.reach(d)[0], s + where.reach(d)[1] + 1) for d, s in enumerate(where.starts)]
   message = f"{ops.escape(mark.what)}, in a read of [{', '.join(['{}:{}'] * len(ranges))}]"
   probes.probe(b, "bad_read", [origin], message, [end.emit(b) for pair in ranges for end in pair])
-
-
-def is_result(root: ir.Value) -> bool:
-  """Whether `root` is an array that the caller gets back."""
-  attrs = memory.definition(root).attrs
-  return attrs.get("role") == "output" or bool(attrs.get("aliased"))
 
 
 def _widened(b: Builder, shadow: ir.Value, dtype: dtypes.DType) -> ir.Value:

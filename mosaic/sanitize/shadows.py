@@ -10,9 +10,17 @@ import numpy as np
 from smalti.mosaic import dtypes, ir, memory
 from smalti.mosaic.affine import IndexMap
 from smalti.mosaic.builder import Builder, Values
-from smalti.mosaic.sanitize import checks, origins, probes, propagation, steps, strays, suspects
+from smalti.mosaic.sanitize import (
+  buffers,
+  checks,
+  origins,
+  probes,
+  propagation,
+  strays,
+  suspects,
+)
 from smalti.mosaic.sanitize.propagation import Shadow
-from smalti.mosaic.sanitize.shadow_memory import ShadowMemory, is_result
+from smalti.mosaic.sanitize.shadow_memory import ShadowMemory
 
 # What the scalar operands of an operation decide.
 _DECIDED = {
@@ -25,6 +33,7 @@ _DECIDED = {
   "block": "a block index",
   "call": "a semaphore's count",
 }
+_DECISIVE_OPERANDS = {"for": 2, "check": 1}  # The rest are carried, or only fill in a message.
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -55,21 +64,19 @@ class _Tracer:
 
   def before(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     if op.name in _DECIDED and not op.attrs.get("verbatim"):
-      decisive = op.operands[: {"for": 2, "check": 1}.get(op.name, len(op.operands))]
+      decisive = op.operands[: _DECISIVE_OPERANDS.get(op.name)]
       self.require(b, propagation.join(b, self.of(decisive)), _DECIDED[op.name], enclosing)
     # A scalar read or a gather at a bad index only gives a bad value: kernels look ahead so.
     if not (op.name == "gather" or (op.name == "load" and not op.result.rank)):
       for ref in dict.fromkeys([*memory.refs_read(op), *memory.refs_written(op)]):
         if shadow := self.of_address(b, op, ref):
-          named = probes.attribute(ref, "name")
-          self.require(
-            b, shadow, "an index" + f" of {probes.name_of(ref)}" * bool(named), enclosing
-          )
+          whose = f" of {buffers.name_of(ref)}" if buffers.attribute(ref, "name") else ""
+          self.require(b, shadow, f"an index{whose}", enclosing)
     if op.name in ("if", "for", "while"):
       self.begin_carries(b, op)
 
   def of_address(self, b: Builder, op: ir.Op, ref: ir.Value) -> Shadow:
-    found = self.of([x for step in probes.derivation(ref) for x in step.operands[1:]])
+    found = self.of(buffers.indices_of(ref))
     if op.name == "scatter" and (picked := propagation.join(b, self.of(op.operands[3:]))):
       found.append(propagation.worst(b, b.select(op.operands[2], picked, 0)))
     return propagation.join(b, found)
@@ -138,7 +145,7 @@ class _Tracer:
     shadow = self.memory.load(b, op)
     if op in self.suspects.straying:
       inside = propagation.or_sound(b, shadow, shape)
-      origin = self.table.number(origins.stray(probes.root_of(ref), op.loc))
+      origin = self.table.number(origins.stray(buffers.root_of(ref), op.loc))
 
       def strayed() -> Values:
         _note_stray(b, op, origin)
@@ -180,14 +187,14 @@ def _note_stray(b: Builder, op: ir.Op, origin: int) -> None:
 def _note_write(b: Builder, op: ir.Op, shadow: Shadow) -> None:
   """If `op` may have put bad values in an output, notes where, for the report to name its line."""
   ref = op.operands[0]
-  root = probes.root_of(ref)
+  root = buffers.root_of(ref)
   block = root.made_by("block")
   array = block.operands[0] if block else root
-  if not is_result(array) or (block and not block["output"]):
+  if not buffers.is_result(array) or (block and not block["output"]):
     return
-  where = probes.extent(ref)
+  where = buffers.extent(ref)
   if block and (outer := IndexMap.of(block)):
     where = where.then(outer)
   with b.when(b.apply("ne", propagation.worst(b, shadow), 0) if shadow else b.all([])):
-    what = f"the output {probes.name_of(root)}, where it is written"
-    probes.probe(b, "write", [probes.beside(b, ref, array), *steps.box(b, where)], what)
+    what = f"the output {buffers.name_of(root)}, where it is written"
+    probes.probe(b, "write", [buffers.beside(b, ref, array), *probes.box(b, where)], what)

@@ -6,7 +6,7 @@ from smalti.mosaic import ir, memory
 from smalti.mosaic.affine import IndexMap
 from smalti.mosaic.builder import Builder, Index
 from smalti.mosaic.passes import schedule_grid
-from smalti.mosaic.sanitize import accesses, checks, probes
+from smalti.mosaic.sanitize import accesses, buffers, checks, probes
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -28,28 +28,18 @@ def parallel_axes(grid: ir.Op, wanted: checks.Checks) -> list[int]:
   return [axis for axis in claimed if not grid["independent"][axis]]
 
 
-def box(b: Builder, where: IndexMap) -> list[Index]:
-  """The first and the last indices that `where` reaches, as a probe takes them."""
-  ends = ([s + where.reach(d)[end] for d, s in enumerate(where.starts)] for end in (0, 1))
-  return probes.listed([index.emit(b) for corner in ends for index in corner])
-
-
 def _note_visits(grid: ir.Op, forbid_revisits: bool) -> None:
   """The notes also say which step should have written an element that none did."""
   (step,) = grid.regions
 
   def after(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
-    if op.name == "block" and op["output"] and probes.attribute(op.operands[0], "role") == "output":
+    is_output = op.name == "block" and op["output"]
+    if is_output and buffers.attribute(op.operands[0], "role") == "output":  # And is not aliased.
       where = IndexMap.of(op)
       assert where is not None
-      arguments: list[Index] = [
-        op.operands[0],
-        b.ravel(step.args, grid.operands),
-        not forbid_revisits,
-      ]
-      probes.probe(
-        b, "visit", [*arguments, *box(b, where)], f"the block of {probes.name_of(op.result)}"
-      )
+      number = b.ravel(step.args, grid.operands)
+      arguments: list[Index] = [op.operands[0], number, not forbid_revisits, *probes.box(b, where)]
+      probes.probe(b, "visit", arguments, f"the block of {buffers.name_of(op.result)}")
 
   probes.instrument(step, None, after)
 
@@ -73,7 +63,7 @@ def _watch_parallel_steps(grid: ir.Op, axes: list[int]) -> None:
   ) -> None:
     key = b.ravel([step.args[a] for a in axes], [grid.operands[a] for a in axes])
     buffer = probes.identity(b, access.ref)
-    if block := probes.root_of(access.ref).made_by("block"):
+    if block := buffers.root_of(access.ref).made_by("block"):
       # Blocks are told apart by their place in the array, since several may share one buffer.
       buffer[0] = b.slice(block.operands[0], block.operands[1:], (), ())
     probes.probe(
@@ -82,7 +72,7 @@ def _watch_parallel_steps(grid: ir.Op, axes: list[int]) -> None:
 
   def after(b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     for access in accesses.of(op, masks.get(op)):
-      if probes.root_of(access.ref) in watched and not probes.is_remote(access.ref):
+      if buffers.root_of(access.ref) in watched and not buffers.is_remote(access.ref):
         accesses.report(b, op, access, functools.partial(send, b, access, enclosing))
 
   probes.instrument(step, None, after)

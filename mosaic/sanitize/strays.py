@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from smalti.mosaic import bounds, dtypes, ir, memory
 from smalti.mosaic.builder import Builder
-from smalti.mosaic.sanitize import probes
+from smalti.mosaic.sanitize import buffers
 
 
 def may_stray(op: ir.Op) -> bool:
   if op.name not in ("load", "gather") or "checked" in op.attrs:
     return False
   ref, *picked = op.operands
-  if probes.attribute(ref, "space") in (None, *probes.INTERNAL_SPACES):
+  if buffers.attribute(ref, "space") in (None, *buffers.INTERNAL_SPACES):
     return False
   b = Builder(ir.Region())
   if bounds.is_inside(b, ref).known != 1:

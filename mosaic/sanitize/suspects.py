@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from smalti.mosaic import ir, memory
 from smalti.mosaic.builder import Builder
 from smalti.mosaic.passes import carried_scratch, place_blocks
-from smalti.mosaic.sanitize import checks, origins, probes, steps, strays
+from smalti.mosaic.sanitize import buffers, checks, origins, steps, strays
 
 _MOST_LINES = 3  # Of the writes that a report lists.
 
@@ -24,9 +24,9 @@ class Carried:
 class Suspects:
   def __init__(self, kernel: ir.Kernel) -> None:
     walk = list(kernel.body.walk())
-    self.reached = probes.reached_by_peers(kernel)
+    self.reached = buffers.reached_by_peers(kernel)
     # Buffers that are seen as elements of several widths. Their shadows have a byte for each byte.
-    self.retyped = {probes.root_of(op.result) for op in walk if _retypes(op)}
+    self.retyped = {buffers.root_of(op.result) for op in walk if _retypes(op)}
     self._exempt = set(self._without_room_for_a_shadow(walk))
     self.fresh = {root: o for root, o in _new_memory(kernel) if root not in self._exempt}
     self.carried = {
@@ -56,7 +56,7 @@ class Suspects:
     pending = [*self.fresh, *self.carried, *(op.result for op in self.straying)]
     while pending:
       value = pending.pop()
-      internal = value.is_ref and probes.attribute(value, "space") in ("semaphore", "barrier")
+      internal = value.is_ref and buffers.attribute(value, "space") in ("semaphore", "barrier")
       if value not in found and value not in self._exempt and not internal:
         found.add(value)
         pending += successors[value]
@@ -85,10 +85,6 @@ def carried_values(op: ir.Op) -> Iterator[tuple[list[ir.Value], list[ir.Value]]]
     yield sources, targets
 
 
-def _indices(ref: ir.Value) -> list[ir.Value]:
-  return [x for op in probes.derivation(ref) for x in op.operands[1:]]
-
-
 def _flows(op: ir.Op) -> Iterator[tuple[ir.Value, ir.Value]]:
   """Pairs of tiles and roots, of which the second may be bad if the first is."""
   if op.name in ("if", "for", "while"):
@@ -96,11 +92,11 @@ def _flows(op: ir.Op) -> Iterator[tuple[ir.Value, ir.Value]]:
       yield from ((source, target) for source in sources for target in targets)
   elif op.name in ("load", "gather"):
     ref, *picked = op.operands
-    yield from ((x, op.result) for x in (probes.root_of(ref), *picked, *_indices(ref)))
+    yield from ((x, op.result) for x in (buffers.root_of(ref), *picked, *buffers.indices_of(ref)))
   elif op.name in ("store", "scatter"):
-    yield from ((x, probes.root_of(op.operands[0])) for x in op.operands[1:3])
+    yield from ((x, buffers.root_of(op.operands[0])) for x in op.operands[1:3])
   elif op.name == "copy":
-    yield probes.root_of(op.operands[1]), probes.root_of(op.operands[0])
+    yield buffers.root_of(op.operands[1]), buffers.root_of(op.operands[0])
   elif op.name == "block" and op["output"]:
     yield from ((op.operands[0], op.result), (op.result, op.operands[0]))
   elif op.name not in ("call", "probe") and op.results and not op.result.is_ref:
@@ -113,7 +109,7 @@ def _regions(kernel: ir.Kernel) -> list[ir.Region]:
 
 def _scratch(region: ir.Region) -> list[ir.Value]:
   allocs = (op for op in region.ops if op.name == "alloc")
-  return [op.result for op in allocs if op["space"] not in probes.INTERNAL_SPACES]
+  return [op.result for op in allocs if op["space"] not in buffers.INTERNAL_SPACES]
 
 
 def _grid_and_its_scratch(region: ir.Region) -> tuple[ir.Op | None, list[ir.Value]]:
@@ -160,8 +156,9 @@ def _carried_scratch(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, Carried]]:
 
 def _is_always_used_alike(root: ir.Value, step: ir.Region) -> bool:
   return all(
-    op.name in ("load", "store", "copy") and all(i.known is not None for i in _indices(ref))
+    op.name in ("load", "store", "copy")
+    and all(i.known is not None for i in buffers.indices_of(ref))
     for op in step.walk()
     for ref in (*memory.refs_read(op), *memory.refs_written(op))
-    if probes.root_of(ref) is root
+    if buffers.root_of(ref) is root
   )

@@ -24,7 +24,7 @@ from smalti.mosaic import ir, memory, rewrite
 from smalti.mosaic.affine import Linear
 from smalti.mosaic.builder import Builder, splat_source
 from smalti.mosaic.passes import simplify
-from smalti.mosaic.sanitize import probes
+from smalti.mosaic.sanitize import buffers
 from smalti.pallas import compiler
 
 Program = tuple[Callable[..., Any], Sequence[Any]]
@@ -85,7 +85,7 @@ class Fault:
 
 def _wait(op: ir.Op) -> Hashable:
   is_wait = op.attrs.get("function") == "smalti_wait"
-  name = probes.attribute(op.operands[0], "name") if is_wait else None
+  name = buffers.attribute(op.operands[0], "name") if is_wait else None
   return None if name == "bar.sync" else name  # Entering a scope waits on that unasked.
 
 
@@ -93,8 +93,8 @@ def _initialization(op: ir.Op) -> Hashable:
   source = splat_source(op.operands[1]) if op.name == "store" else None
   if source is None or not source.made_by("constant"):
     return None
-  internal = probes.attribute(op.operands[0], "space") in ("regs", *probes.INTERNAL_SPACES)
-  return None if internal else probes.attribute(op.operands[0], "name")
+  internal = buffers.attribute(op.operands[0], "space") in ("regs", *buffers.INTERNAL_SPACES)
+  return None if internal else buffers.attribute(op.operands[0], "name")
 
 
 def _moving_dimension(view: ir.Op | None) -> int | None:
@@ -109,7 +109,7 @@ def _moving_access(op: ir.Op) -> Hashable:
   if op.name not in ("load", "store", "copy") or memory.is_temporary(op.operands[0]):
     return None
   moves = _moving_dimension(op.operands[0].made_by("view")) is not None
-  return f"{op.name} {probes.attribute(op.operands[0], 'name')}" if moves else None
+  return f"{op.name} {buffers.attribute(op.operands[0], 'name')}" if moves else None
 
 
 def _shift(b: Builder, op: ir.Op) -> None:
@@ -149,10 +149,12 @@ class Trial:
   changes_results: bool = False
 
   @property
-  def found(self) -> bool:
-    """A deadlock does not count, since a plain run reports it too."""
-    report = self.error or ""
-    return "deadlock" not in report and any(word in report for word in _WORDS)
+  def outcome(self) -> str:
+    """A deadlock is counted apart, since a plain run reports it too."""
+    if self.error is None:
+      return "Wrong results" if self.changes_results else "Same results"
+    is_found = "deadlock" not in self.error and any(word in self.error for word in _WORDS)
+    return "Reported" if is_found else "Deadlock"
 
 
 def _run(program: Program, edit: Callable[[ir.Kernel], None]) -> Any:
@@ -181,8 +183,9 @@ def _plant(fault: Fault, place: str, kernel: ir.Kernel) -> None:
 def _prepare(kernel: ir.Kernel) -> None:
   """Sets aside what no author wrote: unused loads, and the stores by which a copy pads its edge."""
   for flight in kernel.body.walk():
-    for op in flight.walk() if flight.name == "async" and "queue" not in flight["events"] else ():
-      op.attrs |= {"part_of_a_copy": True} if op.name == "store" else {}
+    if flight.name == "async" and "queue" not in flight["events"]:
+      for store in (op for op in flight.walk() if op.name == "store"):
+        store.attrs["part_of_a_copy"] = True
   operands = [op for op in kernel.body.ops if op.name == "operand"]
   simplify.run(kernel)
   kernel.body.ops = operands + [op for op in kernel.body.ops if op.name != "operand"]
@@ -216,10 +219,9 @@ def main(argv: Sequence[str]) -> None:
   headings = "Planted", "Reported", "Deadlock", "Same results", "Wrong results"
   for name in argv[1:] or KERNELS:
     for trial in trials(name):
-      outcome = headings[1 if trial.found else 2 if trial.error else 3 + trial.changes_results]
-      counts[trial.fault].update(["Planted", outcome])
+      counts[trial.fault].update(["Planted", trial.outcome])
       detail = f"\n  {trial.error}" if trial.error and flags.FLAGS.reports else ""
-      print(f"{name}: {trial.fault} at {trial.place}: {outcome.lower()}{detail}", flush=True)
+      print(f"{name}: {trial.fault} at {trial.place}: {trial.outcome.lower()}{detail}", flush=True)
   counts["all"] = sum(counts.values(), collections.Counter())
   rows = [[kind, *(str(count[h]) for h in headings)] for kind, count in counts.items()]
   print("\n" + results.markdown(["Fault", *headings], rows))
