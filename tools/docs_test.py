@@ -47,7 +47,8 @@ class DocsTest(parameterized.TestCase):
             self.assertIn(anchor, _anchors(_PAGES[target]))
 
   def test_the_readme_lists_every_page(self):
-    self.assertEmpty([name for name in _PAGES if name not in _PAGES["README.md"] + "README.md"])
+    pages = _PAGES.keys() - {"README.md"}
+    self.assertEmpty([name for name in pages if name not in _PAGES["README.md"]])
 
 
 if __name__ == "__main__":

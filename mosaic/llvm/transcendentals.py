@@ -102,7 +102,8 @@ def _with_log_limits(x: Expr, value: Expr) -> Expr:
   return where(x.equals(0), -math.inf, where(x < 0, math.nan, where(x < math.inf, value, x)))
 
 
-def _log(x: Expr, correction: Expr | None = None) -> Expr:
+def log(x: Expr, correction: Expr | None = None) -> Expr:
+  """Plus a small `correction`, which is added before the sum rounds."""
   e, f = _split_exponent(x)
   small = e * _LN2_LOW if correction is None else e.mul_add(_LN2_LOW, correction)
   return _with_log_limits(x, e.mul_add(_LN2_HIGH, (f * f).mul_add(f.polynomial(_LOG), small) + f))
@@ -115,7 +116,7 @@ def log2(x: Expr) -> Expr:
 
 def log1p(x: Expr) -> Expr:
   rounded = x + 1
-  return where(x.equals(0), x, _log(rounded, (x - (rounded - 1)) / rounded))
+  return where(x.equals(0), x, log(rounded, (x - (rounded - 1)) / rounded))
 
 
 def _positive_power(x: Expr, y: Expr | float) -> Expr:
@@ -132,12 +133,12 @@ def _positive_power(x: Expr, y: Expr | float) -> Expr:
 
 def power(x: Expr, y: Expr) -> Expr:
   base = abs(x)
-  is_one = y.equals(0) | x.equals(1) | base.equals(1) & ~y.is_nan()
+  is_one = y.equals(0) | x.equals(1) | (base.equals(1) & ~y.is_nan())
   magnitude = where(is_one, 1, _positive_power(base, y))
   # Every float from 2^24 up is an even integer. NaN lands there too, so the cast is defined.
   bounded = where(abs(y) < 2**24, y, 2**24)
   whole = bounded.cast("fptosi", "i32")
-  signed = (magnitude.bits() | x.bits() & whole << 31).as_float()
+  signed = (magnitude.bits() | (x.bits() & (whole << 31))).as_float()  # Negative if y is odd too.
   real = where((x < 0) & (x > -math.inf), math.nan, magnitude)
   return where(whole.cast("sitofp", "float").equals(bounded), signed, real)
 
@@ -160,7 +161,7 @@ def _quarter_turns(x: Expr) -> tuple[Expr, Expr, Expr]:
 def _sine(name: str, x: Expr, extra_turns: int) -> Expr:
   n, sine, cosine = _quarter_turns(x)
   n += extra_turns
-  value = (where((n & 1).equals(0), sine, cosine).bits() ^ (n & 2) << 30).as_float()
+  value = (where((n & 1).equals(0), sine, cosine).bits() ^ ((n & 2) << 30)).as_float()
   return libm.patch(value, abs(x) > _REDUCTION_LIMIT, name, x)
 
 
@@ -193,7 +194,7 @@ def erfc(x: Expr) -> Expr:
   size = abs(x).at_most(10)
   t = 2 / (size + 2)
   # exp would magnify the rounding of the square, so split off a part whose square is exact.
-  high = (size.bits() & -1 << 12).as_float()
+  high = (size.bits() & (-1 << 12)).as_float()
   rest = (high - size) * (high + size)
   scaled = t * (t - 0.5).polynomial(_ERFC)
   scaled = scaled.mul_add(rest * rest.polynomial((1, 1 / 2, 1 / 6, 1 / 24)), scaled)
@@ -206,7 +207,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
   "exp2": exp2,
   "expm1": expm1,
   "tanh": tanh,
-  "log": _log,
+  "log": log,
   "log2": log2,
   "log1p": log1p,
   "pow": power,

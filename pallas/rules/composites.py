@@ -51,13 +51,14 @@ def nextafter(x: jax.Array, toward: jax.Array) -> jax.Array:
   """Works on the bits, where subnormals are not flushed."""
   x, toward = jnp.broadcast_arrays(x, toward)
   here, there = _bits(x), _bits(toward)
-  zero, one, sign = np.array([0, 1, 1 << jnp.finfo(x.dtype).bits - 1], here.dtype)
-  size, goal = here ^ here & sign, there ^ there & sign
+  zero, one, sign = np.array([0, 1, 1 << (jnp.finfo(x.dtype).bits - 1)], here.dtype)
+  size, goal = here ^ (here & sign), there ^ (there & sign)
   shrinks = (goal < size) | ((here ^ there) >= sign)
-  moved = jnp.where(size == zero, there & sign | one, jnp.where(shrinks, here - one, here + one))
+  moved = jnp.where(shrinks, here - one, here + one)
+  moved = jnp.where(size == zero, (there & sign) | one, moved)
   if x.dtype.name.endswith("fnuz"):  # The code of -0 is NaN.
     moved = jnp.where(shrinks & (size == one), zero, moved)
-  moved = jnp.where((here == there) | (size | goal == zero), there, moved)
+  moved = jnp.where((here == there) | ((size | goal) == zero), there, moved)
   return jnp.where(jnp.isnan(x) | jnp.isnan(toward), np.nan, moved.view(x.dtype))
 
 
@@ -69,12 +70,13 @@ def reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) ->
     wide = reduce_precision(wide, exponent_bits=exponent_bits, mantissa_bits=mantissa_bits)
     return wide.astype(x.dtype)
   bits = _bits(x)
-  sign = bits & np.array(1 << info.bits - 1, bits.dtype)
+  sign = bits & np.array(1 << (info.bits - 1), bits.dtype)
   size = bits ^ sign
   if (dropped := info.nmant - mantissa_bits) > 0:
-    size = size + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped << dropped
+    under_half, is_odd = (1 << (dropped - 1)) - 1, (size >> dropped) & 1
+    size = ((size + under_half + is_odd) >> dropped) << dropped
   if exponent_bits < info.nexp:
-    bias, reach = (1 << info.nexp - 1) - 1, (1 << exponent_bits - 1) - 1
+    bias, reach = (1 << (info.nexp - 1)) - 1, (1 << (exponent_bits - 1)) - 1
     exponent, infinity = size >> info.nmant, np.array(np.inf, x.dtype).view(bits.dtype)
     size = jnp.where(exponent > bias + reach, infinity, jnp.where(exponent > bias - reach, size, 0))
   return jnp.where(jnp.isnan(x), x, (size | sign).view(x.dtype))
@@ -156,7 +158,7 @@ def zeta(s: jax.Array, q: jax.Array) -> jax.Array:
     rising *= (s + 2 * k + 1) * (s + 2 * k + 2) / (a * a)
   first = a**-s
   total = head + jnp.where(first == 0, a ** (1 - s) / (s - 1), first * series)
-  total = jnp.where((s < 1) | (q <= 0) & (s != lax.floor(s)), np.nan, total)
+  total = jnp.where((s < 1) | ((q <= 0) & (s != lax.floor(s))), np.nan, total)
   at_pole = (q <= 0) & (q == lax.floor(q))
   total = jnp.where(at_pole, jnp.where(s % 2 == 0, np.inf, np.nan), total)
   return jnp.where(s == 1, np.inf, total)
