@@ -1,6 +1,7 @@
 """The rule for `inline_mgpu`: calls its function, and translates the MLIR that it emits.
 
-Fences are no-ops here, and numbered barriers work. Arithmetic on registers is `simt.py`'s.
+Fences are no-ops here; waits and numbered barriers work.
+Arithmetic on registers is `simt.py`'s.
 """
 
 import re
@@ -14,7 +15,7 @@ from jax.extend.mlir import ir as mlir_ir
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Index
 from smalti.pallas import avals, refs, settings
-from smalti.pallas.gpu import barriers, layouts, ptx, queues, simt, storage
+from smalti.pallas.gpu import barriers, layouts, ptx, queues, simt, storage, tma
 from smalti.pallas.gpu.threads import THREADS, Thread, rule
 from smalti.pallas.jax_internals import fragmented_array as fa
 from smalti.pallas.jax_internals import mgpu_utils, mlir
@@ -95,34 +96,48 @@ def _argument(ctx: Context, code: simt.Code, x: Any, declared: Any, applied: Any
     return code.placeholder(mlir_ir.MemRefType.get(ref.shape, element), ref)
   layout = declared.to_mgpu() if x.is_array else fa.WGSplatFragLayout(())
   element, signed = mgpu_utils.dtype_to_ir_type(dtype), mgpu_utils.is_signed(dtype)
-  registers = code.scatter(layouts.cast(ctx, x, layout), layout, element)
+  registers = code.registers_of(layouts.cast(ctx, x, layout), layout, element)
   return fa.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
 
 
 def _run(ctx: Context, code: simt.Code, block: Any) -> None:
   for op in (each.operation for each in block.operations):
-    operands = list(op.operands)
-    if op.name == "llvm.inline_asm" and all(str(r.type) == "!llvm.void" for r in op.results):
+    operands, name = list(op.operands), op.name.removeprefix("nvvm.")
+    if name == "llvm.inline_asm" and all(str(r.type) == "!llvm.void" for r in op.results):
       for instruction in ptx.instructions(op.attributes["asm_string"].value):
         _instruction(ctx, code, instruction, operands)
-    elif op.name in ("gpu.barrier", "nvvm.barrier0", "nvvm.barrier", "nvvm.barrier.arrive"):
+    elif name in ("gpu.barrier", "barrier0", "barrier", "barrier.arrive"):
+      code.flush()
       number, lanes = [*map(code.uniform, operands), None, None][:2]
-      _meet(ctx, number or 0, lanes, waits=not op.name.endswith("arrive"))
-    elif op.name == "scf.if" and not op.results:
+      _meet(ctx, number or 0, lanes, waits=not name.endswith("arrive"))
+    elif name == "scf.if" and not op.results:
       for taken, region in zip((1, 0), op.regions):
         with ctx.b.when(ctx.b.apply("eq", code.uniform(operands[0]), taken)):
           for inner in region.blocks:
             _run(ctx, code, inner)
-    elif op.name != "scf.yield" and not _NO_OPS.match(op.name.removeprefix("nvvm.")):
+    elif _NO_OPS.match(name):
+      pending = op.attributes["group"].value if "group" in op.attributes else 0
+      _track_groups(ctx, code, name + ".read" * ("read" in op.attributes), pending)
+    elif name != "scf.yield":
       code.note(op)
   code.flush()
 
 
+def _track_groups(ctx: Context, code: simt.Code, name: str, pending: int) -> None:
+  """Nothing is ever left to wait for, but the sanitizer must know what is no longer in flight."""
+  code.flush()
+  if name.startswith("wgmma.wait"):
+    queues.drain(ctx, "wgmma", pending)
+  elif name.startswith("cp.async.bulk.commit"):
+    tma.commit_copies_out(ctx)
+  elif name.startswith("cp.async.bulk.wait"):
+    tma.wait_for_copies_out(ctx, n=pending, wait_read_only=name.endswith(".read"))
+
+
 def _instruction(ctx: Context, code: simt.Code, text: str, operands: Sequence[Any]) -> None:
-  b = ctx.b
-  if "wgmma.wait_group" in text:
-    queues.drain(ctx, "wgmma", int(last) if (last := text.split()[-1]).isdigit() else 0)
-  if _NO_OPS.match(re.sub(r"^@\S+\s+", "", text)):
+  b, (name, *words) = ctx.b, re.sub(r"^@\S+\s+", "", text).split()
+  if _NO_OPS.match(name):
+    _track_groups(ctx, code, name, int(words[0]) if words and words[0].isdigit() else 0)
     return
   found = _BARRIER.fullmatch(text)
   if found is None:
@@ -133,6 +148,7 @@ def _instruction(ctx: Context, code: simt.Code, text: str, operands: Sequence[An
   def value(word: str) -> Index:
     return code.uniform(operands[int(word[1:])]) if word[0] == "$" else int(word, 0)
 
+  code.flush()
   predicate = b.index(value(f"${found['predicate']}") if found["predicate"] else 1)
   number, lanes = value(found["number"]), value(found["lanes"]) if found["lanes"] else None
   with b.when(b.apply("eq" if found["negated"] else "ne", predicate, 0)):

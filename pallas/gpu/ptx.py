@@ -1,10 +1,10 @@
-"""Inline PTX that computes on 32-bit registers."""
+"""Inline PTX that computes: functions of floats, and bitwise work on 32-bit registers."""
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from smalti.mosaic import dtypes, ir
+from smalti.mosaic import dtypes, elementwise, ir
 from smalti.mosaic.builder import Builder
 from smalti.pallas import avals
 
@@ -41,21 +41,52 @@ def _permute(b: Builder, low: ir.Value, high: ir.Value, selectors: ir.Value) -> 
   return functools.reduce(functools.partial(b.apply, "or"), map(byte, range(4)))
 
 
-_INSTRUCTIONS: dict[str, str | Callable[..., ir.Value]] = {
+# By the instruction's name, less its type and its modifiers.
+ON_FLOATS = {
+  **{name: name for name in ("add", "sub", "mul", "div", "fma", "neg", "abs")},
+  **{name: name for name in ("sqrt", "rsqrt", "tanh", "sin", "cos")},
+  **{"ex2": "exp2", "lg2": "log2", "rcp": "div", "min.NaN": "min", "max.NaN": "max"},
+}
+_ON_WORDS = {
   **{f"{op}.b32": op for op in ("and", "or", "xor", "not", "shl")},
   **{"shr.u32": "shr_logical", "shr.b32": "shr_logical", "shr.s32": "shr_arith"},
-  **{"mov.b32": lambda b, x: x, "lop3.b32": _lookup, "prmt.b32": _permute},
-  **{f"{op}.f32": op for op in ("add", "sub", "mul", "div", "fma", "sqrt", "rsqrt", "tanh")},
-  **{"min.NaN.f32": "min", "max.NaN.f32": "max"},
-  **{"ex2.f32": "exp2", "lg2.f32": "log2", "rcp.f32": lambda b, x: b.apply("div", 1, x)},
 }
 
 
-def _execute(b: Builder, name: str, operands: Sequence[ir.Value]) -> ir.Value:
-  """An approximation is computed in full, and denormals are flushed anyway."""
-  meaning = _INSTRUCTIONS[re.sub(r"\.(approx|full|rn|ftz)\b", "", name)]
-  xs = [b.bitcast(x, dtypes.F32 if name.endswith("f32") else dtypes.U32) for x in operands]
-  return b.apply(meaning, *xs) if isinstance(meaning, str) else meaning(b, *xs)
+def on_floats(b: Builder, name: str, xs: Sequence[ir.Value]) -> ir.Value | None:
+  """What the instruction `name` makes of `xs`, or None if it is no such function of them.
+
+  An approximation is computed in full, and denormals are flushed anyway.
+  """
+  function = re.sub(r"\.(approx|full|rn|ftz|b?f(16|32|64))\b", "", name)
+  if function not in ON_FLOATS or not xs or not xs[0].dtype.is_float:
+    return None
+  op, dtype = ON_FLOATS[function], xs[0].dtype
+  xs = [b.const(1, dtype), *xs] if function == "rcp" else xs
+  return None if elementwise.check(op, [x.dtype for x in xs], dtype) else b.apply(op, *xs)
+
+
+def _execute(b: Builder, name: str, operands: Sequence[ir.Value]) -> ir.Value | None:
+  if name.endswith(".f32"):
+    return on_floats(b, name, [b.bitcast(x, dtypes.F32) for x in operands])
+  xs = [b.bitcast(x, dtypes.U32) for x in operands]
+  match name, len(xs):
+    case "mov.b32", 1:
+      return xs[0]
+    case "prmt.b32", 3:
+      return _permute(b, *xs)
+    case "lop3.b32", 4:
+      return _lookup(b, *xs)
+  op = _ON_WORDS.get(name)
+  return b.apply(op, *xs) if op and len(xs) == elementwise.OPS[op].arity else None
+
+
+def _literal(b: Builder, word: str) -> ir.Value | None:
+  """An integer, or a float by its bits."""
+  try:
+    return b.const(int(re.sub("^0[fF]", "0x", word), 0), dtypes.U32)
+  except ValueError:
+    return None
 
 
 def run(b: Builder, text: str, outputs: int, inputs: Sequence[ir.Value]) -> list[ir.Value]:
@@ -64,11 +95,10 @@ def run(b: Builder, text: str, outputs: int, inputs: Sequence[ir.Value]) -> list
     raise avals.Unsupported("its function has PTX on registers that are not of 32 bits")
   registers = {f"${outputs + i}": x for i, x in enumerate(inputs)}
   for instruction in instructions(text):
-    name, target, *words = [*re.split(r"[\s,]+", instruction), ""]
-    try:
-      literals = (re.sub("^0[fF]", "0x", word) for word in words if word)  # A float, by its bits.
-      xs = [registers.get(word) or b.const(int(word, 0), dtypes.U32) for word in literals]
-      registers[target] = _execute(b, name, xs)
-    except (KeyError, TypeError, ValueError):
-      raise avals.Unsupported(f"its function has the instruction `{instruction}`") from None
+    name, *words = re.split(r"[\s,]+", instruction)
+    xs = [registers.get(word) or _literal(b, word) for word in words[1:]]
+    result = _execute(b, name, list(filter(None, xs))) if xs and all(xs) else None
+    if result is None:
+      raise avals.Unsupported(f"its function has the instruction `{instruction}`")
+    registers[words[0]] = result
   return [registers.get(f"${i}") or b.const(0, dtypes.U32) for i in range(outputs)]

@@ -83,6 +83,7 @@ class Code:
     self._pending: dict[tuple[int, Hashable], list[Any]] = collections.defaultdict(list)
 
   def placeholder(self, type: Any, meaning: _Row | refs.Ref) -> Any:
+    """A new MLIR value that stands for `meaning`."""
     value = mlir_ir.Operation.create("builtin.unrealized_conversion_cast", [type]).result
     if isinstance(meaning, refs.Ref):
       self._refs[value] = meaning
@@ -95,16 +96,15 @@ class Code:
     if len(op.results) == 1 and (op.result in self._rows or op.result in self._refs):
       return
     simt_ops.check(op)
-    depth = self._depths[op.result] = 1 + max(
-      (self._depths.get(x, 0) for x in op.operands), default=0
-    )
-    attributes = (
-      [] if op.name == "arith.constant" else [op.attributes[key] for key in op.attributes]
-    )
+    depth = 1 + max((self._depths.get(x, 0) for x in op.operands), default=0)
+    self._depths[op.result] = depth
+    keys = () if op.name == "arith.constant" else op.attributes  # Constants may differ in value.
+    attributes = [op.attributes[key] for key in keys]
     operands = (self._refs.get(x) or x.type for x in op.operands)
     self._pending[depth, (op.name, op.result.type, *operands, *attributes)].append(op)
 
   def flush(self) -> None:
+    """Must come before a wait or a barrier, which a load that is put off would otherwise pass."""
     for _, alike in sorted(self._pending.items(), key=lambda item: item[0][0]):
       operands = [self._operand(values) for values in zip(*(op.operands for op in alike))]
       result = simt_ops.translate(self.b, self.thread, alike, operands)
@@ -126,8 +126,8 @@ class Code:
     x, warp = self._operand([value]), self.thread.warp
     return self.b.at(x, 0, self.b.mul(warp, LANES) if warp and x.shape[1] > 1 else 0, 0)
 
-  def scatter(self, x: ir.Value, layout: Any, element: Any) -> np.ndarray:
-    """The registers that hold `x`, as Mosaic GPU arranges them."""
+  def registers_of(self, x: ir.Value, layout: Any, element: Any) -> np.ndarray:
+    """As Mosaic GPU arranges them."""
     b, x = self.b, simt_ops.signless(self.b, x)
     if isinstance(layout, fa.WGSplatFragLayout):
       held = b.broadcast(b.at(x, *[0] * x.rank), (1, 1, 1))

@@ -7,10 +7,12 @@ signed here.
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jaxlib.mlir.dialects import arith
 
 from smalti.mosaic import dtypes, ir
 from smalti.mosaic.builder import Builder
@@ -29,6 +31,11 @@ def _dtype(type: Any) -> dtypes.DType:
 
 def _width(type: Any) -> int:
   return math.prod(getattr(type, "shape", ()))
+
+
+def _case(attribute: Any) -> str:
+  """Of an enumeration: `#gpu<dim x>` gives `x`."""
+  return re.findall(r"\w+", str(attribute))[-1]
 
 
 def signless(b: Builder, x: ir.Value) -> ir.Value:
@@ -128,19 +135,28 @@ def _undefined(op: _Batch) -> ir.Value:
 
 @_rule("arith.cmpi")
 def _compare_integers(op: _Batch, *xs: ir.Value) -> ir.Value:
-  number = op["predicate"].value
-  name = ("eq", "ne", *("lt", "le", "gt", "ge") * 2)[number]
-  return op.b.apply(name, *([_unsigned(op.b, x) for x in xs] if number > 5 else xs))
+  predicate = arith.CmpIPredicate(op["predicate"].value).name  # Such as 'eq', 'slt' or 'uge'.
+  operands = [_unsigned(op.b, x) for x in xs] if predicate.startswith("u") else xs
+  return op.b.apply(predicate[-2:], *operands)
+
+
+# The ordered comparisons, of which any must hold. All are false of a NaN.
+_ORDERED = {
+  **{f"O{name.upper()}": (name,) for name in ("eq", "gt", "ge", "lt", "le")},
+  **{"ONE": ("lt", "gt"), "ORD": ("lt", "ge"), "AlwaysFalse": ()},
+}
+_NEGATION_OF = {
+  **{"UEQ": "ONE", "UGT": "OLE", "UGE": "OLT", "ULT": "OGE", "ULE": "OGT", "UNE": "OEQ"},
+  **{"UNO": "ORD", "AlwaysTrue": "AlwaysFalse"},
+}
 
 
 @_rule("arith.cmpf")
 def _compare_floats(op: _Batch, x: ir.Value, y: ir.Value) -> ir.Value:
-  """The predicates from 8 up are the negations of those from 7 down."""
-  b, number = op.b, op["predicate"].value
-  names = ("", "eq", "gt", "ge", "lt", "le", "lt gt", "lt ge")[min(number, 15 - number)]
-  tests = [b.apply(name, x, y) for name in names.split()]
+  b, predicate = op.b, arith.CmpFPredicate(op["predicate"].value).name
+  tests = [b.apply(name, x, y) for name in _ORDERED[_NEGATION_OF.get(predicate, predicate)]]
   holds = functools.reduce(functools.partial(b.apply, "or"), tests, b.const(0, dtypes.BOOL))
-  return holds if number < 8 else b.apply("not", holds)
+  return b.apply("not", holds) if predicate in _NEGATION_OF else holds
 
 
 @_rule("arith.extf", "arith.truncf", "arith.fptosi", "arith.trunci", "arith.index_cast")
@@ -242,14 +258,15 @@ def _bitcast(op: _Batch, x: ir.Value) -> ir.Value:
 @_rule("gpu.thread_id")
 def _thread_id(op: _Batch) -> ir.Value:
   b = op.b
-  if "x" not in str(op["dimension"]):
+  if _case(op["dimension"]) != "x":
     return b.index(0)
   return b.add(b.iota((1, THREADS, 1), 1, dtypes.I64), b.mul(op.thread.warpgroup, THREADS))
 
 
 @_rule("gpu.block_dim")
 def _block_dim(op: _Batch) -> ir.Value:
-  return op.b.index(op.thread.launch.warpgroups * THREADS if "x" in str(op["dimension"]) else 1)
+  is_x = _case(op["dimension"]) == "x"
+  return op.b.index(op.thread.launch.warpgroups * THREADS if is_x else 1)
 
 
 @_rule("memref.load")
@@ -261,7 +278,8 @@ def _load(op: _Batch, ref: refs.Ref, *indices: ir.Value) -> ir.Value:
 @_rule("nvvm.vote.sync")
 def _vote(op: _Batch, _: ir.Value, x: ir.Value) -> ir.Value:
   """The warps of a warpgroup take one branch here, so they all vote together."""
-  kind = next((k for word, k in (("any", "or"), ("all", "and")) if word in str(op["kind"])), None)
+  vote = _case(op["kind"])
+  kind = {"any": "or", "all": "and"}.get(vote)
   if kind is None:
-    raise avals.Unsupported(f"its function takes a vote of the kind {op['kind']}")
+    raise avals.Unsupported(f"its function takes a vote of the kind `{vote}`")
   return op.b.reshape(op.b.reduce(kind, x, [1, 2]), (x.shape[0], 1, 1))

@@ -195,13 +195,13 @@ class _Groups:
 
 
 @rule("commit_group")
-def _commit_group(ctx: Context) -> list[Any]:
+def commit_copies_out(ctx: Context) -> list[Any]:
   _Groups(ctx, "copies to GMEM").commit()
   return []
 
 
 @rule("wait_smem_to_gmem")
-def _wait_out(ctx: Context, *, n: int, wait_read_only: bool) -> list[Any]:
+def wait_for_copies_out(ctx: Context, *, n: int, wait_read_only: bool) -> list[Any]:
   groups = _Groups(ctx, "copies to GMEM")
   groups.wait(groups.read, n)
   if not wait_read_only:

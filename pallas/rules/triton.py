@@ -5,17 +5,12 @@ from typing import Any
 
 from smalti.mosaic import ir
 from smalti.pallas import avals, refs
+from smalti.pallas.gpu import ptx
 from smalti.pallas.lowering import Context, Lowered, rule
 from smalti.pallas.rules import atomics
 
-# One PTX instruction that applies a function to its operands in order.
-_INSTRUCTION = re.compile(r"\s*(\w+)(?:\.(?:approx|ftz|rn|full))*\.b?f\d+\s+\$0((?:,\s*\$\d)+);\s*")
-_FUNCTIONS = {
-  **{name: name for name in ("tanh", "sin", "cos", "sqrt", "rsqrt", "neg", "abs")},
-  **{name: name for name in ("add", "sub", "mul", "div", "fma")},
-  "ex2": "exp2",
-  "lg2": "log2",
-}
+# One PTX instruction, from operands to the result.
+_INSTRUCTION = re.compile(r"\s*([\w.]+\.b?f\d+)\s+\$0((?:,\s*\$\d)+);\s*")
 
 
 @rule("atomic_rmw")
@@ -45,12 +40,13 @@ def _debug_barrier(ctx: Context) -> list[ir.Value]:
 
 @rule("elementwise_inline_asm")
 def _inline_asm(ctx: Context, *xs: ir.Value, asm: str, pack: int, **_: Any) -> list[ir.Value]:
-  """Computed accurately even where the instruction approximates."""
-  match = _INSTRUCTION.fullmatch(asm)
-  if not match or pack != 1 or match[1] not in (*_FUNCTIONS, "rcp"):
-    names = ", ".join([*_FUNCTIONS, "rcp"])
-    raise avals.Unsupported(f"inline PTX must be one floating-point instruction out of {names}")
-  operands = [xs[int(number) - 1] for number in re.findall(r"\d", match[2])]
-  if match[1] == "rcp":
-    return [ctx.b.apply("div", 1, *operands)]
-  return [ctx.b.apply(_FUNCTIONS[match[1]], *operands)]
+  found = _INSTRUCTION.fullmatch(asm)
+  numbers = [int(digit) for digit in re.findall(r"\d", found[2])] if found else []
+  if found and pack == 1 and all(1 <= n <= len(xs) for n in numbers):
+    result = ptx.on_floats(ctx.b, found[1], [xs[n - 1] for n in numbers])
+    if result and [result.type] == list(map(avals.tile_type, ctx.out_avals)):
+      return [result]
+  raise avals.Unsupported(
+    "inline PTX must be one instruction on floats of its result's type, out of "
+    + ", ".join(ptx.ON_FLOATS)
+  )

@@ -6,7 +6,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import arith, nvvm
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, gpu, memref, nvvm
 
 import smalti
 from smalti.tests import harness
@@ -29,6 +30,11 @@ def ptx(text, *args):
     mgpu.utils.inline_ptx(text, *(x.registers.item() for x in args))
 
   instruction(*args)
+
+
+def ballot():
+  everyone, true = (mgpu.c(-1, ir.IntegerType.get_signless(bits)) for bits in (32, 1))
+  nvvm.vote_sync(everyone, true, nvvm.VoteSyncKind.ballot)
 
 
 def on_registers(function, layout, want, x):
@@ -97,6 +103,74 @@ class InlineTest(harness.GpuTestCase):
     f = on_registers(lambda _, xs: (xs < 1).select(xs * xs + 3.0, xs.max(2 * xs)), WGMMA, x, x)
     agrees(f, np.where(x < 1, x * x + 3, 2 * x), x)
 
+  def test_every_comparison_of_floats(self):
+    x = np.resize(np.float32([-1, 0, 1, np.nan]), (64, 8))
+
+    def compare(_, xs):
+      def one(value, _):
+        i32 = ir.IntegerType.get_signless(32)
+        bits = mgpu.c(0, i32)
+        for predicate in arith.CmpFPredicate:
+          holds = arith.cmpf(predicate, value, mgpu.c(0, value.type))
+          bits = arith.ori(bits, arith.select(holds, mgpu.c(1 << predicate, i32), mgpu.c(0, i32)))
+        return bits
+
+      return xs.foreach(one, create_array=True, is_signed=True)
+
+    nan = np.isnan(x)
+    ordered = {"EQ": x == 0, "GT": x > 0, "GE": x >= 0, "LT": x < 0, "LE": x <= 0, "NE": abs(x) > 0}
+    meanings = {"AlwaysFalse": nan & ~nan, "ORD": ~nan, "UNO": nan, "AlwaysTrue": nan | ~nan}
+    for name, holds in ordered.items():
+      meanings |= {f"O{name}": holds, f"U{name}": holds | nan}
+    want = sum(meanings[p.name].astype(np.int32) << int(p) for p in arith.CmpFPredicate)
+    agrees(on_registers(compare, WGMMA, want, x), want, x)
+
+  @parameterized.parameters(gpu.barrier, lambda: mgpu.utils.inline_ptx("bar.sync 0;"))
+  def test_a_load_stays_before_the_barrier_after_it(self, meet):
+    result = plgpu.ShapeDtypeStruct((), np.float32, SPLAT)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def read_and_meet(_, ref):
+      value = memref.load(ref, [mgpu.c(5, ir.IndexType.get())])
+      meet()
+      meet()
+      return mgpu.FragmentedArray.splat(value, ())
+
+    def body(x, out, smem):
+      everyone = plgpu.inline_mgpu()(lambda _: (meet(), None)[1])
+      first = lax.axis_index("wg") == 0
+      pl.when(first)(lambda: plgpu.store(smem, x[...]))
+      everyone()
+
+      @pl.when(first)
+      def _():
+        out[...] = x[...] * 0 + read_and_meet(smem)
+
+      @pl.when(~first)
+      def _():
+        everyone()
+        smem[...] = -x[...]
+        everyone()
+
+    x = ramp(128)
+    agrees(kernel(body, x, plgpu.SMEM.like(x), threads={"wg": 2}), np.full(128, x[5]), x)
+
+  @parameterized.parameters(
+    lambda: (nvvm.cp_async_bulk_commit_group(), nvvm.cp_async_bulk_wait_group(0)),
+    lambda: mgpu.utils.inline_ptx("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"),
+  )
+  @harness.virtual_only
+  def test_the_sanitizer_sees_a_wait(self, wait):
+    def body(x, out, smem):
+      smem[...] = x[...]
+      plgpu.copy_smem_to_gmem(smem, out, commit_group=False)
+      plgpu.inline_mgpu()(lambda _: (wait(), None)[1])()
+      smem[...] = -x[...]
+
+    x = ramp(128)
+    with smalti.enabled("h100", sanitize=True):
+      agrees(kernel(body, x, plgpu.SMEM.like(x)), x, x, portable=False)
+
   def test_ptx_that_shuffles_bits(self):
     x = np.random.default_rng(0).integers(0, 1 << 32, (64, 8), np.uint32)
     text = """{ .reg .b32 t;
@@ -123,6 +197,7 @@ class InlineTest(harness.GpuTestCase):
 
   @parameterized.parameters(
     (lambda _, ref: mgpu.utils.inline_ptx("trap;"), "the instruction `trap`"),
+    (lambda _, ref: ballot(), "a vote of the kind `ballot`"),
     (lambda launch, ref: launch.await_async_copy(0), "`await_async_copy` of the launch context"),
     (lambda _, ref: mgpu.FragmentedArray.load_strided(ref).store_untiled(ref), "the operation"),
   )

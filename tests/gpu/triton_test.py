@@ -125,20 +125,26 @@ class InlineAssemblyTest(harness.GpuTestCase):
     got = in_kernel(plt.approx_tanh, compiler_params=plt.CompilerParams())(x)
     assert_same(got, np.tanh(x), tolerance=5e-3)
 
+  @parameterized.parameters(
+    ("mov.u32 $0, %laneid;", np.int32),
+    ("add.f32 $0, $1, $1;", np.int32),
+    ("add.f32 $0, $1;", np.float32),
+    ("add.f32 $0, $1, $2;", np.float32),
+  )
   @harness.virtual_only
-  def test_other_code_is_refused(self):
+  def test_other_code_is_refused(self, asm, dtype):
     def kernel(x_ref, o_ref):
       (o_ref[...],) = plt.elementwise_inline_asm(
-        "mov.u32 $0, %laneid;",
+        asm,
         args=[x_ref[...]],
         constraints="=r,r",
         pack=1,
         result_shape_dtypes=[shape],
       )
 
-    shape = jax.ShapeDtypeStruct((32,), jnp.int32)
+    shape = jax.ShapeDtypeStruct((32,), dtype)
     with self.assertRaisesRegex(smalti.UnsupportedError, "inline PTX must be"):
-      call(kernel, out_shape=shape)(sample((32,), np.int32))
+      call(kernel, out_shape=shape)(sample((32,), dtype))
 
 
 if __name__ == "__main__":
