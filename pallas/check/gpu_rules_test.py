@@ -44,6 +44,19 @@ class GpuRulesTest(util.TestCase):
     self.assertEqual(report.kernels[0].memory_bytes["tmem"], 2 * columns * 128 * 4)
     self.assertFinds(report, code)
 
+  def test_memory_is_that_of_the_deepest_scope(self):
+    def body(x_ref, o_ref, *scratch):
+      for size in 4096, 256:
+        pl.run_scoped(lambda ref: plgpu.copy_smem_to_gmem(ref.at[:128], o_ref), smem(size))
+
+    def smem(size):
+      return plgpu.SMEM((size,), jnp.float32)
+
+    scratch = plgpu.RefUnion(smem(256), smem(64)), plgpu.Barrier(num_barriers=3)
+    unpacked = plgpu.TMEM((128, 32), jnp.float16, packed=False)
+    (kernel,) = check(body, f32(128), *scratch, unpacked, chip="b200").kernels
+    self.assertEqual(kernel.memory_bytes, {"smem": 1024 + 3 * 8 + 4096 * 4, "tmem": 128 * 32 * 4})
+
   def test_hopper_has_no_tmem(self):
     report = check(copy, f32(128), plgpu.TMEM((128, 128), jnp.float32))
     self.assertIn("instruction", [d.code for d in report.diagnostics])

@@ -105,8 +105,8 @@ def scope(
     key = (len(thread.live), name, aval, str(aval), applied)
     made.append(_shared(ctx, aval, name, applied, key))
     live = (*thread.live, (space, chip_bytes(aval)))
-    used, peaks = sum(size for where, size in live if where == space), thread.launch.peak_bytes
-    peaks[space] = max(used, peaks.get(space, 0))
+    used = sum(size for where, size in live if where == "smem")
+    thread.launch.peak_smem_bytes = max(used, thread.launch.peak_smem_bytes)
     ctx = thread.enter(ctx, live=live)
   return ctx, made
 

@@ -19,7 +19,6 @@ _WARPGROUPS_PER_CORE = 16
 
 
 def launch(call: mesh_call.Call) -> None:
-  """Sets the kernel's `memory_bytes`: the most SMEM and TMEM that a block has live at once."""
   b, mesh, kernel = call.ctx.b, call.mesh, call.ctx.interface.kernel
   _use_authors_names(call)
   ids = [counter(b.index(0), b.index(size)) for size in mesh.grid]
@@ -31,7 +30,6 @@ def launch(call: mesh_call.Call) -> None:
       _run_warpgroup(call, shared, ids, member)
       b.region.ops[:0] = shared.per_warpgroup.region.ops
   step.ops[:0] = shared.per_cluster.region.ops
-  kernel.attrs["memory_bytes"] = tuple((s, shared.peak_bytes.get(s, 0)) for s in ("smem", "tmem"))
   if math.prod(mesh.grid) > 1 and any(map(_watches_semaphore, step.walk())):
     _run_together(b, shared, step)
   else:
@@ -102,7 +100,7 @@ def _watches_semaphore(op: ir.Op) -> bool:
 def _run_together(b: Builder, shared: Launch, step: ir.Region) -> None:
   """Clusters that may wait on each other are members of one fork, as many as any chip holds."""
   gpus = [chip for chip in chips.CHIPS.values() if chip.platform == "gpu"]
-  by_memory = max(chip.smem_bytes for chip in gpus) // max(1, shared.peak_bytes.get("smem", 0))
+  by_memory = max(chip.smem_bytes for chip in gpus) // max(1, shared.peak_smem_bytes)
   per_core = max(1, min(by_memory, _WARPGROUPS_PER_CORE // shared.warpgroups))
   total = math.prod(shared.mesh.grid)
   resident = min(total, per_core * max(chip.cores for chip in gpus) // shared.cluster_size)

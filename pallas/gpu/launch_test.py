@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from smalti.mosaic.passes import schedule_grid
@@ -46,17 +45,6 @@ class LaunchTest(parameterized.TestCase):
 
     kernel = lowered(functools.partial(body, scale=2))
     self.assertEqual((kernel.name, kernel.loc.line), ("body", body.__code__.co_firstlineno))
-
-  def test_memory_is_that_of_the_deepest_scope(self):
-    def body(x, out, *scratch):
-      for size in 1024, 256:
-        pl.run_scoped(lambda _: None, plgpu.SMEM((size,), "int4"))
-
-    union = plgpu.RefUnion(plgpu.SMEM((256,), np.float32), plgpu.SMEM((64,), np.float32))
-    scratch = union, plgpu.Barrier(num_barriers=3), plgpu.TMEM((128, 32), np.float16, packed=False)
-    kernel = lowered(body, scratch_types=scratch, cluster=(2,), cluster_names=("c",))
-    want = {"smem": 1024 + 3 * 8 + 512, "tmem": 128 * 32 * 4}
-    self.assertEqual(dict(kernel.attrs["memory_bytes"]), want)
 
 
 if __name__ == "__main__":

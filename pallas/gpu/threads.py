@@ -40,7 +40,7 @@ class Launch:
   per_cluster: Builder
   per_warpgroup: Builder
   allocations: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
-  peak_bytes: dict[str, int] = dataclasses.field(default_factory=dict)  # Of a block, by space.
+  peak_smem_bytes: int = 0  # The most that a block has live at once.
   # Each `print_layout`: its format, and its array or else its answer.
   layouts_asked: list[tuple[str, ir.Value | str]] = dataclasses.field(default_factory=list)
   layouts_named: list[Any] = dataclasses.field(default_factory=list)  # Those of JAX, in casts.
