@@ -71,11 +71,8 @@ def check_calls(
   found: Iterable[calls.Call], chip: chips.Chip, failures: Iterable[Diagnostic] = ()
 ) -> Report:
   """A kernel that is called many times on the same shapes is reported once."""
-  distinct = list(found)
-  if len(distinct) > 1:
-    distinct = list({call.identity: call for call in distinct}.values())
   with _as_if_on(chip):
-    kernels = [_kernel(call, chip) for call in distinct]
+    kernels = [_kernel(call, chip) for call in calls.distinct(found)]
   return Report(chip.name, kernels, [*failures, *(d for k in kernels for d in k.diagnostics)])
 
 
@@ -113,8 +110,9 @@ def _kernel(call: calls.Call, chip: chips.Chip) -> Kernel:
     budgets, findings = [], []  # A pipeline that JAX refuses cannot be expanded here either.
   if refusal:
     # JAX knows which relayouts it has, and our solver which two lines are at odds.
-    if chip.platform == "gpu" and "layout" in refusal.message.lower():
-      findings += map(gpu_rules.layout_conflict, filter(None, [explain().conflict]))
+    is_of_layouts = chip.platform == "gpu" and "layout" in refusal.message.lower()
+    if is_of_layouts and (conflict := explain().conflict):
+      findings.append(gpu_rules.layout_conflict(conflict))
     if not any(_says_the_same(ours, refusal) for ours in findings):
       findings.append(refusal)
   if chip.platform == "tpu":

@@ -43,6 +43,16 @@ class FindingTest(util.TestCase):
     self.assertEqual([kernel.name for kernel in report.kernels], ["bad"])
     self.assertEqual({d.code for d in report.diagnostics}, {"block-shape"})
 
+  def test_calls_that_differ_only_in_their_results_are_both_checked(self):
+    def fill(o_ref):
+      o_ref[...] = jnp.ones_like(o_ref)
+
+    spec = pl.BlockSpec((4, 128), lambda i: (0, 0))
+    calls = [pl.pallas_call(fill, f32(rows, 128), grid=(1,), out_specs=spec) for rows in (64, 4)]
+    report = smalti.check(lambda: [call() for call in calls])
+    self.assertLen(report.kernels, 2)
+    self.assertFinds(report, "block-shape")
+
   def test_each_kernel_has_its_own_findings(self):
     report = smalti.check(lambda tree: BAD(GOOD(tree["x"])), {"x": np.zeros(X.shape, X.dtype)})
     found = {kernel.name: len(kernel.diagnostics) for kernel in report.kernels}
@@ -130,6 +140,12 @@ class ErrorsTest(util.TestCase):
 
     report = smalti.check(blocked(X, (8, 128), kernel), X)
     self.assertIn("`sort`", self.assertFinds(report, "jax-lowering", at="jnp.sort").hint)
+
+  def test_error_of_mlir_has_no_stack_in_its_message(self):
+    x = jax.ShapeDtypeStruct(X.shape, jnp.complex64)
+    found = self.assertFinds(smalti.check(blocked(x, (8, 128)), x), "jax-lowering", at="x_ref[...]")
+    self.assertIn("elementType", found.message)
+    self.assertNotIn(".py", found.message)
 
   def test_error_while_tracing_has_the_line(self):
     def kernel(x_ref, o_ref):

@@ -1,22 +1,23 @@
 """Finds the kernels that a function calls, by lowering it with a placeholder for each."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
 
 from smalti.pallas import avals, hook, locations, names, settings
+from smalti.pallas.check import intermediates
 from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.chips import Chip
 from smalti.pallas.jax_internals import jax_core, mlir
 
 _CALLBACKS = "_callback$|^debug_print$"
-_INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "shard_map")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,11 +79,12 @@ class Call:
   @functools.cached_property
   def identity(self) -> Hashable:
     """Equal for calls of one kernel on the same shapes, however often it was traced."""
-    others = {k: v for k, v in self.params.items() if k in ("compiler_params", "meshes")}
+    options = [self.params.get(key) for key in ("compiler_params", "input_output_aliases")]
     blocks = getattr(self.grid_mapping, "block_mappings", ())
     windows = [(b.block_shape, b.pipeline_mode, b.index_map_jaxpr) for b in blocks]
     grid = getattr(self.grid_mapping, "grid", ())
-    return self.name, self.place, str((self.in_avals, grid, windows, others, self.jaxpr))
+    types = self.in_avals, self.out_avals
+    return self.name, self.place, str((types, grid, self.mesh, windows, options, self.jaxpr))
 
   @contextlib.contextmanager
   def context(self) -> Iterator[None]:
@@ -93,6 +95,17 @@ class Call:
         yield
 
 
+def distinct(found: Iterable[Call]) -> list[Call]:
+  """One of each set of like calls: that which leaves XLA the least choice of memory."""
+  calls = list(found)
+  if len(calls) < 2:  # Printing a large kernel for its identity takes long.
+    return calls
+  alike = collections.defaultdict(list)
+  for call in calls:
+    alike[call.identity].append(call)
+  return [min(group, key=lambda call: len(call.internal)) for group in alike.values()]
+
+
 def lowering_platform(chip: Chip) -> str:
   return "tpu" if chip.platform == "tpu" else "cuda"
 
@@ -100,7 +113,7 @@ def lowering_platform(chip: Chip) -> str:
 def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
   """Reports each kernel as lowering meets it: after dead code is gone and refs are arrays."""
   jaxpr = traced.jaxpr
-  internal = dict(_internal_operands(jaxpr, set(jaxpr.invars), set(_variables(jaxpr.outvars))))
+  internal = intermediates.by_kernel(jaxpr)
 
   def kernel(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
     call = Call.of(ctx, params)
@@ -142,41 +155,3 @@ def recording() -> Iterator[list[tuple[Call, Chip | None]]]:
     yield recorded
   finally:
     hook.OBSERVERS.remove(record)
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-  return [None if isinstance(atom, jax_core.Literal) else atom for atom in atoms]
-
-
-def _internal_operands(
-  jaxpr: Any, arguments: set[Any], results: set[Any]
-) -> Iterator[tuple[int, frozenset[int]]]:
-  """For each kernel's jaxpr, the operands that are not the program's own arguments or results."""
-  free = [e for e in jaxpr.eqns if _keeps_tiles(e)]
-  for eqn in free:
-    arguments.update(eqn.outvars if eqn.invars[0] in arguments else ())
-  for eqn in reversed(free):
-    results.update(eqn.invars if eqn.outvars[0] in results else ())
-  outer = (arguments | results) - {None}
-  for eqn in jaxpr.eqns:
-    inputs = _variables(eqn.invars)
-    if eqn.primitive in hook.FRONTENDS:
-      if "jaxpr" in eqn.params:
-        operands = enumerate([*inputs, *eqn.outvars])
-        yield id(eqn.params["jaxpr"]), frozenset(i for i, v in operands if v not in outer)
-      continue
-    for inner in jax_core.jaxprs_in_params(eqn.params):
-      sides = (inner.invars, inputs), (_variables(inner.outvars), eqn.outvars)
-      passed = [{ours for ours, theirs in zip(*side) if theirs in outer} for side in sides]
-      yield from _internal_operands(
-        inner, *(passed if eqn.primitive.name in _INLINED else (set(), set()))
-      )
-
-
-def _keeps_tiles(eqn: Any) -> bool:
-  """Whether `eqn` only renames the leading dimensions of an array, which XLA does in place."""
-  if eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim"):
-    return False
-  old, new = eqn.invars[0].aval, eqn.outvars[0].aval
-  is_variable = not isinstance(eqn.invars[0], jax_core.Literal)
-  return is_variable and old.size == new.size and old.shape[-2:] == new.shape[-2:]

@@ -94,7 +94,9 @@ def summary(text: str, most: int = 600) -> str:
 
 
 def diagnostic(error: Exception, code: str, otherwise: Place) -> Diagnostic:
-  text = summary(str(error))
+  # MLIR's own text starts with the whole stack of the operation, which would crowd out the rest.
+  causes = [cause.message for cause in getattr(error, "error_diagnostics", ())]
+  text = summary("; ".join(causes) or str(error))
   hint = "Change this line as the message says; on the chip, JAX raises the same error."
   for pattern, advice in _HINTS:
     if found := re.search(pattern, text):

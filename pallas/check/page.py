@@ -74,9 +74,8 @@ def _kernel(kernel: Kernel, is_open: bool) -> str:
     drawn = _worth_drawing(explained)
     parts += ["<h3>Line by line</h3>", _tag("div", _tag("table", _listing(kernel, drawn)), "lines")]
     parts += ["<h3>Layouts</h3>", *_layouts(drawn)]
-  return f'<details class="kernel"{" open" * (is_open or bool(kernel.diagnostics))}>' + "".join(
-    [*parts, "</details>"]
-  )
+  state = " open" if is_open or kernel.diagnostics else ""
+  return f'<details class="kernel"{state}>{"".join(parts)}</details>'
 
 
 def _diagnostic(diagnostic: Diagnostic) -> str:
@@ -125,7 +124,8 @@ def _grid(explained: Explanation) -> Iterator[str]:
     for i, axis in enumerate(explained.axes)
   ]
   yield _tag("table", (_tag("tr", row) for row in rows))
-  which = f"The first {len(explained.steps)} steps" if len(explained.steps) >= 64 else "The steps"
+  count = len(explained.steps)
+  which = f"The first {count} steps" if count == footprints.MOST_STEPS else "The steps"
   yield _tag("p", f"{which}, in order. Point at one to see what it touches.", "faint")
   chips = (
     f'<span class="step s{i}" tabindex="0"><b>{i}</b> {",".join(map(str, ids))}</span>'
@@ -135,12 +135,9 @@ def _grid(explained: Explanation) -> Iterator[str]:
   figures = []
   for block in explained.blocks:
     title = _tag("code", escape(f"{block.name} {list(block.shape)}"))
-    picture, caption = (
-      pictures.blocks(block, explained.steps) if block.boxes else ("", "its blocks depend on data")
-    )
-    figures.append(
-      _figure(title, picture, f"{'Output' if block.is_output else 'Input'}: {caption}")
-    )
+    picture, caption = pictures.blocks(block, explained.steps)
+    role = "Output" if block.is_output else "Input"
+    figures.append(_figure(title, picture, f"{role}: {caption}"))
   yield _tag("div", figures, "figures")
 
 

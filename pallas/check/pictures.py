@@ -88,7 +88,10 @@ def _threads(value: Value) -> tuple[str, str]:
 
 def blocks(footprint: Footprint, steps: Sequence[tuple[int, ...]]) -> tuple[str, str]:
   """A picture, and its caption. Each box has the class `s<i>` for each step i that touches it."""
-  assert footprint.boxes
+  if footprint.boxes is None:
+    return "", "its blocks depend on data"
+  if not footprint.boxes or 0 in footprint.shape:
+    return "", "no step touches it"
   shape, rank = footprint.shape, len(footprint.shape)
   moving = [d for d in range(rank) if len({box[d] for box in footprint.boxes}) > 1]
   dims = sorted([*(d for d in range(rank) if d not in moving), *moving][-2:])

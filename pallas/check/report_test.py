@@ -100,6 +100,11 @@ class ReportTest(util.TestCase):
     self.assertEqual(plain.boxes, tuple(((8 * i, 8 * i + 8), (0, 128)) for i in range(64)))
     self.assertIn("depend on data", found.to_html())
 
+  def test_page_of_an_empty_array(self):
+    x = f32(0, 128)
+    found = smalti.check(pl.pallas_call(util.copy_kernel, x, grid=(2,)), x)
+    self.assertIn("no step touches it", found.to_html())
+
   def test_json_agrees_with_the_attributes(self):
     found = report()
     parsed = json.loads(found.to_json())

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from smalti.pallas import avals
 from smalti.pallas.check import tiles
 from smalti.pallas.check.diagnostics import Diagnostic, severity
 from smalti.pallas.check.scalars import Scalar
@@ -32,17 +31,22 @@ def diagnose(body: Body, chip: Chip) -> Iterator[Diagnostic]:
           if spans := _spans(end.ref, end.transforms):
             yield from _copy(step, end.ref, spans, chip)
     elif access := _access(step):
-      ref, transforms = access
-      if (spans := _spans(ref, transforms)) and avals.memory_space(ref.aval) in ("vmem", "default"):
-        yield from _strides(step, ref, spans)
-        # `ref.at[...]` of a tiled dimension gives a window with tiles, and rules, of its own.
-        windows = [_spans(ref, transforms[:n]) or [] for n in range(1, len(transforms))]
-        if all(span.start.value is not None for window in windows for span in window[-2:]):
-          yield from _dynamic_starts(step, ref, spans)
-        elif len(spans) > 1 and (rows := windows[0][-2]).start.value is None:
-          unit, _ = _row_units(ref.aval.shape, ref.aval.dtype, rows)
-          if not rows.start.may_be_multiple_of(unit):
-            yield _unproven(step, "slice-alignment", ref, rows, unit, "take an aligned window")
+      yield from _load_or_store(step, *access)
+
+
+def _load_or_store(step: Step, ref: Any, transforms: Sequence[Any]) -> Iterator[Diagnostic]:
+  spans = _spans(ref, transforms)
+  if not spans or ref.tpu_space != "vmem":
+    return
+  yield from _strides(step, ref, spans)
+  # `ref.at[...]` of a tiled dimension gives a window with tiles, and rules, of its own.
+  windows = [_spans(ref, transforms[:n]) or [] for n in range(1, len(transforms))]
+  if all(span.start.value is not None for window in windows for span in window[-2:]):
+    yield from _dynamic_starts(step, ref, spans)
+  elif len(spans) > 1 and (rows := windows[0][-2]).start.value is None:
+    unit, _ = _row_units(ref.aval.shape, ref.aval.dtype, rows)
+    if not rows.start.may_be_multiple_of(unit):
+      yield _unproven(step, "slice-alignment", ref, rows, unit, "take an aligned window")
 
 
 def _access(step: Step) -> tuple[Any, Sequence[Any]] | None:
@@ -131,7 +135,7 @@ def _strides(step: Step, ref: Ref, spans: Sequence[_Span]) -> Iterator[Diagnosti
 
 def _copy(step: Step, ref: Ref, spans: Sequence[_Span], chip: Chip) -> Iterator[Diagnostic]:
   shape, dtype = ref.aval.shape, ref.aval.dtype
-  if avals.memory_space(ref.aval) == "smem":
+  if ref.tpu_space == "smem":
     return
   # Within one row or column of tiles a copy is runs of bytes, and from v6e on those may be short.
   is_run = len(shape) == 1 or shape[-1] <= LANES or (spans[-2].size or SUBLANES) <= SUBLANES

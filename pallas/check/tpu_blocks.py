@@ -21,17 +21,18 @@ class Block:
   place: Place  # Of its index map, which stands in its BlockSpec.
 
   @property
+  def written(self) -> tuple[int | None, ...]:
+    """Its shape as its author writes it."""
+    return tuple(getattr(dim, "block_size", None) for dim in self.mapping.block_shape)
+
+  @property
   def sizes(self) -> tuple[int, ...]:
     """A squeezed dimension has size 1."""
-    return tuple(getattr(dim, "block_size", 1) for dim in self.mapping.block_shape)
+    return tuple(1 if size is None else size for size in self.written)
 
   @property
   def array(self) -> avals.Aval:
     return self.mapping.array_aval
-
-  @property
-  def space(self) -> str:
-    return avals.memory_space(self.ref.aval).replace("default", "vmem")
 
 
 def blocks(call: Call, body: Body) -> list[Block]:
@@ -49,21 +50,21 @@ def blocks(call: Call, body: Body) -> list[Block]:
 
 def diagnose(call: Call, body: Body) -> Iterator[Diagnostic]:
   for block in blocks(call, body):
-    if block.space in ("vmem", "smem") and tiles.is_plain(block.array.dtype) and block.sizes:
+    is_copied = block.ref.tpu_space in ("vmem", "smem")
+    if is_copied and tiles.is_plain(block.array.dtype) and block.sizes:
       yield from (_vector if len(block.sizes) == 1 else _matrix)(block)
 
 
 def _complaint(block: Block, fault: str, hint: str) -> Diagnostic:
-  written = tuple(getattr(dim, "block_size", None) for dim in block.mapping.block_shape)
   message = (
-    f"`{block.ref.name}` has block shape {written} in an array of shape {block.array.shape}: "
+    f"`{block.ref.name}` has block shape {block.written} in an array of shape {block.array.shape}: "
     f"{fault}."
   )
   return Diagnostic("error", "block-shape", message, block.place, hint)
 
 
 def _matrix(block: Block) -> Iterator[Diagnostic]:
-  mended = [getattr(dim, "block_size", None) for dim in block.mapping.block_shape]
+  mended = list(block.written)
   faults, advice = [], ""
   for dim, unit, word in (-2, tiles.SUBLANES, "second to last"), (-1, tiles.LANES, "last"):
     size, whole = block.sizes[dim], block.array.shape[dim]

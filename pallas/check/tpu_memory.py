@@ -23,15 +23,15 @@ _MAY_GO = "nothing is read from it but what was just stored"
 def budgets(call: Call, body: Body, chip: Chip) -> list[Budget]:
   limit, source = _vmem_limit(call, chip)
   grid, blocks = call.grid_mapping, tpu_blocks.blocks(call, body)
-  fixed = [(b.space, _block(call, b, chip, room=chip.vmem_bytes - limit)) for b in blocks]
+  fixed = [(b.ref.tpu_space, _block(call, b, chip, room=chip.vmem_bytes - limit)) for b in blocks]
   first = grid.num_index_operands if grid else 0
   fixed += [("smem", _allocation(ref, "prefetched scalars")) for ref in body.arguments[:first]]
   operands = first + len(blocks) if grid else len(call.in_avals) + len(call.out_avals)
-  fixed += [(_space(ref), _allocation(ref, "scratch")) for ref in body.arguments[operands:]]
+  fixed += [(ref.tpu_space, _allocation(ref, "scratch")) for ref in body.arguments[operands:]]
 
   def budget(space: str, limit: int, source: str) -> Budget:
     own = [buffer for where, buffer in fixed if where == space]
-    scopes = [[_allocation(r, "scoped") for r in s if _space(r) == space] for s in body.scopes]
+    scopes = [[_allocation(r, "scoped") for r in s if r.tpu_space == space] for s in body.scopes]
     fullest = max(scopes, key=lambda scope: sum(buffer.bytes for buffer in scope))
     return Budget(space, limit, source, (*own, *fullest))
 
@@ -47,10 +47,6 @@ def _vmem_limit(call: Call, chip: Chip) -> tuple[int, str]:
   else:
     limit, source = (16 if chip.generation < 6 else 32) * _MIB, f"the default on {chip}"
   return (limit, source) if limit < chip.vmem_bytes else (chip.vmem_bytes, f"all that {chip} has")
-
-
-def _space(ref: Ref) -> str:
-  return avals.memory_space(ref.aval).replace("default", "vmem")
 
 
 def _buffer(
@@ -80,7 +76,7 @@ def _block(call: Call, block: tpu_blocks.Block, chip: Chip, room: int) -> Buffer
   if not _moves(call, block):
     copies = 1
   doubt, array = "", block.array
-  if block.space == "vmem" and tiles.is_plain(array.dtype):
+  if block.ref.tpu_space == "vmem" and tiles.is_plain(array.dtype):
     is_prefetched = chip.generation >= 7 and not block.is_output
     if is_prefetched or block.operand in call.internal or _is_relaid(array):
       doubt = _MAY_STAY * (_padded_bytes(array.shape, array) <= room)
@@ -147,8 +143,10 @@ def _raised_limit(needed: int, chip: Chip) -> list[str]:
 
 def _vmem_hint(vmem: Budget, chip: Chip) -> str:
   worst, options = vmem.by_size[0], []
-  if worst.padded_bytes >= 2 * worst.data_bytes:
-    options.append(f"give `{worst.name}` a last dimension of 128 or more, as it is mostly padding")
+  if worst.padded_bytes >= 2 * worst.data_bytes > 0:
+    is_narrow = worst.shape[-1:] < (tiles.LANES,)
+    cure = "a last dimension of 128 or more" if is_narrow else "a shape of whole 8 by 128 tiles"
+    options.append(f"give `{worst.name}` {cure}, as it is mostly padding")
   factor = tiles.next_power_of_two(math.ceil(vmem.bytes / vmem.limit))
   units = tiles.tile(worst.shape, "float32")
   if dims := [d for d, n in enumerate(worst.shape) if n >= factor * units[d]]:

@@ -90,6 +90,13 @@ class MemoryTest(util.TestCase):
     call = blocked(x, (2048, 1024))
     self.assertFinds(smalti.check(jax.jit(lambda x: call(x)[None]), x), "vmem-limit")
     self.assertFinds(smalti.check(lambda x: call(x + 1) * 2, x), "vmem-limit", severity="warning")
+    for both in lambda x: (call(x), call(x + 1) * 2), lambda x: (call(x + 1) * 2, call(x)):
+      self.assertFinds(smalti.check(both, x), "vmem-limit")
+
+  @parameterized.parameters((f32(1 << 17, 1), True), (S((1 << 15, 1, 128), jnp.int8), False))
+  def test_advises_a_wider_block_only_if_it_is_narrow(self, x, is_narrow):
+    (found,) = smalti.check(blocked(x, x.shape), x).diagnostics
+    self.assertEqual("last dimension of 128" in found.hint, is_narrow)
 
   @parameterized.parameters((True, "error"), (False, "warning"))
   def test_scratch_that_may_be_optimised_away_only_warns(self, accumulates, severity):

@@ -12,6 +12,7 @@ from smalti.pallas.check.walk import Body, Step
 from smalti.pallas.chips import Chip
 
 _MOVES = ("get", "swap", "masked_load", "convert_element_type")
+# The constant operands with which the compiler folds an operation away.
 _FOLDED_WITH = {"add": {0}, "sub": {0}, "mul": {0, 1}, "div": {1}}
 _ARITHMETIC = ("add", "add_any", "sub", "mul", "neg", "abs", "addupdate")
 _ON_FLOATS = (
@@ -46,11 +47,8 @@ def _vector(step: Step, types: list[Any], chip: Chip) -> tuple[str, str] | None:
   dtype = types[-1].dtype if step.name == "iota" else types[0].dtype
   constants = [x.value for x in step.operands if isinstance(x, Scalar) and x.value is not None]
   is_constant = len(constants) == len(step.operands) > 0
-  if (
-    is_constant
-    or _FOLDED_WITH.get(step.name, set()).intersection(constants)
-    or not _lacks(step.name, dtype, chip)
-  ):
+  is_folded = is_constant or _FOLDED_WITH.get(step.name, set()).intersection(constants)
+  if is_folded or not _lacks(step.name, dtype, chip):
     return None
   wide = "float32" if _is_float(dtype) else "int32"
   hint = f"Compute it in {wide}: `x.astype(jnp.{wide})` before, `.astype(jnp.{dtype.name})` after."

@@ -31,6 +31,10 @@ class Ref:
   is_needed: bool = False  # Whether it is read, other than for a value that was just stored.
   slots: int = 1  # A pipeline's buffers lie along the first dimension.
 
+  @property
+  def tpu_space(self) -> str:
+    return avals.memory_space(self.aval).replace("default", "vmem")
+
 
 Known = Scalar | Ref  # Of an array nothing is known, as of `Scalar()`.
 
@@ -51,6 +55,21 @@ class Step:
     return self.eqn.params
 
 
+@dataclasses.dataclass(frozen=True)
+class _Scope:
+  """What the equations around one pass down to it."""
+
+  place: Place
+  is_reached: bool = True
+  is_synthetic: bool = False  # Whether JAX made the jaxpr, so that its lines are not the author's.
+  live: tuple[Ref, ...] = ()
+  # The refs just written at static places, in the innermost branch or loop body.
+  stored: set[Ref] = dataclasses.field(default_factory=set)
+
+  def replace(self, **changes: Any) -> "_Scope":
+    return dataclasses.replace(self, **changes)
+
+
 class Body:
   """The live equations of a kernel, with what is known of their operands."""
 
@@ -59,129 +78,152 @@ class Body:
     self.steps: list[Step] = []
     self.arguments = _refs(call.jaxpr, call.place)
     self.scopes: list[tuple[Ref, ...]] = [()]  # Each set of allocations that is live together.
-    self._live: tuple[Ref, ...] = ()
-    self._stored: set[Ref] = set()  # At static places, in the innermost branch or loop body.
-    self._place, self._is_reached, self._is_synthetic = call.place, True, False
-    self._visit(call.jaxpr, [r if avals.is_ref(r.aval) else Scalar() for r in self.arguments])
+    known: list[Known] = [ref if avals.is_ref(ref.aval) else Scalar() for ref in self.arguments]
+    self._visit(_Scope(call.place), call.jaxpr, known)
 
-  def _visit(self, jaxpr: Any, args: Sequence[Known], **changes: Any) -> list[Known]:
-    """`args` are the last inputs of `jaxpr`. `changes` hold for the attributes meanwhile."""
-    saved = {name: getattr(self, name) for name in (*changes, "_place")}
-    vars(self).update(changes)
+  def _visit(self, outer: _Scope, jaxpr: Any, args: Sequence[Known]) -> list[Known]:
+    """`args` are the last inputs of `jaxpr`."""
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], args[::-1]))
 
     def read(atom: Any) -> Known:
-      if not isinstance(atom, jax_core.Literal):
-        return env.get(atom, Scalar())
-      value = np.asarray(atom.val)
-      is_whole = not value.shape and value.dtype.kind in "biuf" and float(value).is_integer()
-      return Scalar.constant(int(value)) if is_whole else Scalar(vague=True)
+      return _literal(atom.val) if isinstance(atom, jax_core.Literal) else env.get(atom, Scalar())
 
-    outer, (eqns, used) = self._place, _live(jaxpr)
+    eqns, used = _live(jaxpr)
     for eqn in eqns:
-      own = None if self._is_synthetic else Place.of_traceback(eqn.source_info.traceback)
-      self._place = own or outer
-      operands = list(map(read, eqn.invars))
-      results = self._nested(eqn, operands)
+      own = None if outer.is_synthetic else Place.of_traceback(eqn.source_info.traceback)
+      scope, operands = outer.replace(place=own or outer.place), list(map(read, eqn.invars))
+      results = self._nested(scope, eqn, operands)
       if results is None:
-        results = self._leaf(eqn, operands, is_used=not used.isdisjoint(eqn.outvars))
+        results = self._leaf(scope, eqn, operands, is_used=not used.isdisjoint(eqn.outvars))
       env.update(zip(eqn.outvars, results))
-    vars(self).update(saved)
     return list(map(read, jaxpr.outvars))
 
-  def _leaf(self, eqn: Any, operands: list[Known], is_used: bool) -> list[Known]:
+  def _leaf(self, scope: _Scope, eqn: Any, operands: list[Known], is_used: bool) -> list[Known]:
     name = eqn.primitive.name
     if name == "sub" and eqn.invars[0] is eqn.invars[1]:
       return [Scalar.constant(0)]
-    self.steps.append(Step(eqn, operands, self._place, self._is_reached))
+    step = Step(eqn, operands, scope.place, scope.is_reached)
+    self.steps.append(step)
     known = [x for x in operands if isinstance(x, Scalar)]
-    if len(known) == len(operands):
-      if name in ("program_id", "num_programs"):
-        grid = getattr(self._call.grid_mapping, "grid", ())
-        return [Scalar(vague=name == "num_programs" or grid[eqn.params["axis"] :][:1] == (1,))]
-      if name == "broadcast_in_dim":
-        return [known[0]]
-      if len(eqn.outvars) == 1 and getattr(eqn.outvars[0].aval, "shape", None) == ():
-        return [scalars.apply(name, known, eqn.params)]
-    is_static = all(x.value is not None or x.vague for x in known[name == "swap" :])
-    for ref in (x for x in operands if isinstance(x, Ref)):
-      is_read = is_used or name not in ("swap", "masked_swap")
-      ref.is_needed |= is_read and not (name == "get" and is_static and ref in self._stored)
-      if name == "swap":
-        (self._stored.add if is_static else self._stored.discard)(ref)
+    if len(known) < len(operands):
+      _note_access(step, scope.stored, is_used)
+    elif name in ("program_id", "num_programs"):
+      grid = getattr(self._call.grid_mapping, "grid", ())
+      return [Scalar(vague=name == "num_programs" or grid[eqn.params["axis"] :][:1] == (1,))]
+    elif name == "broadcast_in_dim":
+      return [known[0]]
+    elif len(eqn.outvars) == 1 and getattr(eqn.outvars[0].aval, "shape", None) == ():
+      return [scalars.apply(name, known, eqn.params)]
     return [
-      Ref(name, v.aval, self._place) if avals.is_ref(v.aval) else Scalar() for v in eqn.outvars
+      Ref(name, v.aval, scope.place) if avals.is_ref(v.aval) else Scalar() for v in eqn.outvars
     ]
 
-  def _nested(self, eqn: Any, args: list[Known]) -> list[Known] | None:
+  def _nested(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known] | None:
     """The results of an equation that holds jaxprs."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in _CALLS:
-      return self._visit(params.get("jaxpr") or params["call_jaxpr"], args)
-    if name == "cond":
-      return self._cond(params["branches"], *args)
-    if name == "scan":
-      first = len(params["ft_in"].unpack()[0])
-      is_unrolled = not 0 < params["unroll"] < params["length"]
-      carried: list[Known] = [
-        x if isinstance(x, Ref) else Scalar(vague=is_unrolled) for x in args[first:]
-      ]
-      if params["length"]:
-        stored = self._stored if is_unrolled else set()
-        self._visit(params["jaxpr"], [*args[:first], *carried], _stored=stored)
-      return [Scalar(vague=is_unrolled)] * len(eqn.outvars)
-    if name == "while":
-      split, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-      carried = [Scalar()] * len(eqn.outvars)
-      self._visit(params["cond_jaxpr"], [*args[:split], *carried], _stored=set())
-      self._visit(params["body_jaxpr"], [*args[split:first], *carried], _stored=set())
-      return carried
-    if name == "run_scoped":
-      made = _refs(params["jaxpr"], self._place)
-      made = made[max(0, len(args) - len(params["jaxpr"].constvars)) :]
-      self.scopes.append((*self._live, *made))
-      return self._visit(params["jaxpr"], [*args, *made], _live=self.scopes[-1])
-    if name == "run_state":
-      states = _refs(params["jaxpr"], self._place)
-      refs: list[Known] = [x if isinstance(x, Ref) else state for x, state in zip(args, states)]
-      self._visit(params["jaxpr"], refs)
-      return refs
-    if name == "mpmd_map":
-      return self._visit(params["jaxprs"][0], args)
-    if name == "emit_pipeline":
-      return self._visit(self._expanded(eqn), args, _is_synthetic=True)
-    if name == "pipeline_body":
-      return self._pipeline_body(params["jaxpr"], *params["in_tree"].unflatten(args))
+    params = eqn.params
+    match eqn.primitive.name:
+      case name if name in _CALLS:
+        return self._visit(scope, params.get("jaxpr") or params["call_jaxpr"], args)
+      case "cond":
+        return self._cond(scope, params["branches"], *args)
+      case "scan":
+        return self._scan(scope, eqn, args)
+      case "while":
+        return self._while(scope, eqn, args)
+      case "run_scoped":
+        return self._run_scoped(scope, params["jaxpr"], args)
+      case "run_state":
+        states = _refs(params["jaxpr"], scope.place)
+        refs: list[Known] = [x if isinstance(x, Ref) else state for x, state in zip(args, states)]
+        self._visit(scope, params["jaxpr"], refs)
+        return refs
+      case "mpmd_map":
+        return self._visit(scope, params["jaxprs"][0], args)
+      case "emit_pipeline":
+        return self._visit(scope.replace(is_synthetic=True), self._expanded(eqn), args)
+      case "pipeline_body":
+        return self._pipeline_body(scope, params["jaxpr"], *params["in_tree"].unflatten(args))
     return None
 
-  def _cond(self, branches: Sequence[Any], index: Known, *args: Known) -> list[Known]:
+  def _cond(
+    self, scope: _Scope, branches: Sequence[Any], index: Known, *args: Known
+  ) -> list[Known]:
     assert isinstance(index, Scalar)
     if index.value is not None:
-      return self._visit(branches[min(max(index.value, 0), len(branches) - 1)], args)
-    is_reached = self._is_reached and not index.vague
-    outcomes = zip(*(self._visit(b, args, _is_reached=is_reached, _stored=set()) for b in branches))
+      return self._visit(scope, branches[min(max(index.value, 0), len(branches) - 1)], args)
+    inner = scope.replace(is_reached=scope.is_reached and not index.vague)
+    outcomes = zip(*(self._visit(inner.replace(stored=set()), b, args) for b in branches))
     # A branch that only picks among values from outside becomes a selection.
     picks = not any(branch.eqns for branch in branches)
     return [Scalar(vague=picks or index.vague or len(set(each)) == 1) for each in outcomes]
 
+  def _scan(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known]:
+    params = eqn.params
+    first = len(params["ft_in"].unpack()[0])
+    is_unrolled = not 0 < params["unroll"] < params["length"]
+    varying = Scalar(vague=is_unrolled)
+    carried: list[Known] = [x if isinstance(x, Ref) else varying for x in args[first:]]
+    if params["length"]:
+      inner = scope if is_unrolled else scope.replace(stored=set())
+      self._visit(inner, params["jaxpr"], [*args[:first], *carried])
+    return [varying] * len(eqn.outvars)
+
+  def _while(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known]:
+    params = eqn.params
+    split, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    carried: list[Known] = [Scalar()] * len(eqn.outvars)
+    self._visit(scope.replace(stored=set()), params["cond_jaxpr"], [*args[:split], *carried])
+    self._visit(scope.replace(stored=set()), params["body_jaxpr"], [*args[split:first], *carried])
+    return carried
+
+  def _run_scoped(self, scope: _Scope, jaxpr: Any, args: list[Known]) -> list[Known]:
+    made = _refs(jaxpr, scope.place)[max(0, len(args) - len(jaxpr.constvars)) :]
+    live = (*scope.live, *made)
+    self.scopes.append(live)
+    return self._visit(scope.replace(live=live), jaxpr, [*args, *made])
+
   def _expanded(self, eqn: Any) -> Any:
     if self._call.grid_mapping:
-      names, sizes = self._call.grid_mapping.grid_names, self._call.grid_mapping.grid
+      axes, sizes = self._call.grid_mapping.grid_names, self._call.grid_mapping.grid
     else:
-      names, sizes = zip(*self._call.mesh.shape.items())
+      axes, sizes = zip(*self._call.mesh.shape.items())
     expand = jax_internals.tpu_pipeline().emit_pipeline_to_jaxpr
-    return expand([v.aval for v in eqn.invars], grid_names=names, grid_sizes=sizes, **eqn.params)
+    return expand([v.aval for v in eqn.invars], grid_names=axes, grid_sizes=sizes, **eqn.params)
 
-  def _pipeline_body(self, jaxpr: Any, step: Any, consts: Any, windows: Any) -> list[Known]:
-    refs = _refs(jaxpr, self._place)[len(jaxpr.invars) - len(windows) :]
+  def _pipeline_body(
+    self, scope: _Scope, jaxpr: Any, step: Any, consts: Any, windows: Any
+  ) -> list[Known]:
+    """The buffers that the pipeline has allocated take the names of the body's parameters."""
+    refs = _refs(jaxpr, scope.place)[len(jaxpr.invars) - len(windows) :]
     for window, ref in zip(windows, refs):
       buffer = window.ref if isinstance(window, state_types.TransformedRef) else window
       if isinstance(buffer, Ref):
         buffer.is_needed = True
-        if buffer in self._live and buffer.place == self._place:
+        if buffer in scope.live and buffer.place == scope.place:
           buffer.name = ref.name
           buffer.slots = buffer.aval.shape[0] if buffer.aval.ndim > ref.aval.ndim else 1
-    return self._visit(jaxpr, [*consts, *jax.tree.leaves(step), *refs], _is_synthetic=False)
+    args = [*consts, *jax.tree.leaves(step), *refs]
+    return self._visit(scope.replace(is_synthetic=False), jaxpr, args)
+
+
+def _literal(value: Any) -> Scalar:
+  value = np.asarray(value)
+  is_whole = not value.shape and value.dtype.kind in "biuf" and float(value).is_integer()
+  return Scalar.constant(int(value)) if is_whole else Scalar(vague=True)
+
+
+def _note_access(step: Step, stored: set[Ref], is_used: bool) -> None:
+  """Updates `stored`, and which of the refs that `step` takes are needed."""
+  indices = step.operands[2:] if step.name == "swap" else step.operands
+  is_static = all(x.value is not None or x.vague for x in indices if isinstance(x, Scalar))
+  is_read = is_used or step.name not in ("swap", "masked_swap")
+  for ref in (x for x in step.operands if isinstance(x, Ref)):
+    is_forwarded = step.name == "get" and is_static and ref in stored
+    ref.is_needed |= is_read and not is_forwarded
+    if step.name == "swap" and is_static:
+      stored.add(ref)
+    elif step.name == "swap":
+      stored.discard(ref)
 
 
 def _refs(jaxpr: Any, place: Place) -> list[Ref]:
