@@ -72,16 +72,12 @@ def _dot(
   return _bilinear(product, x.astype(dtype), y.astype(dtype))
 
 
-def _scaled(x: jax.Array, factor: jax.Array | float) -> jax.Array:
-  return lax.complex(x.real * factor, x.imag * factor)
-
-
 def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
-  """The divisor is scaled first, so that its squared size cannot overflow."""
+  """Multiplies both by a scaled conjugate of `y`, whose own square could overflow."""
   scale = jnp.maximum(abs(y.real), abs(y.imag))
   unit = lax.complex(y.real / scale, -y.imag / scale)
-  quotient = _scaled(x * unit, 1 / (scale * (unit.real**2 + unit.imag**2)))
-  return jnp.where(scale == 0, _scaled(x, jnp.inf), quotient)
+  above, below = jnp.where(scale == 0, x, x * unit), jnp.where(scale == 0, 0, (y * unit).real)
+  return lax.complex(above.real / below, above.imag / below)
 
 
 def _sqrt(x: jax.Array) -> jax.Array:
@@ -91,26 +87,39 @@ def _sqrt(x: jax.Array) -> jax.Array:
   return lax.complex(real, jnp.copysign(imag, x.imag))
 
 
+def _times(wave: jax.Array, growth: jax.Array) -> jax.Array:
+  """A product that a `wave` of zero decides, even if `growth` has overflowed."""
+  return wave * jnp.where((wave == 0) & jnp.isinf(growth), jnp.sign(growth), growth)
+
+
 def _exp(x: jax.Array) -> jax.Array:
-  size = lax.exp(x.real)
-  return lax.complex(size * lax.cos(x.imag), jnp.where(x.imag == 0, x.imag, size * lax.sin(x.imag)))
+  """A part may be finite though the size is not, so a size that overflows is applied in halves."""
+  size, root = lax.exp(x.real), lax.exp(x.real / 2)
+  first, second = jnp.where(jnp.isinf(size), root, size), jnp.where(jnp.isinf(size), root, 1)
+  return lax.complex(*(_times(_times(f(x.imag), first), second) for f in (lax.cos, lax.sin)))
+
+
+def _sin(x: jax.Array) -> jax.Array:
+  a, b = x.real, x.imag
+  return lax.complex(_times(lax.sin(a), lax.cosh(b)), _times(lax.cos(a), lax.sinh(b)))
+
+
+def _cos(x: jax.Array) -> jax.Array:
+  a, b = x.real, x.imag
+  return lax.complex(_times(lax.cos(a), lax.cosh(b)), -_times(lax.sin(a), lax.sinh(b)))
 
 
 _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
   "abs": lambda x: jnp.hypot(x.real, x.imag),
   "conj": lambda x: lax.complex(x.real, -x.imag),
-  "cos": lambda x: lax.complex(
-    lax.cos(x.real) * lax.cosh(x.imag), -lax.sin(x.real) * lax.sinh(x.imag)
-  ),
+  "cos": _cos,
   "div": _divide,
   "eq": lambda x, y: (x.real == y.real) & (x.imag == y.imag),
   "exp": _exp,
   "log": lambda x: lax.complex(lax.log(abs(x)), lax.atan2(x.imag, x.real)),
   "mul": functools.partial(_bilinear, jnp.multiply),
   "ne": lambda x, y: (x.real != y.real) | (x.imag != y.imag),
-  "sin": lambda x: lax.complex(
-    lax.sin(x.real) * lax.cosh(x.imag), lax.cos(x.real) * lax.sinh(x.imag)
-  ),
+  "sin": _sin,
   "sqrt": _sqrt,
   "square": lambda x: x * x,
 }

@@ -212,6 +212,18 @@ class ComplexTest(LaxTestCase):
     x, y = (sample((3, 5), seed=i) + 1j * (0.5 + sample((3, 5), seed=i + 2)) for i in range(2))
     assert_matches_xla(function, x.astype(np.complex64), y.astype(np.complex64), tolerance=1e-5)
 
+  @parameterized.parameters(
+    (lambda x: x / (x * 0.5), [2e38j, 1 + 2e38j, 1e-30 + 1e-30j]),
+    (lambda x: (1 - 2j) / x, [0j]),
+    (jnp.exp, [89 + 1j, 89 + 1e-20j, 200 + 0j, -200 + 1j]),
+    (jnp.sin, [100j, -100j]),
+    (jnp.cos, [100j, -100j]),
+  )
+  def test_at_the_edge_of_overflow(self, function, values):
+    x = np.array(values, np.complex64)
+    got, want = np.asarray(in_kernel(function)(x)), np.asarray(function(jnp.asarray(x)))
+    np.testing.assert_allclose(got.view(np.float32), want.view(np.float32), rtol=1e-5, atol=1e-6)
+
   def test_what_is_not_known_for_complex_numbers_is_refused(self):
     with self.assertRaisesRegex(smalti.UnsupportedError, r"`tanh` \(c64\[3\]\)"):
       in_kernel(jnp.tanh)(np.ones(3, np.complex64))
