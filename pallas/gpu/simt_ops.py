@@ -104,6 +104,7 @@ _ELEMENTWISE = {
   **{f"arith.{op}f": op[:3] for op in ("div", "neg", "minimum", "maximum")},
   **{"arith.shrui": "shr_logical", "arith.shrsi": "shr_arith", "arith.select": "select"},
   **{f"math.{op}": op for op in ("exp", "exp2", "log", "log2", "tanh", "sqrt", "rsqrt", "fma")},
+  **{f"math.{op}": op for op in ("sin", "cos", "erf", "floor", "ceil")},
   **{"math.absf": "abs", "math.absi": "abs"},
 }
 
@@ -173,6 +174,11 @@ def _convert_signed(op: _Batch, x: ir.Value) -> ir.Value:
 @_rule("arith.extui", "arith.uitofp", "arith.index_castui")
 def _convert_unsigned(op: _Batch, x: ir.Value) -> ir.Value:
   return op.b.convert(_unsigned(op.b, x), op.dtype)
+
+
+@_rule("arith.fptoui")
+def _convert_to_unsigned(op: _Batch, x: ir.Value) -> ir.Value:
+  return op.b.bitcast(op.b.convert(x, dtypes.unsigned(op.dtype.bits)), op.dtype)
 
 
 @_rule("llvm.inline_asm")

@@ -103,6 +103,16 @@ class InlineTest(harness.GpuTestCase):
     f = on_registers(lambda _, xs: (xs < 1).select(xs * xs + 3.0, xs.max(2 * xs)), WGMMA, x, x)
     agrees(f, np.where(x < 1, x * x + 3, 2 * x), x)
 
+  def test_functions_of_floats(self):
+    x = abs(small(0, 64, 8, dtype=np.float32))
+
+    def function(_, xs):
+      waves = (xs.sin() + xs.cos(approx=True) + 1) * 1e9  # Beyond the signed integers.
+      return waves.astype(ir.IntegerType.get_signless(32), is_signed=False)
+
+    want = ((np.sin(x) + np.cos(x) + 1) * 1e9).astype(np.uint32)
+    np.testing.assert_allclose(on_registers(function, WGMMA, want, x)(x), want, rtol=1e-4)
+
   def test_every_comparison_of_floats(self):
     x = np.resize(np.float32([-1, 0, 1, np.nan]), (64, 8))
 
