@@ -71,7 +71,7 @@ def explain(call: Call, chip: Chip) -> Explanation:
   try:
     found = Explanation(tuple(_lines(kernel, chip)))
   except layout.LayoutConflict as conflict:
-    found = Explanation(conflict=conflict, gap=str(conflict))
+    found = Explanation(conflict=conflict, gap=_gap(conflict, chip))
   for run in issue_copies.run, simplify.run, schedule_grid.run:
     run(kernel)
   grid = next((op for op in kernel.body.ops if op.name == "grid" and op.operands), None)
@@ -81,6 +81,14 @@ def explain(call: Call, chip: Chip) -> Explanation:
   axes = map(Axis, (size.known for size in grid.operands), declared, grid["ordered_because"])
   steps, blocks = tuple(footprints.first_steps(grid)), tuple(footprints.of(grid))
   return dataclasses.replace(found, axes=tuple(axes), steps=steps, blocks=blocks)
+
+
+def _gap(conflict: layout.LayoutConflict, chip: Chip) -> str:
+  """A TPU has every relayout and no casts, so there the fault is not the author's to mend."""
+  if chip.platform != "tpu":
+    return str(conflict)
+  lines = " and ".join(dict.fromkeys(str(Place.of(at)) for at in conflict.locations))
+  return f"Smalti finds no layouts that suit {lines}, as for a reshape that cuts across registers."
 
 
 def _layouts(kernel: ir.Kernel, chip: Chip) -> layout_constraints.Layouts:

@@ -100,6 +100,14 @@ class ReportTest(util.TestCase):
     self.assertEqual(plain.boxes, tuple(((8 * i, 8 * i + 8), (0, 128)) for i in range(64)))
     self.assertIn("depend on data", found.to_html())
 
+  def test_reshape_that_no_layout_follows_is_left_unexplained(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = x_ref[...].reshape(17, 12)
+
+    found = smalti.check(pl.pallas_call(kernel, f32(17, 12)), f32(12, 17))
+    gap = json.loads(found.to_json())["kernels"][0]["unexplained"]
+    self.assertRegex(gap, f"no layouts that suit .*:{kernel.__code__.co_firstlineno + 1}.*reshape")
+
   def test_page_of_an_empty_array(self):
     x = f32(0, 128)
     found = smalti.check(pl.pallas_call(util.copy_kernel, x, grid=(2,)), x)
