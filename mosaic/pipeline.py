@@ -28,6 +28,7 @@ from smalti.mosaic.passes import (
   share_loops,
   simplify,
   sink_reshapes,
+  skip_overwritten,
   stage_sums,
   tile_nests,
 )
@@ -58,6 +59,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
       ("simplify", simplify.run),
     ),
     ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
+    ("skip_overwritten", skip_overwritten.run),
     ("place_blocks", place_blocks.run),
     ("lower_grid", lower_grid.run),
     # From tiles to buffers.
@@ -82,14 +84,14 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
   ]
 
 
-def to_llvm(kernel: ir.Kernel, target: Target, label: str = "") -> str:
+def to_llvm(kernel: ir.Kernel, target: Target, label: str = "", *, verify: bool = False) -> str:
   """Lowers `kernel` in place, leaving what the runtime must know in its attributes.
 
   If SMALTI_DUMP names a folder, the IR after each pass goes to a folder in it, named for the
-  kernel and `label`.
+  kernel and `label`. Then, or with `verify`, each pass's result is verified.
   """
   dump = _Dump(f"{kernel.name}-{label}" if label else kernel.name)
-  careful = dump.folder is not None or bool(os.environ.get("SMALTI_VERIFY"))
+  careful = dump.folder is not None or verify
   verifier.verify(kernel)
   dump.write("frontend.ir", lambda: printer.to_text(kernel, locations=True))
   for name, run in passes(target, "checks" in kernel.attrs):

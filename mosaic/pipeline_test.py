@@ -62,11 +62,10 @@ class PipelineTest(absltest.TestCase):
 
   def test_a_pass_that_breaks_the_ir_is_named(self):
     with (
-      mock.patch.dict(os.environ, SMALTI_VERIFY="1"),
       mock.patch.object(fuse, "run", lambda kernel, **_: kernel.body.ops.reverse()),
       self.assertRaisesRegex(errors.CompilerBug, "After the pass fuse: .* not defined before"),
     ):
-      pipeline.to_llvm(_attention(40), target.AVX2)
+      pipeline.to_llvm(_attention(40), target.AVX2, verify=True)
 
 
 if __name__ == "__main__":

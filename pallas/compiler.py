@@ -35,7 +35,7 @@ def load(kernel: ir.Kernel) -> jit.Kernel:
   key = hashlib.sha256(_compiler_digest() + content).hexdigest()[:40]
 
   def generate() -> jit.Program:
-    text = pipeline.to_llvm(kernel, host, key[:8])
+    text = pipeline.to_llvm(kernel, host, key[:8], verify=environment.flag("SMALTI_VERIFY"))
     collective = kernel.attrs.get("collective", False)
     program.check_scratch(f"`{kernel.name}` at {kernel.loc}", kernel.attrs["arena_bytes"])
     return jit.Program(

@@ -38,7 +38,7 @@ def _cross_compile(function, args, machine):
   (eqn,) = _kernel_equations(jax.make_jaxpr(function)(*args))
   sides = ([v.aval for v in side] for side in (eqn.invars, eqn.outvars))
   kernel = hook.FRONTENDS[eqn.primitive](*sides, eqn.params).kernel
-  return pipeline.to_llvm(kernel, machine), kernel
+  return pipeline.to_llvm(kernel, machine, verify=True), kernel
 
 
 def _innermost_loops(assembly):
