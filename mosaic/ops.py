@@ -143,7 +143,7 @@ def _scalars(op: ir.Op) -> bool:
 
 SPECS: dict[str, Spec] = {
   # Memory.
-  "operand": Spec("{index, name, space}: a buffer of the call, row-major", _makes_ref, unique=True),
+  "operand": Spec("{index, name, space, strides?}: a buffer of the call", _makes_ref, unique=True),
   "alloc": Spec(
     "{name, space, strides?}: uninitialized memory; zeroed once if the space is 'semaphore'",
     _makes_ref,

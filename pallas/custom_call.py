@@ -78,7 +78,10 @@ def lower(ctx: Any, interface: Interface, operands: Sequence[Any]) -> Sequence[A
 
   def with_conversions(*args: jax.Array) -> list[jax.Array]:
     extras = [make() for make in interface.extra_inputs.values()]
-    stored = _call_p.bind(*map(_to_stored, (*args, *extras)), **params)
+    passed = [*args, *extras]
+    for index, shape in interface.narrowed.items():  # XLA folds this with the broadcast.
+      passed[index] = lax.slice(passed[index], [0] * len(shape), shape)
+    stored = _call_p.bind(*map(_to_stored, passed), **params)
     return [_from_stored(x, aval) for x, aval in zip(stored, interface.out_avals)]
 
   avals_in, avals_out = ([*map(_plain_aval, side)] for side in (ctx.avals_in, ctx.avals_out))

@@ -7,6 +7,7 @@ from typing import Any
 from smalti.mosaic import errors, printer
 from smalti.pallas import (  # noqa: F401
   avals,
+  broadcast_operands,
   custom_call,
   fallback,
   grid_call,
@@ -37,7 +38,10 @@ def install() -> None:
   outer_refs.install()
   for primitive, frontend in FRONTENDS.items():
     original = mlir._lowerings[primitive].rule
-    mlir.register_lowering(primitive, functools.partial(_lower, frontend, original), platform="cpu")
+    rule = functools.partial(_lower, frontend, original)
+    # A cached rule is lowered as a function, and cannot see that a block's array is a broadcast.
+    cacheable = frontend is not grid_call.lower
+    mlir.register_lowering(primitive, rule, platform="cpu", cacheable=cacheable)
     fallback.order_simulated_calls(primitive, frontend)
     nan_checks.install(primitive)
 
@@ -80,4 +84,5 @@ def _lower(
     jaxprs = params.get("jaxprs") or [params["jaxpr"]]
     print(*jaxprs, printer.to_text(interface.kernel), sep="\n\n")
   sanitizing.configure(interface, current, params["interpret"])
+  broadcast_operands.narrow(interface, operands)
   return custom_call.lower(ctx, interface, operands)

@@ -23,6 +23,8 @@ class Interface:
   compiler_params: Any = None
   # Each computes, outside the kernel, one more input after those of the call.
   extra_inputs: dict[Hashable, Callable[[], jax.Array]] = dataclasses.field(default_factory=dict)
+  # The inputs of which only a corner is passed, since the rest repeats it, with its shape.
+  narrowed: dict[int, ir.Shape] = dataclasses.field(default_factory=dict)
   _operands: dict[tuple[str, int], ir.Value] = dataclasses.field(default_factory=dict)
   # XLA holds a semaphore that passes between kernels as an int32. The kernel works on these cells.
   _cells: dict[tuple[str, int], ir.Value] = dataclasses.field(default_factory=dict)

@@ -107,7 +107,8 @@ def _of_tile(op: ir.Op, uniform: dict[ir.Value, Dims]) -> Dims:
   shape = op.result.shape
   operands = [uniform.get(x, frozenset()) for x in op.operands]
   if op.name == "load":
-    return _of_ref(op.operands[0], uniform)
+    repeated = (d for d, stride in enumerate(memory.strides(op.operands[0])) if stride == 0)
+    return _of_ref(op.operands[0], uniform) | _long(shape).intersection(repeated)
   if op.name == "iota":
     return _long(shape) - {op["dim"]}
   if op.name in elementwise.OPS or op.name == "annotate":

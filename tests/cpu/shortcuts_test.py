@@ -1,0 +1,107 @@
+"""Kernels for which the compiler leaves out work, and their neighbours for which it must not."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from smalti.tests import harness
+from smalti.tests.kernels import assert_equal, like, ramp
+
+
+class OverwrittenOutputsTest(harness.TpuTestCase):
+  @parameterized.product(rows=[32, 29], outermost=[False, True], dynamic=[False, True])
+  def test_the_last_step_decides(self, rows, outermost, dynamic):
+    x = ramp(3, rows, 128)
+    order = slice(None, None, -1 if outermost else 1)
+
+    def kernel(x_ref, o_ref):
+      o_ref[...] = 2 * x_ref[...]
+
+    got = pl.pallas_call(
+      kernel,
+      like(x[0]),
+      grid=(4, jnp.int32(3) if dynamic else 3)[order],
+      in_specs=[pl.BlockSpec((None, 8, 128), lambda *ids: (ids[order][1], ids[order][0], 0))],
+      out_specs=pl.BlockSpec((8, 128), lambda *ids: (ids[order][0], 0)),
+    )(x)
+    assert_equal(got, 2 * x[-1])
+
+  def test_a_running_sum_that_is_written_at_every_step(self):
+    x = ramp(16, 512)
+
+    def kernel(x_ref, o_ref, total_ref):
+      first = pl.program_id(1) == 0
+      total_ref[...] = x_ref[...] + jnp.where(first, 0, total_ref[...])
+      o_ref[...] = total_ref[...]
+
+    got = pl.pallas_call(
+      kernel,
+      like(x[:, :128]),
+      grid=(2, 4),
+      in_specs=[pl.BlockSpec((8, 128), lambda i, k: (i, k))],
+      out_specs=pl.BlockSpec((8, 128), lambda i, k: (i, 0)),
+      scratch_shapes=[pltpu.VMEM((8, 128), x.dtype)],
+    )(x)
+    assert_equal(got, np.asarray(x).reshape(16, 4, 128).sum(1))
+
+
+def _scaled(x_ref, o_ref):
+  o_ref[...] = x_ref[...] * jnp.arange(128, dtype=x_ref.dtype)
+
+
+def _scribbled(x_ref, o_ref):
+  x_ref[:, 5:6] = jnp.zeros((64, 1), x_ref.dtype)
+  _scaled(x_ref, o_ref)
+
+
+def _contracted(x_ref, o_ref):
+  o_ref[...] = x_ref[...] @ x_ref[...].T @ x_ref[...]
+
+
+def _reshaped(x_ref, o_ref):
+  o_ref[...] = x_ref.reshape(32, 256)[...].reshape(o_ref.shape)
+
+
+class BroadcastOperandsTest(harness.TpuTestCase):
+  """Each is compared with the same call on an array that was broadcast beforehand."""
+
+  def check(self, call, source, shape, passed):
+    run = jax.jit(lambda x: call(jnp.broadcast_to(x, shape)))
+    assert_equal(run(source), call(jnp.broadcast_to(source, shape)))
+    (shown,) = re.findall(r"@smalti\w+\(.*: \(tensor<([\dx]+)x", run.lower(source).as_text())
+    self.assertEqual(shown, "x".join(map(str, passed)))
+
+  @parameterized.named_parameters(
+    ("column", _scaled, (256, 1), 256, True, {}),
+    ("row", _scaled, (1, 128), 256, True, {}),
+    ("scalar", _scaled, (1, 1), 256, True, {}),
+    ("column_in_a_dot", _contracted, (256, 1), 256, True, {}),
+    ("row_in_a_dot", _contracted, (1, 128), 256, True, {}),
+    ("written", _scribbled, (256, 1), 256, False, {}),
+    ("reshaped", _reshaped, (256, 1), 256, False, {}),
+    ("edge_block", _scaled, (250, 1), 250, False, {}),
+    ("aliased", _scaled, (256, 1), 256, False, {"input_output_aliases": {0: 0}}),
+  )
+  def test_matches(self, kernel, source, rows, narrowed, options):
+    spec, shape = pl.BlockSpec((64, 128), lambda i: (i, 0)), (rows, 128)
+    out = jax.ShapeDtypeStruct(shape, jnp.float32)
+    call = pl.pallas_call(kernel, out, grid=(4,), in_specs=[spec], out_specs=spec, **options)
+    self.check(call, 1 + ramp(*source) % 5, shape, source if narrowed else shape)
+
+  def test_a_read_past_the_end_stays_in_the_operand(self):
+    def kernel(x_ref, o_ref):
+      rows = x_ref[pl.ds(252 + pl.program_id(0), 8), :]
+      o_ref[...] = jnp.where(jnp.arange(8)[:, None] < 3, rows, 0)
+
+    spec = pl.BlockSpec((8, 128), lambda i: (i, 0))
+    call = pl.pallas_call(kernel, like(ramp(16, 128)), grid=(2,), out_specs=spec)
+    self.check(call, ramp(256, 1), (256, 128), (256, 1))
+
+
+if __name__ == "__main__":
+  absltest.main()
