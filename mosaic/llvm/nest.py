@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from smalti.mosaic import ir, layout, ops
-from smalti.mosaic.llvm import arithmetic, builder, views
+from smalti.mosaic.llvm import arithmetic, builder, transpose, views
 from smalti.mosaic.llvm.builder import Function, Val, Variable
 from smalti.mosaic.llvm.frame import Frame
 from smalti.mosaic.llvm.views import Int, View
@@ -209,18 +209,20 @@ class _Nest:
     offsets = [i + lane * (d == self.lane_dim) for d, i in enumerate(corner.offsets)]
     return view.moved(self.fn, offsets)
 
-  def _transposed(self, rows: Sequence[Val]) -> list[Val]:
-    return views.transpose(self.fn, [*rows, *[rows[0]] * (self.lanes - len(rows))])
+  def _read_square(self, view: View, dim: int, square: Sequence[_Register]) -> list[Val]:
+    def load(lane: int, first: int, count: int) -> Val:
+      live = min(count, len(square) - first)
+      if lane >= square[0].live or live <= 0:
+        return builder.const(builder.register_type(view.dtype, count), 0)
+      section = self._cross_section(view, square[first], lane)
+      return views.load_vector(self.fn, section, dim, count, live)
+
+    return transpose.of_memory(self.fn, load, self.lanes, view.dtype.itemsize)
 
   def _read(self, view: View, patch: Patch, registers: Sequence[_Register]) -> _Values:
     if found := self._squares(view, patch, registers):
       dim, squares = found
-      values: _Values = {}
-      for square in squares:
-        sections = [self._cross_section(view, square[0], i) for i in range(square[0].live)]
-        rows = [views.load_vector(self.fn, s, dim, self.lanes, len(square)) for s in sections]
-        values.update(zip(square, self._transposed(rows)))
-      return values
+      return {r: x for s in squares for r, x in zip(s, self._read_square(view, dim, s))}
 
     @functools.cache
     def load(offsets: tuple[int, ...], live: int) -> Val:
@@ -236,7 +238,9 @@ class _Nest:
     if masks is None and (found := self._squares(view, patch, list(xs))):
       dim, squares = found
       for square in squares:
-        rows = self._transposed([self.fn.splat(xs[r], self.lanes) for r in square])
+        columns = [self.fn.splat(xs[r], self.lanes) for r in square]
+        columns += columns[:1] * (self.lanes - len(columns))
+        rows = transpose.of_registers(self.fn, columns, view.dtype.itemsize)
         for lane, row in enumerate(rows[: square[0].live]):
           section = self._cross_section(view, square[0], lane)
           views.store_vector(self.fn, section, dim, row, len(square))

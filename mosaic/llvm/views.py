@@ -134,15 +134,3 @@ def scatter(fn: Function, view: View, indices: Sequence[Val], x: Val, mask: Val,
     return
   x, mask = to_memory(fn, x, view.dtype), fn.binary("and", mask, live_mask(lanes, live))
   fn.call(f"llvm.masked.scatter.{x.type.suffix}.{at.type.suffix}", VOID, x, at, mask)
-
-
-def transpose(fn: Function, rows: Sequence[Val]) -> list[Val]:
-  """Transposes a square of registers. Each round swaps one bit of the row and lane numbers."""
-  rows, lanes = list(rows), len(rows)
-  for bit in (1 << i for i in range(lanes.bit_length() - 1)):
-    low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
-    high = [lanes + lane if lane & bit else lane + bit for lane in range(lanes)]
-    for i in (i for i in range(lanes) if not i & bit):
-      a, b = rows[i], rows[i + bit]
-      rows[i], rows[i + bit] = fn.shuffle(a, b, low), fn.shuffle(a, b, high)
-  return rows
