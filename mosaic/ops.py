@@ -214,7 +214,10 @@ SPECS: dict[str, Spec] = {
   ),
   "scatter": Spec("(ref, x, mask, *indices): in row-major order", _scatter, writes=(0,)),
   "copy": Spec(
-    "(dst, src, *sizes): the bits of the first `sizes` elements", _copy, reads=(1,), writes=(0,)
+    "(dst, src, *sizes) {asynchronous?, queued?}: the bits of the first `sizes` elements",
+    _copy,
+    reads=(1,),
+    writes=(0,),
   ),
   "async": Spec(
     "(amount, *cells) [accesses] {events}: one copy, in flight until it is waited for. Each cell "

@@ -23,7 +23,9 @@ from smalti.mosaic.passes import (
   lower_grid,
   narrow_uniform,
   orient_dots,
+  overlap_copies,
   place_blocks,
+  reshape_in_memory,
   schedule_grid,
   share_loops,
   simplify,
@@ -65,6 +67,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     # From tiles to buffers.
     ("buffer_carries", buffer_carries.run),  # Before dots, so that they accumulate in a carry.
     ("narrow_uniform", narrow_uniform.run),
+    ("reshape_loads", reshape_in_memory.where_free),  # So that dots see what they read.
     ("orient_dots", functools.partial(orient_dots.run, target=target)),
     ("simplify", simplify.run),  # What follows counts uses.
     ("lower_dots", functools.partial(lower_dots.run, target=target)),
@@ -72,6 +75,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("stage_sums", stage_sums.run),
     ("drop_dead_code", simplify.drop_dead_code),
     ("expose_buffers", expose_buffers.run),
+    ("reshape_in_memory", reshape_in_memory.everywhere),
     ("simplify", simplify.run),
     ("fuse", fuse.run),
     # From buffers to registers.
@@ -80,6 +84,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("infer_layouts", functools.partial(infer_layouts.run, target=target)),
     ("tile_nests", tile_nests.run),
     ("share_loops", share_loops.run),
+    ("overlap_copies", overlap_copies.run),
     ("allocate", allocate.run),
   ]
 

@@ -81,6 +81,22 @@ void smalti_share(Context* context, Piece piece, void* env, int64_t count) {
   for (int64_t i = 0; i < count; ++i) piece(env, i);
 }
 
+void smalti_queue_copy(Context* context, char* dst, const char* src,
+                       int64_t rank, int64_t itemsize,
+                       const int64_t* geometry) {
+  Crew* crew = context->worker.crew;
+  if (!crew) return smalti_copy(dst, src, rank, itemsize, geometry);
+  if (crew->copies().Add(dst, src, rank, itemsize, geometry))
+    crew->CallCopiers();
+}
+
+void smalti_settle(Context* context, const char* address, int64_t first,
+                   int64_t end) {
+  const auto base = reinterpret_cast<uintptr_t>(address);
+  if (Crew* crew = context->worker.crew)
+    crew->copies().Settle(base + first, base + end);
+}
+
 void smalti_fail(Context* context, const char* format, const int64_t* values) {
   context->Fail(Failure::kKernel, Format(format, values));
 }
@@ -194,7 +210,8 @@ std::map<std::string, uintptr_t> AbiSymbols() {
       SMALTI_SYMBOL(smalti_read),         SMALTI_SYMBOL(smalti_device),
       SMALTI_SYMBOL(smalti_device_count), SMALTI_SYMBOL(smalti_peer),
       SMALTI_SYMBOL(smalti_meet),         SMALTI_SYMBOL(smalti_bind_barrier),
-      SMALTI_SYMBOL(smalti_share),
+      SMALTI_SYMBOL(smalti_share),        SMALTI_SYMBOL(smalti_queue_copy),
+      SMALTI_SYMBOL(smalti_settle),
   };
 #undef SMALTI_SYMBOL
   symbols.merge(sanitizer::ProbeSymbols());

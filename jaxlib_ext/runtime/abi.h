@@ -67,6 +67,17 @@ void smalti_copy_clipped(char* dst, const char* src, int64_t rank,
                          int64_t itemsize, const int64_t* geometry,
                          const char* lo, const char* hi);
 
+// As smalti_copy, but another thread may do it later, if the call has only one
+// worker and there are cores to spare. Queued copies take effect in order, and
+// all have when the call ends. Any other access to memory that one may touch,
+// but a read of its source, must be settled first.
+void smalti_queue_copy(Context* context, char* dst, const char* src,
+                       int64_t rank, int64_t itemsize, const int64_t* geometry);
+
+// Finishes the queued copies that touch [address + first, address + end).
+void smalti_settle(Context* context, const char* address, int64_t first,
+                   int64_t end);
+
 // Members and semaphores. The members of a worker's forks share its thread,
 // and change places only in smalti_fork, _wait, _yield and _meet. A semaphore
 // is an int64 in kernel memory, used by one worker or by the devices of a

@@ -15,6 +15,8 @@ using Clock = std::chrono::steady_clock;
 
 // How long a helper waits for the next loop: a few times what it costs to wake.
 constexpr std::chrono::microseconds kPatience{200};
+// More than this many copy faster than one thread can use what they bring.
+constexpr int64_t kCopiers = 2;
 
 // The caller takes pieces from the front and helpers from the back, so that in
 // a series of loops each thread finds its rows in its own cache.
@@ -50,7 +52,10 @@ struct Crew::Board {
     const FlushDenormals flush;
     int64_t seen = 0;
     for (auto since = Clock::now(); open && Clock::now() - since < kPatience;) {
-      if (posted == seen) continue;
+      if (posted == seen) {
+        if (copies.Help()) since = Clock::now();
+        continue;
+      }
       std::unique_lock lock(mutex);
       const std::shared_ptr<Loop> mine = loop;
       seen = posted;
@@ -66,6 +71,7 @@ struct Crew::Board {
   std::atomic<int64_t> posted{0};
   std::atomic<int64_t> called{0};  // Helpers at work, or on their way.
   std::atomic<bool> open{true};
+  CopyQueue copies;
 };
 
 Crew::~Crew() {
@@ -73,19 +79,35 @@ Crew::~Crew() {
 }
 
 void Crew::Run(Piece piece, void* env, int64_t count) {
-  if (!board_) board_ = std::make_shared<Board>();
   const auto loop = std::make_shared<Loop>(piece, env, count);
   {
-    std::lock_guard lock(board_->mutex);
+    std::lock_guard lock(board().mutex);
     board_->loop = loop;
     ++board_->posted;
   }
-  for (int64_t i = board_->called; i < std::min(helpers_, count - 1); ++i) {
+  Call(count - 1);
+  loop->Work(/*from_front=*/true);
+  while (!loop->done()) std::this_thread::yield();
+}
+
+CopyQueue& Crew::copies() { return board().copies; }
+
+void Crew::CallCopiers() { Call(kCopiers); }
+
+void Crew::FinishCopies() {
+  if (board_) board_->copies.SettleAll();
+}
+
+Crew::Board& Crew::board() {
+  if (!board_) board_ = std::make_shared<Board>();
+  return *board_;
+}
+
+void Crew::Call(int64_t helpers) {
+  for (int64_t i = board().called; i < std::min(helpers_, helpers); ++i) {
     ++board_->called;
     schedule_([board = board_] { board->Help(); });
   }
-  loop->Work(/*from_front=*/true);
-  while (!loop->done()) std::this_thread::yield();
 }
 
 }  // namespace smalti::runtime

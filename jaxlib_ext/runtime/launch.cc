@@ -39,6 +39,7 @@ void RunWorker(Call& call, Device& device, const Arena& arena,
   worker.crew = crew;
   worker.before_task = std::move(before_task);
   RunMain(worker, device, arena.data());
+  if (crew) crew->FinishCopies();
   worker.Finish();
 }
 

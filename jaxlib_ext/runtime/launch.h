@@ -41,7 +41,7 @@ struct History {
 
 // Runs on the calling thread and on up to `workers - 1` others. It never waits
 // for one that has not started, so a busy or nested pool cannot stall it. A
-// lone worker may have a `crew` for its loops.
+// lone worker may have a `crew` for its loops and copies.
 Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
                const Schedule& schedule, History& history,
                Crew* crew = nullptr);

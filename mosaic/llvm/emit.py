@@ -120,7 +120,12 @@ class _Emitter:
 
   def _copy(self, op: ir.Op) -> None:
     dst, src = map(self.frame.view, op.operands[:2])
-    refs.copy(self.fn, dst, src, [self.frame.index(size) for size in op.operands[2:]])
+    sizes = [self.frame.index(size) for size in op.operands[2:]]
+    arguments = refs.copy_arguments(self.fn, dst, src, sizes)
+    if "queued" in op.attrs:
+      self.runtime("smalti_queue_copy", VOID, *arguments)
+    else:
+      self.fn.call("smalti_copy", VOID, *arguments)
 
   def _nest(self, op: ir.Op) -> None:
     if op["layout"].lane_dim is None:  # A single element.

@@ -35,11 +35,10 @@ def choose(fn: Function, condition: Val, a: View, b: View, result: ir.Value) -> 
   return View(fn.select(condition, a.address, b.address), a.shape, tuple(strides), a.dtype)
 
 
-def copy(fn: Function, dst: View, src: View, sizes: Sequence[Int], *limits: Val) -> None:
-  """With `limits`, reads only what lies between those two addresses."""
+def copy_arguments(fn: Function, dst: View, src: View, sizes: Sequence[Int]) -> list[Val]:
+  """What each of the runtime's copies takes."""
   geometry = frames.integers(fn, "geometry", [*sizes, *dst.byte_strides(fn), *src.byte_strides(fn)])
-  arguments = dst.address, src.address, i64(len(sizes)), i64(dst.dtype.itemsize), geometry
-  fn.call("smalti_copy_clipped" if limits else "smalti_copy", VOID, *arguments, *limits)
+  return [dst.address, src.address, i64(len(sizes)), i64(dst.dtype.itemsize), geometry]
 
 
 def guard(frame: Frame, op: ir.Op, spare: Val) -> View:
@@ -51,5 +50,6 @@ def guard(frame: Frame, op: ir.Op, spare: Val) -> View:
   overhangs = fn.binary("or", fn.compare("slt", offset, 0), fn.compare("sgt", offset, room))
   with fn.when(overhangs):
     sizes = [1 if stride == 0 else n for n, stride in zip(safe.shape, strides)]
-    copy(fn, safe, wanted, sizes, root.address, fn.offset(root.address, root.byte_span(fn)))
+    limits = root.address, fn.offset(root.address, root.byte_span(fn))
+    fn.call("smalti_copy_clipped", VOID, *copy_arguments(fn, safe, wanted, sizes), *limits)
   return choose(fn, overhangs, safe, wanted, op.result)

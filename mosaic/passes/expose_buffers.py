@@ -1,20 +1,18 @@
-"""Spells out the memory that reductions, concatenations and merging reshapes need.
+"""Spells out the memory that reductions and concatenations need.
 
-After it, any element of a tile can be computed from its index alone, and no scalar depends on a
-tile but through memory.
+After it and `reshape_in_memory`, any element of a tile can be computed from its index alone, and no
+scalar depends on a tile but through memory.
 """
 
-import collections
 from collections.abc import Sequence
 
-from smalti.mosaic import ir, memory, rewrite
+from smalti.mosaic import ir, rewrite
 from smalti.mosaic.affine import IndexMap
 from smalti.mosaic.builder import Builder
 
 
 def run(kernel: ir.Kernel) -> None:
   rewrite.rewrite(kernel.body, _visit)
-  _reshape_in_memory(kernel)
 
 
 def _visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
@@ -38,38 +36,3 @@ def _visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     element = IndexMap((1,), where.starts, ((None, 0),)).apply(b, op.operands[0])
     return [b.load(b.at(b.spill(element), 0))]
   return None
-
-
-def _reshape_in_memory(kernel: ir.Kernel) -> None:
-  """Loads each merging reshape from memory that holds its operand, right where that is made.
-
-  That is the ref it was loaded from if the strides allow, or else a buffer that its other uses
-  then read too.
-  """
-  reshapes = collections.defaultdict(list)
-  for op in kernel.body.walk():
-    if op.name == "reshape" and IndexMap.of(op) is None:
-      reshapes[op.operands[0]].append(op)
-  loaded: dict[ir.Op, ir.Value] = {}
-
-  def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    wanted = reshapes.get(op.result, []) if len(op.results) == 1 else []
-    if not wanted:
-      return [loaded[op]] if op in loaded else None
-    if op not in loaded:
-      b.region.ops.append(op)
-    x = loaded.get(op, op.result)
-    if op.name == "load" and all(_can_regroup(op.operands[0], r.result.shape) for r in wanted):
-      ref = op.operands[0]
-    else:
-      ref = b.spill(x)
-      x = b.load(ref)
-    loaded.update({r: b.load(b.regroup(ref, r.result.shape)) for r in wanted})
-    return [x]
-
-  if reshapes:
-    rewrite.rewrite(kernel.body, visit)
-
-
-def _can_regroup(ref: ir.Value, shape: ir.Shape) -> bool:
-  return memory.regrouped(ref.shape, memory.strides(ref), shape) is not None

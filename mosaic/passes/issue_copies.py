@@ -11,6 +11,8 @@ def run(kernel: ir.Kernel) -> None:
     if op.name != "async":
       return [] if op.name == "drain" else None
     amount, *cells = op.operands
+    for copy in (inner for inner in op.walk() if inner.name == "copy"):
+      copy.attrs["asynchronous"] = True
     b.region.ops += op.regions[0].ops
     for event, cell in zip(op["events"], cells):
       if event != "queue":
