@@ -12,6 +12,7 @@ from smalti.mosaic.llvm.target import Target
 _IN_FLIGHT = 8
 _TRANSPOSE_CYCLES = 3  # For each register.
 _MAX_HEIGHT = 8  # A tile's rows may all fall in one set of the first cache, which has 8 ways.
+_FIRST_CACHE_BYTES = 32 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,14 @@ def source_of(x: ir.Value) -> Source | None:
     else:
       break
   return None
+
+
+def is_uncached(x: ir.Value) -> bool:
+  """Whether `x` is read as it is from the call's own memory, and too large for the first cache."""
+  source = source_of(x)
+  if source is None or not source.verbatim or x.size * x.dtype.itemsize <= _FIRST_CACHE_BYTES:
+    return False
+  return any(root.made_by("operand") for root in memory.roots(source.ref))
 
 
 def grain(x: ir.Value) -> int:

@@ -15,6 +15,9 @@ from smalti.mosaic.llvm.target import Target
 from smalti.mosaic.passes import dot_plans
 
 _DEPTH = 256  # Of one piece along the contraction: a tile's rows of it stay in the first cache.
+# The same, for a right-hand side that is read once, from memory. The processor sees this many rows
+# coming, but not a column of hundreds.
+_STREAMED_DEPTH = 8
 # Of one piece of the right-hand side, which stays in the second. Processors with 64-byte vectors
 # have at least 1 MiB of it, and others as little as 256 KiB.
 _PACKED_BYTES, _WIDE_PACKED_BYTES = 128 << 10, 512 << 10
@@ -73,6 +76,8 @@ def _batched(
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
   group = product.group if product else 1
   depth = k if k <= 2 * _DEPTH * group else _DEPTH * group
+  if not plan.packs and dot_plans.is_uncached(rhs):
+    depth = min(k, _STREAMED_DEPTH)
   room = _WIDE_PACKED_BYTES if target.vector_bytes >= 64 else _PACKED_BYTES
   breadth = max(1, room * group // (depth * width * out.dtype.itemsize)) * width
   if depth < k and not accumulate:
@@ -82,6 +87,8 @@ def _batched(
   def deep_piece(k0: Index, ks: int) -> None:
     rows = b.slice_dim(lhs, 1, k0, ks)
     left = _words(b, b.convert(rows, product.lhs), 1) if product else b.convert(rows, out.dtype)
+    if left is rows and dot_plans.grain(rows) == 0 and dot_plans.is_uncached(rows):
+      left = b.load(b.spill(rows))  # A tile's rows would take a few bytes from each of many pages.
 
     def piece(n0: Index, ns: int) -> None:
       columns = b.slice(rhs, [k0, n0], (ks, ns))

@@ -71,7 +71,7 @@ def _analyze(walk: Sequence[ir.Op]) -> dict[ir.Value, Dims]:
   escaping = {
     root
     for op in walk
-    if op.name not in ("view", "load") and not (op.name == "store" and len(op.operands) == 2)
+    if op.name not in ("view", "load", "store")
     for ref in op.operands
     if ref.is_ref
     for root in memory.roots(ref)
@@ -85,20 +85,21 @@ def _analyze(walk: Sequence[ir.Op]) -> dict[ir.Value, Dims]:
       if op.name == "store":
         base, where = memory.locate(op.operands[0])
         if dims := uniform.get(base):
-          uniform[base] = dims & _filled_evenly(base, where, uniform.get(op.operands[1]))
+          even = frozenset.intersection(*(uniform.get(x, frozenset()) for x in op.operands[1:]))
+          uniform[base] = dims & _filled_evenly(base, where, even)
           stable &= uniform[base] == dims
       elif len(op.results) == 1 and op.result.is_array and op.result.size:
         uniform[op.result] = _of_tile(op, uniform)
   return uniform
 
 
-def _filled_evenly(base: ir.Value, where: IndexMap, value: Dims | None) -> Dims:
-  """The dimensions of `base` that a store covers from end to end with one value."""
+def _filled_evenly(base: ir.Value, where: IndexMap, even: Dims) -> Dims:
+  """The dimensions of `base` that a store covers from end to end with one value and one mask."""
   return frozenset(
     dim
     for d, (dim, step) in enumerate(where.axes)
     if dim is not None
-    and d in (value or ())
+    and d in even
     and (where.starts[dim], step, where.shape[d]) == (Linear(), 1, base.shape[dim])
   )
 

@@ -1,6 +1,6 @@
 """Rewrites dots into equal ones that suit the target better.
 
-A product with a vector becomes a reduction. A product whose transpose is cheaper is computed that
+Most products with a vector become reductions. A product whose transpose is cheaper is computed that
 way. Signed bytes are offset, where the target multiplies only unsigned bytes by signed ones.
 """
 
@@ -21,6 +21,8 @@ def run(kernel: ir.Kernel, target: Target) -> None:
       return None
     (lhs, rhs), dtype = op.operands, op.result.dtype
     if 1 in op.result.shape[-2:] or lhs.shape[-1] == 1:
+      if _streams_rows(target, lhs, rhs, dtype):
+        return None
       return [_as_reduction(b, lhs, rhs, dtype)]
     turned = _turn(b, rhs), _turn(b, lhs)
     cycles = dot_plans.plan(target, *turned, dtype).cycles
@@ -30,6 +32,11 @@ def run(kernel: ir.Kernel, target: Target) -> None:
     return [_dot(b, target, lhs, rhs, dtype)]
 
   rewrite.rewrite(kernel.body, visit)
+
+
+def _streams_rows(target: Target, lhs: ir.Value, rhs: ir.Value, dtype: dtypes.DType) -> bool:
+  """Whether a dot would take `rhs` from memory row by row, where a reduction takes it by columns."""
+  return dot_plans.is_uncached(rhs) and not dot_plans.plan(target, lhs, rhs, dtype).packs
 
 
 def _turn(b: Builder, x: ir.Value) -> ir.Value:

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from smalti.tests import harness
-from smalti.tests.kernels import assert_equal, like, ramp
+from smalti.tests.kernels import assert_equal, check, like, ramp
 
 
 class OverwrittenOutputsTest(harness.TpuTestCase):
@@ -101,6 +101,34 @@ class BroadcastOperandsTest(harness.TpuTestCase):
     spec = pl.BlockSpec((8, 128), lambda i: (i, 0))
     call = pl.pallas_call(kernel, like(ramp(16, 128)), grid=(2,), out_specs=spec)
     self.check(call, ramp(256, 1), (256, 128), (256, 1))
+
+
+class UniformScratchTest(harness.TpuTestCase):
+  @parameterized.named_parameters(("by_rows", 0), ("by_columns", 1))
+  def test_a_masked_store_of_row_statistics(self, dim):
+    x = ramp(8, 128)
+    mask = np.indices(x.shape)[dim] < 3
+
+    def kernel(x_ref, o_ref, scratch_ref):
+      scratch_ref[...] = jnp.zeros_like(scratch_ref)
+      largest = jnp.broadcast_to(x_ref[...].max(1, keepdims=True), x.shape)
+      pltpu.store(scratch_ref, largest, mask=jax.lax.broadcasted_iota("int32", x.shape, dim) < 3)
+      o_ref[...] = scratch_ref[...]
+
+    want = np.where(mask, x.max(1, keepdims=True), 0)
+    check(kernel, [x], want, scratch_shapes=[pltpu.VMEM(x.shape, x.dtype)])
+
+
+class ReshapedLoadsTest(harness.TpuTestCase):
+  def test_a_reshape_sees_what_was_loaded_and_not_what_is_written_later(self):
+    x = ramp(4, 8, 128)
+
+    def kernel(x_ref, o_ref):
+      doubled = x_ref[...] * 2 + x_ref[...]
+      x_ref[...] = jnp.zeros_like(x_ref)
+      o_ref[...] = doubled.reshape(32, 128)
+
+    check(kernel, [x], 3 * x.reshape(32, 128))
 
 
 if __name__ == "__main__":

@@ -54,6 +54,9 @@ _DOTS = {
   "in_many_pieces": ((9, 1100), (1100, 700), "mk,kn->mn"),
 }
 _DOTS_OFF_THE_CHIP = {
+  "one_row_by_a_large_matrix": ((1, 203), (203, 128), "mk,kn->mn"),
+  "few_rows_by_a_large_matrix": ((2, 7, 203), (2, 203, 64), "bmk,bkn->bmn"),
+  "large_and_stored_by_columns": ((150, 131), (150, 70), "km,kn->mn"),
   "vectors": ((37,), (37,), "k,k->"),
   "matrix_and_vector": ((5, 37), (37,), "mk,k->m"),
   "outer": ((5,), (37,), "m,n->mn"),
