@@ -74,7 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
   if sys.stderr.isatty():
     print("\r\033[K", end="", file=sys.stderr)
 
+  # The best of the whole run: a peak that was timed at a busy moment would flatter its workload.
   peak = max(result.peak_flops_per_second for result in found)
+  found = [dataclasses.replace(result, peak_flops_per_second=peak) for result in found]
   machine = f"{_machine()}, peak {peak / 1e9:.0f} GFLOP/s"
   if arguments.json:
     rows = [dataclasses.asdict(result) for result in found]

@@ -1,8 +1,10 @@
 """Times one workload and its peers in turns, so that a change in the machine's load hits all."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -23,6 +25,25 @@ _SETTLE_SECONDS = 0.1  # Thread pools spin for a while after their work, which w
 Contender = Callable[[], Any]
 
 
+@contextlib.contextmanager
+def _on_one_core() -> Iterator[None]:
+  """A limit on each kernel's threads is not enough: XLA runs independent kernels side by side."""
+  cores = os.sched_getaffinity(0)
+
+  def confine(allowed: set[int]) -> None:
+    for thread in os.listdir("/proc/self/task"):
+      with contextlib.suppress(ProcessLookupError):
+        os.sched_setaffinity(int(thread), allowed)
+
+  call.set_max_threads(1)
+  confine({max(cores)})
+  try:
+    yield
+  finally:
+    confine(cores)
+    call.set_max_threads(None)
+
+
 def best_times(
   contenders: Mapping[str, Contender], rounds: int, progress: Callable[[str], None] = lambda _: None
 ) -> dict[str, float]:
@@ -32,24 +53,17 @@ def best_times(
     progress(f"round {round + 1} of {rounds}")
     for name, run in contenders.items():
       time.sleep(_SETTLE_SECONDS)
-      end = time.perf_counter() + _TURN_SECONDS
-      while (began := time.perf_counter()) < end:
-        run()
-        best[name] = min(best[name], time.perf_counter() - began)
+      with _on_one_core() if name == ONE_THREAD else contextlib.nullcontext():
+        end = time.perf_counter() + _TURN_SECONDS
+        while (began := time.perf_counter()) < end:
+          run()
+          best[name] = min(best[name], time.perf_counter() - began)
   return best
 
 
 def jitted(function: Callable[..., Any], *args: Any) -> Contender:
   compiled = jax.jit(function)
   return lambda: jax.block_until_ready(compiled(*args))
-
-
-def _on_one_thread(run: Contender) -> Any:
-  call.set_max_threads(1)
-  try:
-    return run()
-  finally:
-    call.set_max_threads(None)
 
 
 def _has_openblas() -> bool:
@@ -78,7 +92,7 @@ def measure(
     ours = jitted(job.kernel, *job.args)
     contenders: dict[str, Contender] = {
       SMALTI: ours,
-      ONE_THREAD: functools.partial(_on_one_thread, ours),
+      ONE_THREAD: ours,
       XLA: jitted(job.plain, *job.args),
       **dict(_libraries(job)),
     }
