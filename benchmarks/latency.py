@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -78,7 +79,7 @@ def compile_seconds(make: Callable[[], Callable[..., Any]], rows: int) -> float:
 
 
 def main() -> None:
-  names = [name for name, entry in catalog.WORKLOADS.items() if entry.module != "own_kernels"]
+  names = sys.argv[1:] or list(catalog.WORKLOADS)
   heading = ["First result, ms", "Smalti", "From the disk cache", "interpret=True"]
   print(results.markdown(heading, [workload_row(name) for name in names]), end="\n\n", flush=True)
 

@@ -35,7 +35,7 @@ def run(kernel: ir.Kernel, target: Target) -> None:
 
 
 def _streams_rows(target: Target, lhs: ir.Value, rhs: ir.Value, dtype: dtypes.DType) -> bool:
-  """Whether a dot would take `rhs` from memory row by row, where a reduction takes it by columns."""
+  """Whether a dot would take `rhs` from memory by rows, where a reduction takes it by columns."""
   return dot_plans.is_uncached(rhs) and not dot_plans.plan(target, lhs, rhs, dtype).packs
 
 
