@@ -43,9 +43,12 @@ def _first_in_new_process(name: str, cache: str | None) -> float | None:
     except Exception:
       return None
   os.environ["SMALTI_CACHE_DIR"] = cache
-  smalti.enable(entry.chip)
+  jax.devices()
+  began = time.perf_counter()
+  smalti.enable(entry.chip)  # It imports the compiler, which is part of the wait.
+  enabling = time.perf_counter() - began
   job = entry.build(1)
-  return first_result(job.kernel, *job.args)
+  return enabling + first_result(job.kernel, *job.args)
 
 
 def workload_row(name: str) -> list[str]:
@@ -55,6 +58,8 @@ def workload_row(name: str) -> list[str]:
       with tempfile.TemporaryDirectory() as cache:
         for column, folder in zip(times, (cache, cache, None)):
           column.append(pool.apply(_first_in_new_process, (name, folder)))
+    pool.close()
+    pool.join()
   best = [min(filter(None, column), default=None) for column in times]
   return [name, *("fails" if seconds is None else f"{seconds * 1e3:.0f}" for seconds in best)]
 
