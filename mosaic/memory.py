@@ -32,6 +32,11 @@ def is_temporary(ref: ir.Value) -> bool:
   return all(definition(root).attrs.get("space") == "temp" for root in roots(ref))
 
 
+def is_operand(ref: ir.Value) -> bool:
+  """Whether `ref` may point into the call's own buffers, which are seldom in the cache."""
+  return any(root.made_by("operand") for root in roots(ref))
+
+
 def locate(ref: ir.Value) -> tuple[ir.Value, IndexMap]:
   """Folds a chain of views: the ref beneath them all, and the map into it."""
   where = IndexMap.identity(ref.shape)

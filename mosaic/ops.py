@@ -283,7 +283,7 @@ SPECS: dict[str, Spec] = {
     writes=(0,),
   ),
   "nest": Spec(
-    "{shape, layout?, order?} [element]: scalar code, run for each element of the shape",
+    "{shape, layout?, order?, strips?} [element]: scalar code, run for each element of the shape",
     lambda op: all(map(_scalars, op.regions[0].ops)),
     repeats=True,
   ),

@@ -32,6 +32,7 @@ from smalti.mosaic.passes import (
   sink_reshapes,
   skip_overwritten,
   stage_sums,
+  strip_rows,
   tile_nests,
 )
 from smalti.mosaic.sanitize import claims, emulation, probes, races, shadows, steps
@@ -78,8 +79,10 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("reshape_in_memory", reshape_in_memory.everywhere),
     ("simplify", simplify.run),
     ("fuse", fuse.run),
-    # From buffers to registers.
     ("simplify", simplify.run),
+    ("strip_rows", strip_rows.run),
+    # From buffers to registers.
+    ("drop_dead_code", simplify.drop_dead_code),
     ("join_short_rows", join_short_rows.run),
     ("infer_layouts", functools.partial(infer_layouts.run, target=target)),
     ("tile_nests", tile_nests.run),

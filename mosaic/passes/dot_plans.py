@@ -48,7 +48,7 @@ def is_uncached(x: ir.Value) -> bool:
   source = source_of(x)
   if source is None or not source.verbatim or x.size * x.dtype.itemsize <= _FIRST_CACHE_BYTES:
     return False
-  return any(root.made_by("operand") for root in memory.roots(source.ref))
+  return memory.is_operand(source.ref)
 
 
 def grain(x: ir.Value) -> int:

@@ -12,6 +12,7 @@ from smalti.mosaic.llvm.views import CACHE_LINE
 
 _LONG = 12  # The work of a nest that is not worth repeating for each row of a square tile.
 _WORTH_UNROLLING = 4096  # Elements.
+_UNROLLING = ((4, 40), (2, 400))  # Registers at once, and the most work for each.
 _PAGE = 4096
 
 
@@ -56,15 +57,16 @@ def _tile(nest: ir.Op) -> None:
   lane_dim, lanes = nest["layout"].lane_dim, nest["layout"].lanes
   reduced = next((op["dims"] for op in body.ops if op.name == "accumulate"), ())
   scatters = any(op.name == "scatter" for op in body.ops)
-  tile, work = [1] * len(shape), cost.of_element(nest)
+  tile, work, strips = [1] * len(shape), cost.of_element(nest), nest.attrs.get("strips", 1)
   crossed = [d for op in memory.accesses(nest) if (d := _cross_dim(nest, op)) is not None]
   if crossed and work <= 2 * _LONG and not scatters:
     lanes = min(lanes, 16)
     tile[crossed[0]] = lanes
-  elif lane_dim is not None and math.prod(shape) >= _WORTH_UNROLLING:
+  elif lane_dim is not None and math.prod(shape) * strips >= _WORTH_UNROLLING:
     # Several registers at once hide the latency of a reduction or of a long expression.
-    unroll = 4 if work <= 2 * _LONG else 2 if work <= 8 * _LONG else 1
-    tile[lane_dim] = math.gcd(unroll, max(1, shape[lane_dim] // lanes))
+    unroll = next((count for count, limit in _UNROLLING if work <= limit), 1)
+    registers = max(1, shape[lane_dim] // lanes)
+    tile[lane_dim] = unroll if registers >= 4 * unroll else math.gcd(unroll, registers)
 
   # The loops follow the memory that is least likely to be in the cache.
   refs = [op.operands[0] for op in memory.accesses(nest)]
@@ -86,7 +88,8 @@ def _prefetch_distance(nest: ir.Op, ref: ir.Value) -> int | None:
   """How many bytes ahead to prefetch an operand whose rows are too short and far apart for the
   processor to see them coming."""
   base, _ = memory.locate(ref)
-  if not base.made_by("operand") or ref.size * ref.dtype.itemsize < _PAGE * 4:
+  size = ref.size * ref.dtype.itemsize * nest.attrs.get("strips", 1)
+  if not base.made_by("operand") or size < _PAGE * 4:
     return None
   row = ref.dtype.itemsize
   strides = [None if s is None else s * ref.dtype.itemsize for s in memory.strides(ref)]

@@ -25,7 +25,15 @@ import smalti
 from smalti.mosaic import ir, rewrite
 from smalti.mosaic.builder import Builder
 from smalti.mosaic.llvm import target
-from smalti.mosaic.passes import schedule_grid
+from smalti.mosaic.passes import (
+  dot_plans,
+  lower_grid,
+  overlap_copies,
+  schedule_grid,
+  share_loops,
+  strip_rows,
+  tile_nests,
+)
 from smalti.tests.cpu import numpy_pallas, random_kernels, random_writer
 
 _DTYPES = {name: jnp.dtype(name).type for name in random_writer.DTYPES}
@@ -39,10 +47,26 @@ class _Wide(target.Target):
   vector_registers = 32
 
 
+class _Eager(target.Target):
+  """Gets the code that is kept for large kernels, which random ones seldom are."""
+
+
+_LOWERED_THRESHOLDS = (
+  (dot_plans, "_FIRST_CACHE_BYTES", 0),
+  (lower_grid, "_WORK_PER_TASK", 1),
+  (lower_grid, "_WORK_PER_THREAD", 1),
+  (overlap_copies, "_WORTHWHILE_BYTES", 0),
+  (share_loops, "_WORK_PER_PIECE", 1),
+  (strip_rows, "_FEWEST_STRIPS", 2),
+  (strip_rows, "_STRIP_BYTES", 0),
+  (tile_nests, "_WORTH_UNROLLING", 0),
+)
+
 TARGETS = {
   "host": target.host(),
   "baseline": target.host().without("sse3"),
   "wide": _Wide(*dataclasses.astuple(target.host())),
+  "eager": _Eager(*dataclasses.astuple(target.host())),
 }
 
 
@@ -84,7 +108,10 @@ def failure(program, want, machine="host"):
     mock.patch.object(target, "host", lambda: TARGETS[machine]),
     mock.patch.object(schedule_grid, "run", schedule),
     mock.patch.dict(os.environ, SMALTI_VERIFY="1", SMALTI_CACHE_DIR="off"),
+    contextlib.ExitStack() as patches,
   ):
+    for threshold in _LOWERED_THRESHOLDS if machine == "eager" else ():
+      patches.enter_context(mock.patch.object(*threshold))
     try:
       args = list(map(jnp.array, program.args))
       got = list(map(np.asarray, jax.jit(_define(program, _MODULES))(*args)))

@@ -131,5 +131,49 @@ class ReshapedLoadsTest(harness.TpuTestCase):
     check(kernel, [x], 3 * x.reshape(32, 128))
 
 
+def _centred(x):
+  return x - x.max(-1, keepdims=True)
+
+
+_ROW_WISE = {
+  "two_reductions": lambda x: _centred(_centred(x) % 7 + x.min(-1, keepdims=True)),
+  "row_numbers": lambda x: _centred(x + jax.lax.broadcasted_iota(x.dtype, x.shape, 0) % 5 * x),
+  "columns_rolled": lambda x: jnp.roll(_centred(x) % 7, 3, 1) + x,
+  "rows_rolled": lambda x: jnp.roll(_centred(x) % 7, 3, 0) + x,
+  "rows_reversed": lambda x: (y := _centred(x) % 7) + y[::-1],
+  "by_the_first_row": lambda x: (y := _centred(x) % 7) + y[0],
+  "by_a_column_sum": lambda x: (y := _centred(x) % 7) + y.sum(0),
+  "transposed": lambda x: (y := _centred(x) % 7) + y.T,
+  "gathered": lambda x: jnp.take_along_axis(_centred(x), x % len(x), 0),
+}
+
+
+class StripsTest(harness.TpuTestCase):
+  @parameterized.named_parameters(_ROW_WISE.items())
+  def test_matches_jax_numpy(self, function):
+    x = np.random.default_rng(0).integers(1000, size=(4, 204, 204), dtype=np.int32)
+
+    def kernel(x_ref, o_ref):
+      o_ref[...] = function(x_ref[...])
+
+    spec = pl.BlockSpec((None, 204, 204), lambda i: (i, 0, 0))
+    check(kernel, [x], jax.vmap(function)(x), grid=(4,), in_specs=[spec], out_specs=spec)
+
+  @parameterized.parameters(0, 1)
+  def test_an_output_that_is_read_back_with_an_edge_block(self, shift):
+    x = np.random.default_rng(0).integers(1000, size=(500, 512), dtype=np.int32)
+    want = _centred(x)
+    for first in range(0, 500, 128):
+      block = want[first : first + 128]
+      block[shift:] += block[: len(block) - shift].copy()
+
+    def kernel(x_ref, o_ref):
+      o_ref[...] = _centred(x_ref[...])
+      o_ref[shift:] += o_ref[: 128 - shift]
+
+    spec = pl.BlockSpec((128, 512), lambda i: (i, 0))
+    check(kernel, [x], want, grid=(4,), in_specs=[spec], out_specs=spec)
+
+
 if __name__ == "__main__":
   absltest.main()
