@@ -167,7 +167,7 @@ def _strip(b: Builder, run: _Run, users: Mapping[ir.Value, set[ir.Op]]) -> None:
 def _prefetch_next_strip(run: _Run, height: int) -> None:
   """The busiest nest that reads an operand fetches its next strip, so that none waits for it."""
   fetched = set()
-  for nest in sorted(reversed(run.dims), key=cost.of_element, reverse=True):
+  for nest in sorted(run.dims, key=cost.of_element, reverse=True):
     for op in memory.accesses(nest):
       ref = op.operands[0]
       base, stride = memory.locate(ref)[0], memory.strides(ref)[run.dims[nest]]

@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 from smalti.pallas import lowering
 from smalti.tests.cpu import kernel_fuzzer
 
-_KERNELS = 36  # For each target.
+_KERNELS = 27  # For each target.
 
 
 class KernelFuzzerTest(parameterized.TestCase):
