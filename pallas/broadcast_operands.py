@@ -17,31 +17,31 @@ _WORTHWHILE_BYTES = 64 << 10
 _READS_BY_INDEX = ("view", "load", "gather")
 
 
-def narrow(interface: Interface, operands: Sequence[Any]) -> None:
-  """`operands` are the call's, in MLIR."""
+def source_shape(operand: Any) -> ir.Shape | None:
+  """If an MLIR value is a broadcast: its shape, but 1 in each dimension along which it repeats."""
+  producer = operand.owner
+  if getattr(producer, "name", None) != "stablehlo.broadcast_in_dim":
+    return None
+  sizes = dict(zip(producer.attributes["broadcast_dimensions"], producer.operands[0].type.shape))
+  return tuple(sizes.get(d, 1) for d in range(operand.type.rank))
+
+
+def narrow(interface: Interface, sources: Sequence[ir.Shape | None]) -> None:
+  """`sources` has the `source_shape` of each of the call's operands."""
   kernel = interface.kernel
   if "checks" in kernel.attrs:  # The sanitizer tells elements apart by their addresses.
     return
   for op in kernel.body.ops:
-    if op.name != "operand" or op["index"] >= len(operands) or op["index"] in interface.aliases:
+    if op.name != "operand" or op["index"] >= len(sources) or op["index"] in interface.aliases:
       continue
     ref, index = op.result, op["index"]
     if ref.size * ref.dtype.itemsize < _WORTHWHILE_BYTES:
       continue
-    shape = _before_broadcast(operands[index], ref.shape)
+    shape = sources[index] or ref.shape
     if shape != ref.shape == interface.in_avals[index].shape and _takes_any_strides(kernel, ref):
       dense = memory.dense_strides(shape)
       op.attrs["strides"] = tuple(0 if n == 1 else s for n, s in zip(shape, dense))
       interface.narrowed[index] = shape
-
-
-def _before_broadcast(value: Any, shape: ir.Shape) -> ir.Shape:
-  """`shape`, but 1 in each dimension along which `value` is known to repeat."""
-  producer = value.owner
-  if getattr(producer, "name", None) != "stablehlo.broadcast_in_dim":
-    return shape
-  sizes = dict(zip(producer.attributes["broadcast_dimensions"], producer.operands[0].type.shape))
-  return tuple(sizes.get(d, 1) for d in range(len(shape)))
 
 
 def _takes_any_strides(kernel: ir.Kernel, array: ir.Value) -> bool:

@@ -1,6 +1,6 @@
 """Calls a compiled kernel from a JAX lowering rule, giving it arrays in the form it expects."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -62,7 +62,8 @@ def _from_stored(x: jax.Array, aval: avals.Aval) -> jax.Array:
   return x.astype(dtype.numpy)
 
 
-def lower(ctx: Any, interface: Interface, operands: Sequence[Any]) -> Sequence[Any]:
+def rule(interface: Interface) -> Callable[..., Sequence[Any]]:
+  """Compiles the kernel. The result takes a context and operands, and emits one call of it."""
   aliases, results = dict(interface.aliases), list(interface.out_avals)
   # The caller's arrays never change: aliasing one to an unused result makes XLA copy it.
   for index in interface.written_inputs():
@@ -84,6 +85,9 @@ def lower(ctx: Any, interface: Interface, operands: Sequence[Any]) -> Sequence[A
     stored = _call_p.bind(*map(_to_stored, passed), **params)
     return [_from_stored(x, aval) for x, aval in zip(stored, interface.out_avals)]
 
-  avals_in, avals_out = ([*map(_plain_aval, side)] for side in (ctx.avals_in, ctx.avals_out))
-  plain = ctx.replace(avals_in=avals_in, avals_out=avals_out)
-  return mlir.lower_fun(with_conversions)(plain, *operands)
+  def lower(ctx: Any, *operands: Any) -> Sequence[Any]:
+    avals_in, avals_out = ([*map(_plain_aval, side)] for side in (ctx.avals_in, ctx.avals_out))
+    plain = ctx.replace(avals_in=avals_in, avals_out=avals_out)
+    return mlir.lower_fun(with_conversions)(plain, *operands)
+
+  return lower

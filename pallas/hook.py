@@ -11,6 +11,7 @@ from smalti.pallas import (  # noqa: F401
   custom_call,
   fallback,
   grid_call,
+  inline_calls,
   lowering,
   mesh_call,
   nan_checks,
@@ -36,12 +37,11 @@ OBSERVERS: list[Callable[[Any, Mapping[str, Any]], None]] = []
 @functools.cache
 def install() -> None:
   outer_refs.install()
+  inline_calls.install()
   for primitive, frontend in FRONTENDS.items():
     original = mlir._lowerings[primitive].rule
     rule = functools.partial(_lower, frontend, original)
-    # A cached rule is lowered as a function, and cannot see that a block's array is a broadcast.
-    cacheable = frontend is not grid_call.lower
-    mlir.register_lowering(primitive, rule, platform="cpu", cacheable=cacheable)
+    mlir.register_lowering(primitive, rule, platform="cpu")
     fallback.order_simulated_calls(primitive, frontend)
     nan_checks.install(primitive)
 
@@ -63,6 +63,12 @@ def _lower(
   exported = ctx.module_context.lowering_parameters.for_export
   if current is None or (exported and params["interpret"] is True):
     return original(ctx, *operands, **params)
+  # Like calls in a module share one kernel, whether or not JAX's cache stands in front of this.
+  sources = tuple(map(broadcast_operands.source_shape, operands))
+  compiled = ctx.module_context.cached_primitive_lowerings
+  key = frontend, ctx.jaxpr_eqn_ctx, tuple(ctx.avals_in), sources, tuple(sorted(params.items()))
+  if key in compiled:
+    return compiled[key](ctx, *operands)
   for observe in OBSERVERS:
     observe(ctx, params)
   try:
@@ -84,5 +90,6 @@ def _lower(
     jaxprs = params.get("jaxprs") or [params["jaxpr"]]
     print(*jaxprs, printer.to_text(interface.kernel), sep="\n\n")
   sanitizing.configure(interface, current, params["interpret"])
-  broadcast_operands.narrow(interface, operands)
-  return custom_call.lower(ctx, interface, operands)
+  broadcast_operands.narrow(interface, sources)
+  compiled[key] = custom_call.rule(interface)
+  return compiled[key](ctx, *operands)

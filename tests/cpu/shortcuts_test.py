@@ -1,6 +1,7 @@
 """Kernels for which the compiler leaves out work, and their neighbours for which it must not."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,10 @@ from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+import smalti
+from smalti.pallas import compiler, hook
+from smalti.pallas.check import calls
+from smalti.pallas.jax_internals import mlir
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, check, like, ramp
 
@@ -101,6 +106,35 @@ class BroadcastOperandsTest(harness.TpuTestCase):
     spec = pl.BlockSpec((8, 128), lambda i: (i, 0))
     call = pl.pallas_call(kernel, like(ramp(16, 128)), grid=(2,), out_specs=spec)
     self.check(call, ramp(256, 1), (256, 128), (256, 1))
+
+
+@harness.virtual_only
+class RepeatedCallsTest(harness.TpuTestCase):
+  def setUp(self):
+    super().setUp()
+    self.x = ramp(256, 128) % 5
+    self.call = pl.pallas_call(_scaled, like(self.x), interpret=True)
+
+  def test_a_kernel_is_lowered_once_for_each_way_that_it_is_passed_its_operands(self):
+    def program(x):
+      parts = x, x[:1], x[:, :1], x + 1, x[1:2], x[:, 1:2]
+      return [self.call(jnp.broadcast_to(part, x.shape)) for part in parts], parts
+
+    with mock.patch.object(compiler, "load", wraps=compiler.load) as load:
+      results, parts = jax.jit(program)(self.x)
+    self.assertEqual(load.call_count, 3)
+    assert_equal(results, [np.broadcast_to(x, self.x.shape) * np.arange(128) for x in parts])
+
+  @parameterized.parameters(("tpu", True), ("cpu", False))
+  def test_lowering_that_is_left_to_jax_is_done_once(self, platform, enabled):
+    if not enabled:
+      smalti.disable()
+    traced = jax.jit(lambda x: self.call(self.call(self.call(x)))).trace(self.x)
+    rule = mock.Mock(wraps=calls.placeholder)
+    overrides = tuple((primitive, rule) for primitive in hook.FRONTENDS)
+    parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
+    traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+    self.assertEqual(rule.call_count, 1)
 
 
 class UniformScratchTest(harness.TpuTestCase):
