@@ -4,6 +4,7 @@ Copies still seem to take effect where they are issued, whatever the kernel wait
 the memory that it is about to touch, which finishes the copies that touch it too.
 """
 
+import collections
 from collections.abc import Iterable
 
 from smalti.mosaic import ir, memory, rewrite
@@ -40,10 +41,28 @@ def run(kernel: ir.Kernel) -> None:
           _settle(b, ref)
 
   rewrite.rewrite(kernel.body, visit)
-  # A buffer's memory goes to another when its region ends.
   for region in (kernel.body, *(r for op in walk for r in op.regions)):
-    for op in [op for op in region.ops if op.name == "alloc" and op.result in shared]:
-      _settle(Builder(region, op.loc), op.result)
+    if buffers := {op.result for op in region.ops if op.name == "alloc"} & shared:
+      _settle_after_last_use(region, buffers)
+
+
+def _settle_after_last_use(region: ir.Region, buffers: set[ir.Value]) -> None:
+  """That is when a buffer's memory goes to another."""
+  last_use = {
+    root: op
+    for op in region.ops
+    for ref in op.uses()
+    if ref.is_ref
+    for root in memory.roots(ref) & buffers
+  }
+  dying = collections.defaultdict(list)
+  for root in sorted(last_use, key=lambda root: root.serial):
+    dying[last_use[root]].append(root)
+  old, region.ops = region.ops, []
+  for op in old:
+    region.ops.append(op)
+    for root in dying[op]:
+      _settle(Builder(region, op.loc), root)
 
 
 def _refs(op: ir.Op) -> list[ir.Value]:

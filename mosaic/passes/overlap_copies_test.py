@@ -46,6 +46,17 @@ class OverlapCopiesTest(absltest.TestCase):
     b.copy(self.o, b.at(self.slots, 0), self.o.shape)
     self.assertEqual(_events(b), ["queued", 4096, "copy", 8192])
 
+  def test_buffers_that_are_used_in_turn_share_their_memory(self):
+    b = self.b
+    for _ in range(3):
+      buffer = b.scratch("buffer", 8, 128)
+      _start(b, buffer, self.x)
+      _start(b, self.o, buffer)
+    b.run_through("allocate")
+    self.assertEqual(b.kernel.attrs["arena_bytes"], 4096)
+    events = [op.name for op in b.kernel.body.ops if op.name in ("alloc", "copy", "call")]
+    self.assertEqual(events, ["alloc", "copy", "copy", "call"] * 3)
+
   def test_a_buffer_of_scalars_is_copied_at_once(self):
     b = self.b
     _start(b, b.at(self.slots, 0), self.x)
