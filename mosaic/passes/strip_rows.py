@@ -75,15 +75,19 @@ class _Run:
     dim = _row_dim(nest)
     if dim is None or self.rows not in (0, nest["shape"][dim]):
       return False
-    touched = {root: set(ways) for root, ways in self.touched.items()}
+    touched: dict[ir.Value, set[Hashable]] = {}  # Only this nest's roots, for a run may be long.
     for op in nest.regions[0].ops:
       for root in memory.read_roots([op]) | memory.written_roots([op]):
         touched.setdefault(root, set()).add(_rows_of(op, dim))
-    written = self.written | memory.written_roots(nest.walk())
-    if any(len(touched[root]) > 1 or None in touched[root] for root in written):
-      return False
+    written = memory.written_roots(nest.walk())
+    for root in (root for root in touched if root in written or root in self.written):
+      ways = touched[root] | self.touched.get(root, set())
+      if len(ways) > 1 or None in ways:
+        return False
     self.dims[nest], self.rows = dim, nest["shape"][dim]
-    self.touched, self.written = touched, written
+    self.written |= written
+    for root, ways in touched.items():
+      self.touched.setdefault(root, set()).update(ways)
     return True
 
 

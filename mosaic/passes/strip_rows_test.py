@@ -30,7 +30,7 @@ class StripRowsTest(parameterized.TestCase):
     ("along_columns", _exp_over_sum(0), 128, 8, 128),
     ("rows_reversed", _with_rows_reversed, 128, 8, 128),
     ("one_row_for_all", _less_the_first_row, 128, 8, 128),
-    ("small", _exp_over_sum(1), 8, 8, 8),
+    ("small", _exp_over_sum(1), 4, 256, 4),
     ("on_one_thread", _exp_over_sum(1), 128, 1, 128),
   )
   def test_rows_of_the_temporary(self, body, rows, steps, kept):
