@@ -5,7 +5,7 @@ for element from such loads. Otherwise it takes a buffer, which the operand's ot
 """
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from smalti.mosaic import elementwise, ir, memory, rewrite
 from smalti.mosaic.affine import IndexMap
@@ -33,16 +33,25 @@ def _is_regroupable(x: ir.Value, shape: ir.Shape) -> bool:
   return memory.regrouped(x.shape, memory.strides(op.operands[0]), shape) is not None
 
 
-def _is_free(x: ir.Value, shape: ir.Shape, uses: Mapping[ir.Value, int], depth: int) -> bool:
+def _is_free(x: ir.Value, shape: ir.Shape, movable: set[ir.Value], depth: int) -> bool:
   if splat_source(x) or _is_regroupable(x, shape):
     return True
-  if depth == 0 or uses[x] > 1 or (op := x.made_by(*elementwise.OPS)) is None:
+  if depth == 0 or x not in movable or (op := x.made_by(*elementwise.OPS)) is None:
     return False
-  return all(_is_free(operand, shape, uses, depth - 1) for operand in op.operands)
+  return all(_is_free(operand, shape, movable, depth - 1) for operand in op.operands)
+
+
+def _used_once_where_made(kernel: ir.Kernel) -> set[ir.Value]:
+  """Computing one of these at its use repeats no work, as it would in a loop further in."""
+  uses, found = collections.Counter(kernel.body.uses()), set()
+  for region in (kernel.body, *(r for op in kernel.body.walk() for r in op.regions)):
+    here = set(region.ops)
+    found |= {x for op in region.ops for x in op.operands if uses[x] == 1 and x.op in here}
+  return found
 
 
 def _move_to_loads(kernel: ir.Kernel) -> None:
-  uses = collections.Counter(kernel.body.uses())
+  movable = _used_once_where_made(kernel)
 
   def reshaped(b: Builder, x: ir.Value, shape: ir.Shape) -> ir.Value:
     if (op := x.made_by(*elementwise.OPS)) is None:
@@ -52,7 +61,7 @@ def _move_to_loads(kernel: ir.Kernel) -> None:
     return b.apply(op.name, *operands, dtype=x.dtype)
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    if _merges(op) and _is_free(op.operands[0], op.result.shape, uses, _DEEPEST):
+    if _merges(op) and _is_free(op.operands[0], op.result.shape, movable, _DEEPEST):
       return [reshaped(b, op.operands[0], op.result.shape)]
     return None
 
