@@ -34,7 +34,9 @@ def run(kernel: ir.Kernel) -> None:
 def _row_dim(nest: ir.Op) -> int | None:
   """The outermost long dimension, unless it is reduced or runs along some buffer's rows."""
   dim = next((d for d, n in enumerate(nest["shape"]) if n > 1), None)
-  for op in memory.accesses(nest) if dim is not None else ():
+  if dim is None:
+    return None
+  for op in memory.accesses(nest):
     strides = memory.strides(op.operands[0])
     inner = any(s != 0 and n > 1 for n, s in list(zip(nest["shape"], strides))[dim + 1 :])
     if dim in op.attrs.get("dims", ()) or (inner and strides[dim] == 1):
