@@ -277,7 +277,8 @@ SPECS: dict[str, Spec] = {
     "(ref, x) {kind, dims}", lambda op: _reduces(op, op.operands[1], op.operands[0]), writes=(0,)
   ),
   "matmul": Spec(
-    "(out[m, n], lhs[m, k], rhs[panels, k, width], *to_prefetch) {accumulate, layout, product}",
+    "(out[m, n], lhs[m, k], rhs[panels, k, width], *to_prefetch) {accumulate, layout, product, "
+    "masked?}: if masked, the rows of lhs may well start or end with many zeros",
     _matmul,
     reads=(1, 2),
     writes=(0,),

@@ -6,16 +6,18 @@ import math
 from collections.abc import Callable
 
 from smalti.mosaic import ir, layout
-from smalti.mosaic.llvm import builder, nest, views
+from smalti.mosaic.llvm import builder, nest, sparsity, views
 from smalti.mosaic.llvm.builder import Val, i64
 from smalti.mosaic.llvm.frame import Frame
 from smalti.mosaic.llvm.views import CACHE_LINE, Int, View
 
 _UNROLL = 2
-_STRETCH = 64  # Steps of the contraction between prefetches, which stall if they come in bursts.
+_STRETCH = 32  # Steps of the contraction between prefetches, which stall if they come in bursts.
 _MAX_PREFETCHES = 6  # Of one operand, for one stretch.
 _CACHED_BYTES = 32 << 10  # An operand this small is not worth prefetching.
 _CONFLICTING_STRIDE = 2048  # Rows a multiple of this apart compete for two sets of the first cache.
+
+_Stretches = tuple[Int, Int] | None  # A range of them, or all.
 
 
 def emit(frame: Frame, op: ir.Op, piece: nest.Piece | None = None) -> None:
@@ -29,20 +31,24 @@ class _Matmul:
     self.panels, self.depth, self.width = self.rhs.shape
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
     self.runs = layout.tile(self.layout, self.out.shape)
+    self.trimmer = None
+    if op.attrs.get("masked") and self.depth % _STRETCH == 0:
+      self.trimmer = sparsity.Trimmer(self.fn, self.rhs, _STRETCH, self.depth // _STRETCH)
 
   def emit(self, piece: nest.Piece | None) -> None:
     nest.for_each_patch(self.fn, self.runs, (0,), nest.Patch((0, 0), (0, 0)), self._rows, piece)
 
   def _rows(self, patch: nest.Patch) -> None:
     left = self.lhs.moved(self.fn, [patch.origin[0], 0])
+    needed = self.trimmer.needed(left, patch.extents[0]) if self.trimmer else None
     apart, along = left.strides
     crowded = isinstance(apart, int) and apart * left.dtype.itemsize % _CONFLICTING_STRIDE == 0
     # These rows are read again for each panel, so they must stay in the first cache.
     if self.panels > 1 and crowded and along == 1 and self.depth % self.lanes == 0:
       left = self._spread_out(left, patch.extents[0])
     elif self.panels > 1 and apart == 1 and along != 1:
-      left = self._gathered(left, patch.extents[0])
-    nest.for_each_patch(self.fn, self.runs, (1,), patch, lambda tile: self._tile(tile, left))
+      left = self._gathered(left, patch.extents[0], needed)
+    nest.for_each_patch(self.fn, self.runs, (1,), patch, lambda at: self._tile(at, left, needed))
 
   def _spread_out(self, rows: View, count: int) -> View:
     """A copy of `count` rows on the stack, each starting in another set of the cache."""
@@ -55,17 +61,18 @@ class _Matmul:
         views.store_vector(fn, copy.moved(fn, [i, k]), 1, x, lanes)
     return copy
 
-  def _gathered(self, rows: View, count: int) -> View:
+  def _gathered(self, rows: View, count: int, needed: _Stretches) -> View:
     """A compact copy on the stack of `count` rows that are stored by columns."""
     fn = self.fn
     room = fn.stack(views.memory_type(rows.dtype), count * self.depth)
     copy = dataclasses.replace(rows, address=room, strides=(1, count))
-    with fn.loop(0, self.depth) as k:
+    first, last = (fn.product(end, _STRETCH) for end in needed) if needed else (0, self.depth)
+    with fn.loop(first, last) as k:
       column = views.load_vector(fn, rows.moved(fn, [0, k]), 0, count, count)
       views.store_vector(fn, copy.moved(fn, [0, k]), 0, column, count)
     return copy
 
-  def _tile(self, patch: nest.Patch, left: View) -> None:
+  def _tile(self, patch: nest.Patch, left: View, needed: _Stretches) -> None:
     fn, lanes, (height, breadth) = self.fn, self.lanes, patch.extents
     panel = self._quotient(patch.origin[1], self.width)
     right, corner = self.rhs.moved(fn, [panel, 0, 0]), self.out.moved(fn, patch.origin)
@@ -89,7 +96,7 @@ class _Matmul:
       for i, j in places:
         if j * corner.dtype.itemsize % CACHE_LINE == 0:
           views.prefetch(fn, corner.moved(fn, [i, j]).address, level=1)
-    self._contract(steps, patch, panel)
+    self._contract(steps, patch, panel, needed)
 
     for i, j in places:
       here, live, total = corner.moved(fn, [i, j]), min(lanes, breadth - j), totals[i, j].get()
@@ -98,13 +105,15 @@ class _Matmul:
         total = fn.binary("fadd" if self.out.dtype.is_float else "add", before, total)
       views.store_vector(fn, here, 1, total, live)
 
-  def _contract(self, steps: Callable[[Int, int], None], patch: nest.Patch, panel: Int) -> None:
-    """Runs `steps` over the whole depth, in stretches that each prefetch a little."""
+  def _contract(
+    self, steps: Callable[[Int, int], None], patch: nest.Patch, panel: Int, needed: _Stretches
+  ) -> None:
+    """Runs `steps` over the depth, in stretches that each prefetch a little."""
     fn, unrolled = self.fn, self.depth - self.depth % _UNROLL
     streams = self._streams(patch, panel)
-    length = max(1, min(_STRETCH, unrolled) if streams else unrolled)
+    length = max(1, min(_STRETCH, unrolled) if streams or needed else unrolled)
     stretches = -(-unrolled // length)
-    with fn.loop(0, stretches) as stretch:
+    with fn.loop(*needed or (0, stretches)) as stretch:
       for view, rows, tile, tiles in streams:
         share = fn.sum(fn.product(tile, stretches), stretch)
         self._prefetch_share(view, rows, share, tiles * max(1, stretches))

@@ -24,9 +24,10 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.mosaic import ir, rewrite
 from smalti.mosaic.builder import Builder
-from smalti.mosaic.llvm import target
+from smalti.mosaic.llvm import matmul, target
 from smalti.mosaic.passes import (
   dot_plans,
+  lower_dots,
   lower_grid,
   overlap_copies,
   schedule_grid,
@@ -53,8 +54,10 @@ class _Eager(target.Target):
 
 _LOWERED_THRESHOLDS = (
   (dot_plans, "_FIRST_CACHE_BYTES", 0),
+  (lower_dots, "_WORTH_TRIMMING", 1),
   (lower_grid, "_WORK_PER_TASK", 1),
   (lower_grid, "_WORK_PER_THREAD", 1),
+  (matmul, "_STRETCH", 2),
   (overlap_copies, "_WORTHWHILE_BYTES", 0),
   (share_loops, "_WORK_PER_PIECE", 1),
   (strip_rows, "_FEWEST_STRIPS", 2),

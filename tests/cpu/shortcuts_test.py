@@ -15,7 +15,7 @@ from smalti.pallas import compiler, hook
 from smalti.pallas.check import calls
 from smalti.pallas.jax_internals import mlir
 from smalti.tests import harness
-from smalti.tests.kernels import assert_equal, check, like, ramp
+from smalti.tests.kernels import assert_equal, check, in_kernel, like, ramp, sample
 
 
 class OverwrittenOutputsTest(harness.TpuTestCase):
@@ -207,6 +207,25 @@ class StripsTest(harness.TpuTestCase):
 
     spec = pl.BlockSpec((128, 512), lambda i: (i, 0))
     check(kernel, [x], want, grid=(4,), in_specs=[spec], out_specs=spec)
+
+
+class MaskedDotsTest(harness.TpuTestCase):
+  @parameterized.product(transposed=[False, True], dtype=["float32", "float64"])
+  def test_zeros_at_either_end_of_a_row(self, transposed, dtype):
+    def masked_dot(a, b, low, high):
+      offsets = jnp.arange(a.shape[1]) - jnp.arange(a.shape[0])[:, None]
+      a = jnp.where((low <= offsets) & (offsets <= high), a, -0.0)
+      return (a.T if transposed else a) @ b
+
+    self.enter_context(jax.enable_x64(dtype == "float64"))
+    call, a = in_kernel(masked_dot), sample((160, 160), dtype)
+    for band in (-200, 200), (-200, 0), (0, 200), (-40, 33), (1, 0):
+      for special in 1, np.inf, np.nan:
+        b = sample((160, 75), dtype, seed=1)
+        b[3, 70] = b[155, 2] = special
+        arguments = a, b, *np.int32(band)[:, None]
+        with self.subTest(band=band, special=special):
+          assert_equal(call(*arguments), masked_dot(*arguments))
 
 
 if __name__ == "__main__":
