@@ -1,10 +1,11 @@
 """How a dot of given operands is best computed on a target, and about how long that takes."""
 
 import dataclasses
+import itertools
 
 from smalti.mosaic import elementwise, ir, layout, memory
 from smalti.mosaic.affine import IndexMap
-from smalti.mosaic.dtypes import DType
+from smalti.mosaic.dtypes import BOOL, DType
 from smalti.mosaic.llvm import dot_products
 from smalti.mosaic.llvm.target import Target
 
@@ -49,6 +50,17 @@ def is_uncached(x: ir.Value) -> bool:
   if source is None or not source.verbatim or x.size * x.dtype.itemsize <= _FIRST_CACHE_BYTES:
     return False
   return memory.is_operand(source.ref)
+
+
+def is_masked(x: ir.Value, limit: int = 64) -> bool:
+  """Whether a boolean is among the nearest `limit` tiles that `x` is computed from."""
+  found = [x]
+  for x in itertools.islice(found, limit):
+    if x.dtype is BOOL:
+      return True
+    if op := x.made_by(*elementwise.OPS, "transpose", "reshape", "slice"):
+      found += (operand for operand in op.operands if operand.is_array and operand not in found)
+  return False
 
 
 def grain(x: ir.Value) -> int:

@@ -6,10 +6,9 @@ added to something and stored, is computed in place.
 """
 
 import collections
-import itertools
 from collections.abc import Callable, Sequence
 
-from smalti.mosaic import dtypes, elementwise, ir, memory, rewrite
+from smalti.mosaic import dtypes, ir, memory, rewrite
 from smalti.mosaic.affine import IndexMap
 from smalti.mosaic.builder import Builder, Index
 from smalti.mosaic.llvm.target import Target
@@ -85,8 +84,8 @@ def _batched(
   if depth < k and not accumulate:
     b.store(out, b.const(0, out.dtype, out.shape))
   attrs = {"accumulate": accumulate or depth < k, "layout": plan.tile, "product": product}
-  if out.dtype.is_float and not product and min(depth, n) >= _WORTH_TRIMMING and _is_masked(lhs):
-    attrs["masked"] = True
+  if out.dtype.is_float and not product and min(depth, n) >= _WORTH_TRIMMING:
+    attrs["masked"] = dot_plans.is_masked(lhs)
 
   def deep_piece(k0: Index, ks: int) -> None:
     rows = b.slice_dim(lhs, 1, k0, ks)
@@ -106,17 +105,6 @@ def _batched(
     _in_pieces(b, n, breadth, piece)
 
   _in_pieces(b, k, depth, deep_piece)
-
-
-def _is_masked(x: ir.Value, limit: int = 64) -> bool:
-  """Whether a boolean is among the nearest `limit` tiles that `x` is computed from."""
-  found = [x]
-  for x in itertools.islice(found, limit):
-    if x.dtype is dtypes.BOOL:
-      return True
-    if op := x.made_by(*elementwise.OPS, "transpose", "reshape", "slice"):
-      found += (operand for operand in op.operands if operand.is_array and operand not in found)
-  return False
 
 
 def _in_pieces(b: Builder, total: int, size: int, piece: Callable[[Index, int], None]) -> None:
