@@ -20,7 +20,7 @@ import smalti
 from smalti.cli.bench import catalog, measure, results
 from smalti.pallas import chips, virtual_chip
 
-ROUNDS = 2
+ROUNDS = 3
 _constants = itertools.count(1)  # Makes each trivial function new to every cache.
 
 

@@ -1,7 +1,8 @@
 """How speed and memory change with the block size and the problem's size."""
 
+import ctypes
 import multiprocessing
-import resource
+import pathlib
 from collections.abc import Mapping
 
 import jax
@@ -11,7 +12,7 @@ import smalti
 from smalti.cli.bench import measure, results, tpu_kernels
 from smalti.cli.bench.workload import Workload, error
 
-ROUNDS = 5
+ROUNDS = 10
 
 
 def rates(jobs: Mapping[str, Workload]) -> dict[str, float]:
@@ -31,23 +32,30 @@ def compare(title: str, jobs: Mapping[str, Workload]) -> None:
   print(results.markdown([title, "GFLOP/s", "Of the best"], rows), end="\n\n", flush=True)
 
 
+def peak_bytes() -> int:
+  status = pathlib.Path("/proc/self/status").read_text()
+  return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def extra_memory(length: int) -> float:
   """The MB by which attention raises a new process's peak, beyond its operands and result."""
   with smalti.enabled("tpu-v5e"):
     kernel = tpu_kernels.flash_attention(1).kernel
     x = jax.device_put(np.full((1, 1, length, 128), 0.1, np.float32))
     compiled = jax.jit(kernel).lower(x, x, x).compile()
-    with open("/proc/self/clear_refs", "w") as file:
-      file.write("5")  # Resets the peak, which compiling has raised.
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    x.block_until_ready()
+    ctypes.CDLL(None).malloc_trim(0)  # Or the call would reuse what compiling has freed.
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = peak_bytes()
     result = compiled(x, x, x).block_until_ready()
-    after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-  return ((after - before) * 1024 - result.nbytes) / 1e6
+  return (peak_bytes() - before - result.nbytes) / 1e6
 
 
 def main() -> None:
   with multiprocessing.get_context("spawn").Pool(1) as pool:
     extra = pool.apply(extra_memory, (16384,))
+    pool.close()
+    pool.join()
   smalti.enable("tpu-v5e")
   blocks = 128, 256, 512, 1024
   matmuls = {f"2048³, blocks of {n}": tpu_kernels.matmul(4, block=n) for n in blocks}
