@@ -40,8 +40,8 @@ def summary(events: Iterable[dict[str, Any]]) -> str:
       counts.update(_cases(event["testResult"]))
     elif "completed" in event and not event["completed"].get("success"):
       counts["failed"] += 1  # A target that did not build.
-  skipped = f", {counts['skipped']} skipped" if counts["skipped"] else ""
-  return f"{counts['passed']} passed, {counts['failed']} failed{skipped}"
+  skipped = f"{counts['skipped']} skipped\n" if counts["skipped"] else ""
+  return f"{skipped}{counts['passed']} passed, {counts['failed']} failed"
 
 
 if __name__ == "__main__":

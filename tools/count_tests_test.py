@@ -21,7 +21,7 @@ class CountTest(absltest.TestCase):
         "FAILED", "<testcase/><testcase><failure/></testcase><testcase><error/></testcase>"
       ),
     ]
-    self.assertEqual(count_tests.summary(events), "3 passed, 2 failed, 1 skipped")
+    self.assertEqual(count_tests.summary(events), "1 skipped\n3 passed, 2 failed")
 
   def test_a_crash_or_broken_build_is_a_failure(self):
     events = [self.result("FAILED", "<testcase/>"), {"completed": {}}]
