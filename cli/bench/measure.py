@@ -44,6 +44,11 @@ def _on_one_core() -> Iterator[None]:
     call.set_max_threads(None)
 
 
+def _conditions(peer: str) -> contextlib.AbstractContextManager[None]:
+  """What a contender is both checked and timed under."""
+  return _on_one_core() if peer == ONE_THREAD else contextlib.nullcontext()
+
+
 def best_times(
   contenders: Mapping[str, Contender], rounds: int, progress: Callable[[str], None] = lambda _: None
 ) -> dict[str, float]:
@@ -53,7 +58,7 @@ def best_times(
     progress(f"round {round + 1} of {rounds}")
     for name, run in contenders.items():
       time.sleep(_SETTLE_SECONDS)
-      with _on_one_core() if name == ONE_THREAD else contextlib.nullcontext():
+      with _conditions(name):
         end = time.perf_counter() + _TURN_SECONDS
         while (began := time.perf_counter()) < end:
           run()
@@ -97,9 +102,10 @@ def measure(
       **dict(_libraries(job)),
     }
     want = contenders[XLA]()
-    errors = {
-      peer: workload.error(jax.tree.map(_as_numpy, run()), want) for peer, run in contenders.items()
-    }
+    errors = {}
+    for peer, run in contenders.items():
+      with _conditions(peer):
+        errors[peer] = workload.error(jax.tree.map(_as_numpy, run()), want)
     del want
     contenders[_PEAK], operations = _multiply_adds()
     seconds = best_times(contenders, rounds, progress)
