@@ -98,6 +98,10 @@ class Region:
       for region in op.regions:
         yield from region.walk()
 
+  def regions(self) -> list[Region]:
+    """This region and every one nested in it, each before its own."""
+    return [self, *(region for op in self.walk() for region in op.regions)]
+
   def uses(self) -> Iterator[Value]:
     """Every operand and yielded value, nested ones too, once for each use."""
     for op in self.ops:

@@ -50,7 +50,7 @@ def run(kernel: ir.Kernel) -> None:
 def _loads_of_what_is_stored_later(body: ir.Region) -> set[ir.Op]:
   """These can take the store's check for a guard, which lets `ref[i] += x` work in place."""
   loads = set()
-  for region in (body, *(r for op in body.walk() for r in op.regions)):
+  for region in body.regions():
     stored = {}
     for op in reversed(region.ops):
       if op.name == "store" and len(op.operands) == 2:

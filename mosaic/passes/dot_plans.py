@@ -76,6 +76,7 @@ class Plan:
   tile: layout.Layout  # Of the accumulators.
   product: dot_products.DotProduct | None
   packs: bool  # Whether the right-hand side is copied into panels, or read where it lies.
+  streams: bool  # Whether it is read where it lies from uncached memory, so best row by row.
   cycles: float
 
 
@@ -113,7 +114,7 @@ def plan(target: Target, lhs: ir.Value, rhs: ir.Value, dtype: DType) -> Plan:
   source = source_of(lhs)
   if not (source and source.verbatim and lhs.dtype is dtype):
     cycles += m * k * dtype.itemsize / target.vector_bytes
-  return Plan(tile, product, packs, cycles)
+  return Plan(tile, product, packs, not packs and is_uncached(rhs), cycles)
 
 
 def transpose_cycles(target: Target, x: ir.Value) -> float:

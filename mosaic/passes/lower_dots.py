@@ -27,7 +27,7 @@ _WORTH_TRIMMING = 64  # The least depth and breadth at which it pays to look for
 def run(kernel: ir.Kernel, target: Target) -> None:
   uses = collections.Counter(kernel.body.uses())
   in_place: dict[ir.Op, tuple[ir.Op, int | None]] = {}
-  for region in (kernel.body, *(r for op in kernel.body.walk() for r in op.regions)):
+  for region in kernel.body.regions():
     here = set(region.ops)
     for op in region.ops:
       if (found := _stored_dot(op, uses)) and found[0] in here:
@@ -77,7 +77,7 @@ def _batched(
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
   group = product.group if product else 1
   depth = k if k <= 2 * _DEPTH * group else _DEPTH * group
-  if not plan.packs and dot_plans.is_uncached(rhs):
+  if plan.streams:
     depth = min(k, _STREAMED_DEPTH)
   room = _WIDE_PACKED_BYTES if target.vector_bytes >= 64 else _PACKED_BYTES
   breadth = max(1, room * group // (depth * width * out.dtype.itemsize)) * width

@@ -21,8 +21,8 @@ def run(kernel: ir.Kernel, target: Target) -> None:
       return None
     (lhs, rhs), dtype = op.operands, op.result.dtype
     if 1 in op.result.shape[-2:] or lhs.shape[-1] == 1:
-      if _streams_rows(target, lhs, rhs, dtype):
-        return None
+      if dot_plans.plan(target, lhs, rhs, dtype).streams:
+        return None  # A reduction would take `rhs` by columns.
       return [_as_reduction(b, lhs, rhs, dtype)]
     turned = _turn(b, rhs), _turn(b, lhs)
     cycles = dot_plans.plan(target, *turned, dtype).cycles
@@ -32,11 +32,6 @@ def run(kernel: ir.Kernel, target: Target) -> None:
     return [_dot(b, target, lhs, rhs, dtype)]
 
   rewrite.rewrite(kernel.body, visit)
-
-
-def _streams_rows(target: Target, lhs: ir.Value, rhs: ir.Value, dtype: dtypes.DType) -> bool:
-  """Whether a dot would take `rhs` from memory by rows, where a reduction takes it by columns."""
-  return dot_plans.is_uncached(rhs) and not dot_plans.plan(target, lhs, rhs, dtype).packs
 
 
 def _turn(b: Builder, x: ir.Value) -> ir.Value:

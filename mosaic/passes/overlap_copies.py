@@ -41,7 +41,7 @@ def run(kernel: ir.Kernel) -> None:
           _settle(b, ref)
 
   rewrite.rewrite(kernel.body, visit)
-  for region in (kernel.body, *(r for op in walk for r in op.regions)):
+  for region in kernel.body.regions():
     if buffers := {op.result for op in region.ops if op.name == "alloc"} & shared:
       _settle_after_last_use(region, buffers)
 

@@ -15,8 +15,9 @@ _DEEPEST = 8  # Of an expression that is computed in the new shape.
 
 
 def where_free(kernel: ir.Kernel) -> None:
-  _move_to_loads(kernel)
-  _load(kernel, may_spill=False)
+  if any(map(_merges, kernel.body.walk())):
+    _move_to_loads(kernel)
+    _load(kernel, may_spill=False)
 
 
 def everywhere(kernel: ir.Kernel) -> None:
@@ -44,7 +45,7 @@ def _is_free(x: ir.Value, shape: ir.Shape, movable: set[ir.Value], depth: int) -
 def _used_once_where_made(kernel: ir.Kernel) -> set[ir.Value]:
   """Computing one of these at its use repeats no work, as it would in a loop further in."""
   uses, found = collections.Counter(kernel.body.uses()), set()
-  for region in (kernel.body, *(r for op in kernel.body.walk() for r in op.regions)):
+  for region in kernel.body.regions():
     here = set(region.ops)
     found |= {x for op in region.ops for x in op.operands if uses[x] == 1 and x.op in here}
   return found
