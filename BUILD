@@ -44,7 +44,7 @@ genrule(
     ],
     cmd = """
         echo 'Name: smalti' > $(location smalti.dist-info/METADATA)
-        printf '[jax_plugins]\\nsmalti = smalti.pallas.plugin\\n' \
+        printf '[jax_plugins]\\nsmalti = smalti.pallas.integration.plugin\\n' \
             > $(location smalti.dist-info/entry_points.txt)
     """,
 )
@@ -77,6 +77,7 @@ wheel(
 filegroup(
     name = "manual",
     srcs = glob(["docs/*"]) + [
+        "CHANGELOG.md",
         "LICENSE",
         "README.md",
     ],

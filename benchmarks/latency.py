@@ -18,7 +18,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.cli.bench import catalog, measure, results
-from smalti.pallas import chips, virtual_chip
+from smalti.pallas import chips
+from smalti.pallas.integration import virtual_chip
 
 ROUNDS = 3
 _constants = itertools.count(1)  # Makes each trivial function new to every cache.

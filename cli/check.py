@@ -60,7 +60,7 @@ def run(options: argparse.Namespace, explain: bool = False) -> int:
   with _stdout_to_stderr() if form != "text" and not output else contextlib.nullcontext():
     status, report = _run_and_check(options)
 
-  from smalti.pallas.check import text
+  from smalti.pallas.report import text
 
   if form == "text":
     content = text.render(report, explain=explain, colour=not output and _has_colour(sys.stdout))

@@ -23,7 +23,7 @@ def _version(package: str) -> str:
 def run(options: argparse.Namespace) -> int:
   import llvmlite.binding
 
-  from smalti.mosaic.llvm import target
+  from smalti.mosaic.cpu.llvm import target
 
   host = target.host()
   vector_features = ("avx", "amx", "fma", "f16c", "neon", "sve", "bf16", "dotprod", "i8mm")

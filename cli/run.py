@@ -5,7 +5,8 @@ import os
 
 import smalti
 from smalti.cli import script
-from smalti.pallas import chips, environment
+from smalti.pallas import chips
+from smalti.pallas.integration import environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

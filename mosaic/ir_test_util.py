@@ -1,8 +1,10 @@
 """Builds small kernels in tile IR, for tests."""
 
-from smalti.mosaic import dtypes, errors, ir, pipeline, verifier
-from smalti.mosaic.builder import Builder, unit_axes
-from smalti.mosaic.llvm import target
+from smalti.mosaic import ir
+from smalti.mosaic.cpu import pipeline
+from smalti.mosaic.cpu.llvm import target
+from smalti.mosaic.ir import dtypes, errors, verifier
+from smalti.mosaic.ir.builder import Builder, unit_axes
 
 LOCATION = errors.Location("model.py", 12)
 

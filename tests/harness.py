@@ -14,7 +14,8 @@ import jax
 from absl.testing import parameterized
 
 import smalti
-from smalti.pallas import chips, environment
+from smalti.pallas import chips
+from smalti.pallas.integration import environment
 
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("SMALTI_VERIFY", "1")

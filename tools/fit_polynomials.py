@@ -1,4 +1,4 @@
-"""Prints the polynomial coefficients of mosaic/llvm/transcendentals.py, lowest power first."""
+"""Prints the polynomial coefficients of mosaic/cpu/llvm/transcendentals.py, lowest power first."""
 
 import math
 from collections.abc import Callable

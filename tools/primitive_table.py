@@ -7,7 +7,8 @@ import sys
 import textwrap
 from collections.abc import Iterable
 
-from smalti.pallas import jax_internals, lowering, rules  # noqa: F401
+from smalti.pallas.compat import jax_internals  # noqa: F401
+from smalti.pallas.frontend import lowering, rules  # noqa: F401
 
 PAGE = pathlib.Path("docs/primitives.md")
 
@@ -21,8 +22,8 @@ _INTRODUCTION = """\
 
 `./bazelw run //tools:primitive_table` writes this page from the rule tables, and a test fails when
 it is stale. A primitive that is not listed raises `smalti.UnsupportedError`. Those of Mosaic GPU
-have rules of their own, in `pallas/gpu/`. [values.md](values.md) says where a result differs from a
-chip's.
+have rules of their own, in `pallas/frontend/gpu/`. [values.md](values.md) says where a result
+differs from a chip's.
 
 JAX lowers {tpu} primitives for a TPU's TensorCore, and Smalti compiles {tpu_met} of them. It lowers
 {triton} for Triton, and Smalti compiles {triton_met}. The last column has {other} more that neither

@@ -4,7 +4,7 @@ import pathlib
 
 from absl.testing import absltest
 
-from smalti.pallas import lowering
+from smalti.pallas.frontend import lowering
 from smalti.tools import primitive_table
 
 

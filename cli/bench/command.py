@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _machine() -> str:
   from smalti.cli.bench import peak
-  from smalti.mosaic.llvm import target
+  from smalti.mosaic.cpu.llvm import target
 
   host = target.host()
   vectors = f"{8 * host.vector_bytes}-bit vectors"

@@ -28,14 +28,15 @@ def _main(name: str, scale: str, interpreter: str) -> None:
   from jax.experimental.pallas import tpu as pltpu
 
   from smalti.cli.bench import catalog, workload
-  from smalti.pallas import chips, virtual_chip
+  from smalti.pallas import chips
+  from smalti.pallas.integration import virtual_chip
 
   entry = catalog.WORKLOADS[name]
   chip = chips.CHIPS[entry.chip]
   virtual_chip.show(chip)  # The kernels ask for a chip, but Smalti must not compile them.
   mode: Any = True
   if interpreter != NAMES[0]:
-    from smalti.pallas.jax_internals import pallas_core
+    from smalti.pallas.compat.jax_internals import pallas_core
 
     gpu = pallas_core.mosaic_gpu_interpret
     mode = pltpu.InterpretParams() if chip.platform == "tpu" else gpu.InterpretGPUParams()

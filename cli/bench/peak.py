@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 from smalti.jaxlib_ext import linker
-from smalti.mosaic.llvm import builder, compile, target
+from smalti.mosaic.cpu.llvm import builder, compile, target
 
 _TRIPS = 4_000_000
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from smalti.mosaic import errors
+from smalti.mosaic.ir import errors
 from smalti.mosaic.layout import _layout
 
 _SAME = _layout.Relation.same()

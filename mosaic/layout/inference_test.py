@@ -6,8 +6,8 @@ import math
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from smalti.mosaic import errors
 from smalti.mosaic import layout as L
+from smalti.mosaic.ir import errors
 
 ROWS, COLUMNS = L.simd(2, 0, 8, (1, 1)), L.simd(2, 1, 8, (1, 1))
 COLUMN = L.wgmma().reduce([0])

@@ -1,1 +1,1 @@
-"""Transformations of the tile IR, one a file. `mosaic/pipeline.py` gives their order."""
+"""The passes that any target needs, one a file."""

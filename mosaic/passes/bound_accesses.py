@@ -4,9 +4,11 @@ A write, copy or block index that is not provably in range gets a check. A read 
 because working kernels read past the end and discard what they find.
 """
 
-from smalti.mosaic import bounds, dtypes, intervals, ir, memory, ops, rewrite
-from smalti.mosaic.affine import Linear
-from smalti.mosaic.builder import Builder
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import bounds, memory
+from smalti.mosaic.analysis.affine import Linear
+from smalti.mosaic.ir import dtypes, intervals, ops, rewrite
+from smalti.mosaic.ir.builder import Builder
 
 
 def run(kernel: ir.Kernel) -> None:

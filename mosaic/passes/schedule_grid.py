@@ -6,9 +6,9 @@ axis.
 
 from collections.abc import Iterator, Sequence
 
-from smalti.mosaic import ir, memory
-from smalti.mosaic.affine import IndexMap, Linear
-from smalti.mosaic.passes import carried_scratch, carried_semaphores
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import carried_scratch, carried_semaphores, memory
+from smalti.mosaic.analysis.affine import IndexMap, Linear
 
 
 def run(kernel: ir.Kernel) -> None:

@@ -2,7 +2,7 @@
 
 from absl.testing import absltest, parameterized
 
-from smalti.mosaic.dtypes import BOOL
+from smalti.mosaic.ir.dtypes import BOOL
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 _SAME_PART = "two of its steps may touch the same part of `o`"

@@ -4,8 +4,10 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from smalti.mosaic import elementwise, ir, memory, ops, rewrite
-from smalti.mosaic.builder import Builder
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import elementwise, ops, rewrite
+from smalti.mosaic.ir.builder import Builder
 
 
 def run(kernel: ir.Kernel) -> None:

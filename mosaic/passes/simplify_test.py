@@ -2,8 +2,8 @@
 
 from absl.testing import absltest
 
-from smalti.mosaic import verifier
-from smalti.mosaic.dtypes import BOOL, F32
+from smalti.mosaic.ir import verifier
+from smalti.mosaic.ir.dtypes import BOOL, F32
 from smalti.mosaic.ir_test_util import KernelBuilder
 from smalti.mosaic.passes import simplify
 

@@ -3,8 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from smalti.mosaic import bounds, dtypes, ir, memory
-from smalti.mosaic.builder import Builder, Index, Values
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import bounds, memory
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder, Index, Values
 from smalti.mosaic.sanitize import buffers, probes, strays
 
 _WRITE, _ATOMIC, _SCATTERED = 1, 2, 4  # `AccessFlags` of probes.h.

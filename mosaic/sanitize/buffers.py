@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from smalti.mosaic import ir, memory, ops
-from smalti.mosaic.affine import IndexMap
-from smalti.mosaic.builder import Builder
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis.affine import IndexMap
+from smalti.mosaic.ir import ops
+from smalti.mosaic.ir.builder import Builder
 
 # Memory that only the compiler or the runtime touches.
 INTERNAL_SPACES = ("temp", "semaphore", "barrier")

@@ -1,7 +1,7 @@
 """Checks each scalar `multiple_of`. Of an array it speaks only of where contiguous runs start."""
 
 from smalti.mosaic import ir
-from smalti.mosaic.builder import Builder
+from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.sanitize import buffers, checks, probes
 
 _HINT = (

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from smalti.mosaic import bounds, dtypes, ir, rewrite
-from smalti.mosaic.affine import Linear
-from smalti.mosaic.builder import Builder, Values
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import bounds
+from smalti.mosaic.analysis.affine import Linear
+from smalti.mosaic.ir import dtypes, rewrite
+from smalti.mosaic.ir.builder import Builder, Values
 from smalti.mosaic.sanitize import accesses, buffers, checks, probes, strays
 
 _ANYWHERE = 1 << 50  # Padding that no block index gets beyond.

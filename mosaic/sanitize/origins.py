@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from smalti.mosaic import errors, ir, memory
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import errors
 
 _MOST = 255  # A shadow is a byte.
 

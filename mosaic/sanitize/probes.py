@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from smalti.mosaic import dtypes, ir
-from smalti.mosaic.affine import IndexMap
-from smalti.mosaic.builder import Builder, Index
+from smalti.mosaic import ir
+from smalti.mosaic.analysis.affine import IndexMap
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder, Index
 from smalti.mosaic.sanitize import buffers, checks
 
 Enclosing = tuple[ir.Op, ...]  # Outermost first.

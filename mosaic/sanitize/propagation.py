@@ -7,8 +7,9 @@ meet, the highest number wins.
 import functools
 from collections.abc import Sequence
 
-from smalti.mosaic import dtypes, elementwise, errors, ir
-from smalti.mosaic.builder import Builder
+from smalti.mosaic import ir
+from smalti.mosaic.ir import dtypes, elementwise, errors
+from smalti.mosaic.ir.builder import Builder
 
 Shadow = ir.Value | None
 

@@ -7,8 +7,9 @@ touches, is left alone.
 import functools
 from collections.abc import Iterator
 
-from smalti.mosaic import ir, memory
-from smalti.mosaic.builder import Builder, Index
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir.builder import Builder, Index
 from smalti.mosaic.sanitize import accesses, buffers, checks, probes
 
 # `SignalFlags` of probes.h.

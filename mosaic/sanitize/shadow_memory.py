@@ -6,9 +6,11 @@ of memory that peers reach, because whoever touches them first must find them se
 
 import numpy as np
 
-from smalti.mosaic import dtypes, ir, memory, ops
-from smalti.mosaic.builder import Builder, Values
-from smalti.mosaic.passes import place_blocks
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.cpu.passes import place_blocks
+from smalti.mosaic.ir import dtypes, ops
+from smalti.mosaic.ir.builder import Builder, Values
 from smalti.mosaic.sanitize import buffers, origins, probes, propagation
 from smalti.mosaic.sanitize.propagation import Shadow
 from smalti.mosaic.sanitize.suspects import Suspects

@@ -7,9 +7,11 @@ other. An output is judged when the call ends, since garbage in it may yet be ov
 
 import numpy as np
 
-from smalti.mosaic import dtypes, ir, memory
-from smalti.mosaic.affine import IndexMap
-from smalti.mosaic.builder import Builder, Values
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis.affine import IndexMap
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder, Values
 from smalti.mosaic.sanitize import (
   buffers,
   checks,

@@ -2,9 +2,10 @@
 
 import functools
 
-from smalti.mosaic import ir, memory
-from smalti.mosaic.affine import IndexMap
-from smalti.mosaic.builder import Builder, Index
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis.affine import IndexMap
+from smalti.mosaic.ir.builder import Builder, Index
 from smalti.mosaic.passes import schedule_grid
 from smalti.mosaic.sanitize import accesses, buffers, checks, probes
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from smalti.mosaic import bounds, dtypes, ir, memory
-from smalti.mosaic.builder import Builder
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import bounds, memory
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.sanitize import buffers
 
 

@@ -4,9 +4,10 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from smalti.mosaic import ir, memory
-from smalti.mosaic.builder import Builder
-from smalti.mosaic.passes import carried_scratch, place_blocks
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import carried_scratch, memory
+from smalti.mosaic.cpu.passes import place_blocks
+from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.sanitize import buffers, checks, origins, steps, strays
 
 _MOST_LINES = 3  # Of the writes that a report lists.

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from smalti.pallas import activation, chips
+from smalti.pallas import chips
 from smalti.pallas.check import (
   calls,
   explanation,
@@ -25,6 +25,7 @@ from smalti.pallas.check.budget import Budget
 from smalti.pallas.check.diagnostics import Diagnostic, Place
 from smalti.pallas.check.report import Kernel, Report
 from smalti.pallas.check.walk import Body
+from smalti.pallas.integration import activation
 
 DEFAULT_CHIP = "tpu-v5e"
 

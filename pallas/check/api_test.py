@@ -14,10 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
-from smalti.pallas import compiler, settings
 from smalti.pallas.check import check_test_util as util
 from smalti.pallas.check import libtpu
 from smalti.pallas.check.check_test_util import MIB, blocked, f32
+from smalti.pallas.integration import compiler, settings
 
 jax.config.update("jax_num_cpu_devices", 2)
 

@@ -11,11 +11,12 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from smalti.pallas import avals, hook, locations, names, settings
 from smalti.pallas.check import intermediates
 from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.chips import Chip
-from smalti.pallas.jax_internals import jax_core, mlir
+from smalti.pallas.compat.jax_internals import jax_core, mlir
+from smalti.pallas.frontend import avals, locations, names
+from smalti.pallas.integration import hook, settings
 
 _CALLBACKS = "_callback$|^debug_print$"
 

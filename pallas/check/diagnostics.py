@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import jax
 
-from smalti.mosaic import errors
-from smalti.pallas import locations
+from smalti.mosaic.ir import errors
+from smalti.pallas.frontend import locations
 
 _MOSAIC = os.path.join(os.path.dirname(jax.__file__), "experimental", "mosaic", "")
 

@@ -4,13 +4,17 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from smalti.mosaic import builder, ir, layout, layout_constraints
-from smalti.mosaic.passes import issue_copies, schedule_grid, simplify
-from smalti.pallas import hook, locations
+from smalti.mosaic import ir, layout
+from smalti.mosaic.cpu.passes import issue_copies
+from smalti.mosaic.ir import builder
+from smalti.mosaic.layout import constraints
+from smalti.mosaic.passes import schedule_grid, simplify
 from smalti.pallas.check import footprints, tpu_layouts
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.chips import Chip
+from smalti.pallas.frontend import locations
+from smalti.pallas.integration import hook
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +95,10 @@ def _gap(conflict: layout.LayoutConflict, chip: Chip) -> str:
   return f"Smalti finds no layouts that suit {lines}, as for a reshape that cuts across registers."
 
 
-def _layouts(kernel: ir.Kernel, chip: Chip) -> layout_constraints.Layouts:
+def _layouts(kernel: ir.Kernel, chip: Chip) -> constraints.Layouts:
   if chip.platform == "tpu":
     return tpu_layouts.infer(kernel)
-  from smalti.pallas.gpu import layouts  # It brings in the whole of Mosaic GPU.
+  from smalti.pallas.frontend.gpu import layouts  # It brings in the whole of Mosaic GPU.
 
   return layouts.infer(kernel)
 

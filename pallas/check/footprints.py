@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from smalti.mosaic import elementwise, intervals, ir, memory
-from smalti.mosaic.affine import IndexMap
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis.affine import IndexMap
+from smalti.mosaic.ir import elementwise, intervals
 
 MOST_STEPS = 64
 

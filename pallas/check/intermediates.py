@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from smalti.pallas import hook
-from smalti.pallas.jax_internals import jax_core
+from smalti.pallas.compat.jax_internals import jax_core
+from smalti.pallas.integration import hook
 
 _INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "shard_map")
 

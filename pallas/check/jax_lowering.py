@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.extend.core
 
-from smalti.pallas import avals
 from smalti.pallas.check import calls
 from smalti.pallas.check.diagnostics import Diagnostic, Place
 from smalti.pallas.chips import Chip
-from smalti.pallas.jax_internals import mlir
+from smalti.pallas.compat.jax_internals import mlir
+from smalti.pallas.frontend import avals
 
 _BOILERPLATE = re.compile(
   r"Pallas encountered an internal verification error\.|Error details:|"

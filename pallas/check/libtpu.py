@@ -15,10 +15,11 @@ import sys
 import threading
 from typing import Any
 
-from smalti.pallas import environment, locations
 from smalti.pallas.check import jax_lowering
 from smalti.pallas.check.diagnostics import Diagnostic, Place
 from smalti.pallas.chips import Chip
+from smalti.pallas.frontend import locations
+from smalti.pallas.integration import environment
 
 _PATIENCE_SECONDS = 300
 # A name, a configuration, and how many dimensions its topologies have.

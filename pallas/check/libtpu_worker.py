@@ -11,7 +11,7 @@ import jax.extend.backend
 import numpy as np
 from jax.experimental import topologies
 
-from smalti.pallas.jax_internals import jax_lib, mlir
+from smalti.pallas.compat.jax_internals import jax_lib, mlir
 
 
 @functools.cache

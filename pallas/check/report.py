@@ -5,10 +5,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from smalti.pallas.check import page, text
 from smalti.pallas.check.budget import Budget
 from smalti.pallas.check.diagnostics import Diagnostic, Place
 from smalti.pallas.check.explanation import Explanation
+from smalti.pallas.report import page, text
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

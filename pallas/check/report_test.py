@@ -11,8 +11,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.pallas.check import check_test_util as util
-from smalti.pallas.check import text
 from smalti.pallas.check.check_test_util import S, f32
+from smalti.pallas.report import text
 
 HOSTILE = '<script>alert("&")</script>'
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from smalti.pallas.jax_internals import jax_dtypes
+from smalti.pallas.compat.jax_internals import jax_dtypes
 
 SUBLANES, LANES = 8, 128
 

@@ -10,7 +10,7 @@ from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.check.tiles import LANES, SUBLANES
 from smalti.pallas.check.walk import Body, Ref, Step
 from smalti.pallas.chips import Chip
-from smalti.pallas.jax_internals import indexing, state_types
+from smalti.pallas.compat.jax_internals import indexing, state_types
 
 
 @dataclasses.dataclass(frozen=True)

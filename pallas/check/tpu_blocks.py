@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from smalti.pallas import avals, locations
 from smalti.pallas.check import tiles
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.diagnostics import Diagnostic, Place
 from smalti.pallas.check.walk import Body, Ref
-from smalti.pallas.jax_internals import pallas_core
+from smalti.pallas.compat.jax_internals import pallas_core
+from smalti.pallas.frontend import avals, locations
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,12 +7,13 @@ Layouts are solved as if every element were a word, since a conversion repacks i
 import itertools
 from collections.abc import Iterable, Sequence
 
-from smalti.mosaic import ir, layout, layout_constraints, memory
-from smalti.mosaic.layout import Implicit, Layout
+from smalti.mosaic import ir, layout
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.layout import Implicit, Layout, constraints
 from smalti.pallas.check.tiles import LANES, SUBLANES
 
 
-class _Tpu(layout_constraints.Chip):
+class _Tpu(constraints.Chip):
   def __init__(self, kernel: ir.Kernel) -> None:
     # The matrix unit takes its right-hand side transposed for nothing.
     self._latched = {op.operands[1] for op in kernel.body.walk() if op.name == "dot"}
@@ -46,8 +47,8 @@ def _offsets(ref: ir.Value) -> tuple[int, int]:
   return found[0], found[1]
 
 
-def infer(kernel: ir.Kernel) -> layout_constraints.Layouts:
-  return layout_constraints.infer(kernel, _Tpu(kernel))
+def infer(kernel: ir.Kernel) -> constraints.Layouts:
+  return constraints.infer(kernel, _Tpu(kernel))
 
 
 def packed(words: Layout, bits: int) -> Layout:

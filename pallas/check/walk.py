@@ -11,12 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from smalti.pallas import avals, jax_internals, names
 from smalti.pallas.check import scalars
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.check.scalars import Scalar
-from smalti.pallas.jax_internals import jax_core, state_types
+from smalti.pallas.compat import jax_internals
+from smalti.pallas.compat.jax_internals import jax_core, state_types
+from smalti.pallas.frontend import avals, names
 
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 

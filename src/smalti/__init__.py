@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     make_array_from_single_device_arrays as make_array_from_single_device_arrays,
   )
   from smalti.jaxlib_ext.arrays.uneven import UnevenArray as UnevenArray
-  from smalti.mosaic.errors import UnsupportedError as UnsupportedError
-  from smalti.pallas.activation import disable as disable
-  from smalti.pallas.activation import enable as enable
-  from smalti.pallas.activation import enabled as enabled
+  from smalti.mosaic.ir.errors import UnsupportedError as UnsupportedError
   from smalti.pallas.check.api import check as check
+  from smalti.pallas.integration.activation import disable as disable
+  from smalti.pallas.integration.activation import enable as enable
+  from smalti.pallas.integration.activation import enabled as enabled
   from smalti.xla_spmd.api import partition as partition
 
 __version__ = "0.1.0"
@@ -26,19 +26,19 @@ __version__ = "0.1.0"
 # A public name has a line here, and one above for type checkers.
 _MODULE_OF = {
   "UnevenArray": "smalti.jaxlib_ext.arrays.uneven",
-  "UnsupportedError": "smalti.mosaic.errors",
+  "UnsupportedError": "smalti.mosaic.ir.errors",
   "check": "smalti.pallas.check.api",
   "device_put": "smalti.jaxlib_ext.arrays.creation",
-  "disable": "smalti.pallas.activation",
-  "enable": "smalti.pallas.activation",
-  "enabled": "smalti.pallas.activation",
+  "disable": "smalti.pallas.integration.activation",
+  "enable": "smalti.pallas.integration.activation",
+  "enabled": "smalti.pallas.integration.activation",
   "make_array_from_callback": "smalti.jaxlib_ext.arrays.creation",
   "make_array_from_single_device_arrays": "smalti.jaxlib_ext.arrays.creation",
   "partition": "smalti.xla_spmd.api",
 }
 
 # These load under any JAX. The others import its private modules, so the version comes first.
-_ANY_JAX = ("smalti.mosaic.errors", "smalti.pallas.activation")
+_ANY_JAX = ("smalti.mosaic.ir.errors", "smalti.pallas.integration.activation")
 
 if not TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
   __all__ = sorted(_MODULE_OF)
@@ -47,7 +47,7 @@ if not TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
     if name not in _MODULE_OF:
       raise AttributeError(f"module 'smalti' has no attribute {name!r}")
     if _MODULE_OF[name] not in _ANY_JAX:
-      importlib.import_module("smalti.pallas.jax_version").require_tested()
+      importlib.import_module("smalti.pallas.compat.jax_version").require_tested()
     globals()[name] = getattr(importlib.import_module(_MODULE_OF[name]), name)
     return globals()[name]
 

@@ -6,9 +6,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
-from smalti.mosaic import dtypes
-from smalti.mosaic.llvm import target as targets
-from smalti.mosaic.llvm import transcendentals
+from smalti.mosaic.cpu.llvm import target as targets
+from smalti.mosaic.cpu.llvm import transcendentals
+from smalti.mosaic.ir import dtypes
 from smalti.tests.cpu import op_runner
 
 _LAX = {

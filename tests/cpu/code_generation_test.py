@@ -16,9 +16,9 @@ from absl.testing import absltest, parameterized
 
 import smalti
 from smalti.cli.bench import catalog, workload
-from smalti.mosaic import pipeline
-from smalti.mosaic.llvm import compile, dot_products, target
-from smalti.pallas import hook
+from smalti.mosaic.cpu import pipeline
+from smalti.mosaic.cpu.llvm import compile, dot_products, target
+from smalti.pallas.integration import hook
 from smalti.tests.kernels import assert_same, in_kernel, sample
 
 _AVX_VNNI = dataclasses.replace(target.AVX2, features=target.AVX2.features + ",+avxvnni")

@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
-from smalti.pallas.rules import composites
+from smalti.pallas.frontend.rules import composites
 
 
 def _codes(dtype, count):

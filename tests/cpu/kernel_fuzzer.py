@@ -22,19 +22,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
-from smalti.mosaic import ir, rewrite
-from smalti.mosaic.builder import Builder
-from smalti.mosaic.llvm import matmul, target
-from smalti.mosaic.passes import (
-  dot_plans,
+from smalti.mosaic import ir
+from smalti.mosaic.cpu import dot_plans
+from smalti.mosaic.cpu.llvm import matmul, target
+from smalti.mosaic.cpu.passes import (
   lower_dots,
   lower_grid,
   overlap_copies,
-  schedule_grid,
   share_loops,
   strip_rows,
   tile_nests,
 )
+from smalti.mosaic.ir import rewrite
+from smalti.mosaic.ir.builder import Builder
+from smalti.mosaic.passes import schedule_grid
 from smalti.tests.cpu import numpy_pallas, random_kernels, random_writer
 
 _DTYPES = {name: jnp.dtype(name).type for name in random_writer.DTYPES}

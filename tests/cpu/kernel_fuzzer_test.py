@@ -4,7 +4,7 @@ from unittest import mock
 
 from absl.testing import absltest, parameterized
 
-from smalti.pallas import lowering
+from smalti.pallas.frontend import lowering
 from smalti.tests.cpu import kernel_fuzzer
 
 _KERNELS = 27  # For each target.

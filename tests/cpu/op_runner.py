@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import llvmlite.binding as llvm
 import numpy as np
 
-from smalti.mosaic import dtypes, elementwise
-from smalti.mosaic.dtypes import BOOL, DType
-from smalti.mosaic.llvm import arithmetic, builder, compile
-from smalti.mosaic.llvm import target as targets
-from smalti.mosaic.llvm.builder import I32, I64, PTR, VOID
+from smalti.mosaic.cpu.llvm import arithmetic, builder, compile
+from smalti.mosaic.cpu.llvm import target as targets
+from smalti.mosaic.cpu.llvm.builder import I32, I64, PTR, VOID
+from smalti.mosaic.ir import dtypes, elementwise
+from smalti.mosaic.ir.dtypes import BOOL, DType
 
 
 @dataclasses.dataclass(frozen=True)

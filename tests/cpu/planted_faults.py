@@ -20,12 +20,14 @@ from absl import app, flags
 import smalti
 from smalti.cli.bench import catalog, results
 from smalti.cli.bench.workload import gaussian
-from smalti.mosaic import ir, memory, rewrite
-from smalti.mosaic.affine import Linear
-from smalti.mosaic.builder import Builder, splat_source
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis.affine import Linear
+from smalti.mosaic.ir import rewrite
+from smalti.mosaic.ir.builder import Builder, splat_source
 from smalti.mosaic.passes import simplify
 from smalti.mosaic.sanitize import buffers
-from smalti.pallas import compiler
+from smalti.pallas.integration import compiler
 
 Program = tuple[Callable[..., Any], Sequence[Any]]
 _WORDS = "out of bounds", "race", "uninitialized", "never written", "semaphore"

@@ -11,9 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
-from smalti.pallas import compiler, hook
 from smalti.pallas.check import calls
-from smalti.pallas.jax_internals import mlir
+from smalti.pallas.compat.jax_internals import mlir
+from smalti.pallas.integration import compiler, hook
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, check, in_kernel, like, ramp, sample
 

@@ -4,8 +4,8 @@ import re
 
 from absl.testing import absltest, parameterized
 
-from smalti.mosaic import dtypes
-from smalti.mosaic.llvm import compile, target
+from smalti.mosaic.cpu.llvm import compile, target
+from smalti.mosaic.ir import dtypes
 from smalti.tests.cpu import op_runner
 
 _LIBM = re.compile(

@@ -8,9 +8,9 @@ import scipy.special
 from absl import flags, logging
 from absl.testing import absltest, parameterized
 
-from smalti.mosaic import elementwise
-from smalti.mosaic.dtypes import F32
-from smalti.mosaic.llvm import target as targets
+from smalti.mosaic.cpu.llvm import target as targets
+from smalti.mosaic.ir import elementwise
+from smalti.mosaic.ir.dtypes import F32
 from smalti.tests.cpu import op_runner
 
 _STRIDE = flags.DEFINE_integer("ulp_stride", 20011, "The distance between the bit patterns tried.")

@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import smalti
 from smalti.mosaic import layout as algebra
 from smalti.mosaic.passes import simplify
-from smalti.pallas import mesh_call
-from smalti.pallas.gpu import layouts
+from smalti.pallas.frontend import mesh_call
+from smalti.pallas.frontend.gpu import layouts
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import (
   LANE,

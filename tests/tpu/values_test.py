@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from smalti.mosaic import dtypes
+from smalti.mosaic.ir import dtypes
 from smalti.tests import harness
 from smalti.tests.kernels import assert_matches_xla, assert_same, in_kernel, sample
 

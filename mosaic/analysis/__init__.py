@@ -1,0 +1,1 @@
+"""Facts about the tile IR that passes and tools ask for, each computed in one place."""

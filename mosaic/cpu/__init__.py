@@ -1,0 +1,1 @@
+"""The back end for CPUs. `pipeline.py` lists its passes in order."""

@@ -1,0 +1,268 @@
+"""Emits a nest: loops over the register tiles of its layout, with its body vectorised in each."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from smalti.mosaic import ir, layout
+from smalti.mosaic.cpu.llvm import arithmetic, builder, transpose, views
+from smalti.mosaic.cpu.llvm.builder import Function, Val, Variable
+from smalti.mosaic.cpu.llvm.frame import Frame
+from smalti.mosaic.cpu.llvm.views import Int, View
+from smalti.mosaic.ir import ops
+
+
+@dataclasses.dataclass(frozen=True)
+class Patch:
+  """The live part of one register tile."""
+
+  origin: tuple[Int, ...]
+  extents: tuple[int, ...]
+
+
+class Piece(NamedTuple):
+  """One of several nearly equal parts of a loop."""
+
+  number: Val
+  parts: int
+
+  def of(self, fn: Function, start: int, run: layout.Run) -> tuple[Int, Int]:
+    def edge(number: Int) -> Int:
+      tiles = fn.binary("udiv", builder.i64(fn.product(number, run.count)), self.parts)
+      return fn.sum(start, fn.product(tiles, run.step))
+
+    return edge(self.number), edge(fn.sum(self.number, 1))
+
+
+def for_each_patch(
+  fn: Function,
+  runs: Sequence[Sequence[layout.Run]],
+  dims: Sequence[int],
+  patch: Patch,
+  body: Callable[[Patch], None],
+  piece: Piece | None = None,
+) -> None:
+  """Loops over `dims`, outermost first. The body is emitted for whole tiles, and for tails.
+
+  Given a `piece`, the outermost loop covers only that part of its range.
+  """
+  if not dims:
+    body(patch)
+    return
+  d = dims[0]
+  for run in runs[d]:
+    start, stop = run.start + run.first, run.start + run.count * run.step
+    bounds = (start, stop) if piece is None else piece.of(fn, start, run)
+    with fn.loop(*bounds, run.step) as i:
+      origin = (*patch.origin[:d], start if run.count == 1 else i, *patch.origin[d + 1 :])
+      extents = (*patch.extents[:d], run.last - run.first + 1, *patch.extents[d + 1 :])
+      for_each_patch(fn, runs, dims[1:], Patch(origin, extents), body)
+
+
+class _Register(NamedTuple):
+  offsets: tuple[int, ...]  # From its patch's origin.
+  live: int  # How many of its lanes hold elements.
+
+
+# A value of the body, in each register of a patch. It is a scalar where all lanes agree.
+_Values = dict[_Register, Val]
+
+
+def emit(frame: Frame, nest: ir.Op, piece: Piece | None = None) -> None:
+  _Nest(frame, nest).emit(piece)
+
+
+class _Nest:
+  def __init__(self, frame: Frame, nest: ir.Op) -> None:
+    self.frame, self.fn, self.body = frame, frame.fn, nest.regions[0]
+    self.shape, self.order, self.layout = nest["shape"], nest["order"], nest["layout"]
+    self.lane_dim: int | None = self.layout.lane_dim
+    self.lanes: int = 0 if self.lane_dim is None else self.layout.lanes
+    self.runs = layout.tile(self.layout, self.shape)
+    self.reductions = [op for op in self.body.ops if op.name == "accumulate"]
+    self.reduced: Sequence[int] = self.reductions[0]["dims"] if self.reductions else ()
+    self.totals: dict[tuple[ir.Op, tuple[int, ...]], Variable] = {}
+
+  def emit(self, piece: Piece | None) -> None:
+    extents = tuple(map(min, self.shape, self.layout.tile_shape))
+    kept = [d for d in self.order if d not in self.reduced]
+    whole = Patch((0,) * len(extents), extents)
+    for_each_patch(self.fn, self.runs, kept, whole, self._reduce, piece)
+
+  def _registers(self, patch: Patch) -> list[_Register]:
+    steps = [self.lanes if d == self.lane_dim else 1 for d in range(len(self.shape))]
+    d = self.lane_dim
+    return [
+      _Register(at, 1 if d is None else min(self.lanes, patch.extents[d] - at[d]))
+      for at in itertools.product(*(range(0, n, step) for n, step in zip(patch.extents, steps)))
+    ]
+
+  def _reduce(self, patch: Patch) -> None:
+    """Runs the loops of the reduced dimensions, with a running total in each register."""
+    registers = self._registers(patch)
+    self.totals = {
+      (op, register.offsets): self.fn.variable(self._identity(op))
+      for op in self.reductions
+      for register in registers
+    }
+    inner = [d for d in self.order if d in self.reduced]
+    for_each_patch(self.fn, self.runs, inner, patch, self._compute)
+    for op in self.reductions:
+      partials: dict[_Register, list[Val]] = {}
+      for offsets, live in registers:
+        kept = tuple(0 if d in self.reduced else i for d, i in enumerate(offsets))
+        home = _Register(kept, 1 if self.lane_dim in self.reduced else live)
+        partials.setdefault(home, []).append(self.totals[op, offsets].get())
+      view = self.frame.view(op.operands[0]).moved(self.fn, patch.origin)
+      for register, parts in partials.items():
+        total = functools.reduce(functools.partial(self._combine, op), parts)
+        if self.lane_dim in self.reduced:
+          total = self._across_lanes(op, total)
+        self._store(view, register, total, None)
+
+  def _identity(self, op: ir.Op) -> Val:
+    dtype = op.operands[0].dtype
+    return arithmetic.constant(dtype, ops.identity(op["kind"], dtype), self.lanes)
+
+  def _combine(self, op: ir.Op, a: Val, b: Val) -> Val:
+    dtype = op.operands[0].dtype
+    return arithmetic.emit(self.fn, self.frame.target, op["kind"], [a, b], [dtype] * 2, dtype)
+
+  def _across_lanes(self, op: ir.Op, x: Val) -> Val:
+    for half in (self.lanes >> i for i in range(1, self.lanes.bit_length())):
+      x = self._combine(op, x, self.fn.shuffle(x, None, [i ^ half for i in range(self.lanes)]))
+    return self.fn.extract(x, 0)
+
+  def _compute(self, patch: Patch) -> None:
+    """Emits each operation for all registers before the next, so that their latencies overlap."""
+    registers = self._registers(patch)
+    values: dict[ir.Value, _Values] = {}
+
+    def of(x: ir.Value) -> _Values:
+      return values.get(x) or dict.fromkeys(registers, self.frame.scalar(x))
+
+    for op in self.body.ops:
+      refs = [self.frame.view(x) for x in op.operands if x.is_ref]
+      operands = [of(x) for x in op.operands if not x.is_ref]
+      if "prefetch" in op.attrs:
+        self._prefetch(refs[0].moved(self.fn, patch.origin), patch, op["prefetch"])
+      if op.name == "read":
+        values[op.result] = self._read(refs[0].moved(self.fn, patch.origin), patch, registers)
+      elif op.name == "write":
+        self._write(refs[0].moved(self.fn, patch.origin), patch, *operands)
+      elif op.name == "accumulate":
+        self._accumulate(op, operands[0])
+      elif op.name == "position":
+        values[op.result] = {r: self._position(op, patch, r) for r in registers}
+      else:
+        emit_one = functools.partial(self._element, op, refs)
+        once = (
+          functools.cache(emit_one) if op.results and not ops.SPECS[op.name].writes else emit_one
+        )
+        results = {r: once(r.live, *(x[r] for x in operands)) for r in registers}
+        values.update(dict.fromkeys(op.results, results))
+
+  def _prefetch(self, view: View, patch: Patch, distance: int) -> None:
+    row = 1 if self.lane_dim is None else patch.extents[self.lane_dim]
+    for offset in range(0, row * view.dtype.itemsize, views.CACHE_LINE):
+      views.prefetch(self.fn, self.fn.offset(view.address, distance + offset), level=1)
+
+  def _element(self, op: ir.Op, refs: Sequence[View], live: int, *operands: Val) -> Val:
+    varies = op.name == "scatter" or any(x.type.lanes for x in operands)
+    xs = [self.fn.splat(x, self.lanes if varies else 0) for x in operands]
+    if refs:
+      return emit_indexed(self.frame, op, refs[0], xs, live)
+    return self.frame.compute(op, xs)
+
+  def _position(self, op: ir.Op, patch: Patch, register: _Register) -> Val:
+    d, type = op["dim"], builder.register_type(op.result.dtype)
+    first = self.fn.cast("trunc", builder.i64(patch.origin[d]), type)
+    if d != self.lane_dim:
+      return self.fn.binary("add", first, register.offsets[d])
+    ramp = builder.const_vector(type.scalar, [register.offsets[d] + i for i in range(self.lanes)])
+    return self.fn.binary("add", self.fn.splat(first, self.lanes), ramp)
+
+  def _accumulate(self, op: ir.Op, xs: _Values) -> None:
+    for register, x in xs.items():
+      total, x = self.totals[op, register.offsets], self.fn.splat(x, self.lanes)
+      if register.live < self.lanes:
+        x = self.fn.select(views.live_mask(self.lanes, register.live), x, self._identity(op))
+      total.set(self._combine(op, total.get(), x))
+
+  def _squares(
+    self, view: View, patch: Patch, registers: Sequence[_Register]
+  ) -> tuple[int, list[list[_Register]]] | None:
+    """If `view` is contiguous across the lanes: in which dimension, and the registers of each
+    square to transpose, in order along it."""
+    if self.lane_dim is None or view.strides[self.lane_dim] in (0, 1):
+      return None
+    for d, (stride, n) in enumerate(zip(view.strides, self.layout.tile_shape)):
+      if stride == 1 and n == self.lanes and patch.extents[d] > 1:
+        squares: dict[tuple[int, ...], list[_Register]] = {}
+        for r in registers:
+          squares.setdefault(r.offsets[:d] + r.offsets[d + 1 :], []).append(r)
+        return d, list(squares.values())
+    return None
+
+  def _cross_section(self, view: View, corner: _Register, lane: int) -> View:
+    offsets = [i + lane * (d == self.lane_dim) for d, i in enumerate(corner.offsets)]
+    return view.moved(self.fn, offsets)
+
+  def _read_square(self, view: View, dim: int, square: Sequence[_Register]) -> list[Val]:
+    def load(lane: int, first: int, count: int) -> Val:
+      live = min(count, len(square) - first)
+      if lane >= square[0].live or live <= 0:
+        return builder.const(builder.register_type(view.dtype, count), 0)
+      section = self._cross_section(view, square[first], lane)
+      return views.load_vector(self.fn, section, dim, count, live)
+
+    return transpose.of_memory(self.fn, load, self.lanes, view.dtype.itemsize)
+
+  def _read(self, view: View, patch: Patch, registers: Sequence[_Register]) -> _Values:
+    if found := self._squares(view, patch, registers):
+      dim, squares = found
+      return {r: x for s in squares for r, x in zip(s, self._read_square(view, dim, s))}
+
+    @functools.cache
+    def load(offsets: tuple[int, ...], live: int) -> Val:
+      here = view.moved(self.fn, offsets)
+      if self.lane_dim is None or view.strides[self.lane_dim] == 0:
+        return views.load_scalar(self.fn, here)
+      return views.load_vector(self.fn, here, self.lane_dim, self.lanes, live)
+
+    moves = [stride != 0 for stride in view.strides]
+    return {r: load(tuple(i * m for i, m in zip(r.offsets, moves)), r.live) for r in registers}
+
+  def _write(self, view: View, patch: Patch, xs: _Values, masks: _Values | None = None) -> None:
+    if masks is None and (found := self._squares(view, patch, list(xs))):
+      dim, squares = found
+      for square in squares:
+        columns = [self.fn.splat(xs[r], self.lanes) for r in square]
+        columns += columns[:1] * (self.lanes - len(columns))
+        rows = transpose.of_registers(self.fn, columns, view.dtype.itemsize)
+        for lane, row in enumerate(rows[: square[0].live]):
+          section = self._cross_section(view, square[0], lane)
+          views.store_vector(self.fn, section, dim, row, len(square))
+      return
+    for r, x in xs.items():
+      mask = None if masks is None else self.fn.splat(masks[r], self.lanes)
+      self._store(view, r, self.fn.splat(x, self.lanes), mask)
+
+  def _store(self, view: View, register: _Register, x: Val, mask: Val | None) -> None:
+    here = view.moved(self.fn, register.offsets)
+    if self.lane_dim is None or not x.type.lanes:
+      views.store_scalar(self.fn, here, x, mask)
+    else:
+      views.store_vector(self.fn, here, self.lane_dim, x, register.live, mask)
+
+
+def emit_indexed(frame: Frame, op: ir.Op, view: View, xs: Sequence[Val], live: int) -> Val:
+  """A gather or scatter, of one element or of a register's `live` ones."""
+  first = len(xs) - len(view.shape)
+  indices = [frame.widened(x, i.dtype) for x, i in zip(xs[first:], op.operands[1 + first :])]
+  if op.name == "gather":
+    return views.gather(frame.fn, view, indices, xs[0].type.lanes if xs else 0, live)
+  views.scatter(frame.fn, view, indices, xs[0], xs[1], live)
+  return Val(builder.VOID, "")

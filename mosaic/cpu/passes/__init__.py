@@ -1,0 +1,1 @@
+"""The passes that take tile IR to loop nests for a CPU, one a file."""

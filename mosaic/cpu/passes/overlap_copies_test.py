@@ -1,0 +1,68 @@
+"""Tests which copies are queued, and what is settled around them."""
+
+from absl.testing import absltest
+
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir_test_util import KernelBuilder
+
+
+def _start(b, dst, src):
+  b.copy(dst, src, dst.shape, asynchronous=True)
+
+
+def _events(b):
+  """Each copy and nest, and the number of bytes that each settling covers."""
+  b.run_through("overlap_copies")
+  events = []
+  for op in b.kernel.body.walk():
+    if op.name == "call":
+      events.append(op.operands[2].known - op.operands[1].known)
+    elif op.name in ("copy", "nest"):
+      events.append("queued" if "queued" in op.attrs else op.name)
+  return events
+
+
+class OverlapCopiesTest(absltest.TestCase):
+  def setUp(self):
+    self.b = b = KernelBuilder()
+    self.x, self.o = b.operand("x", 8, 128), b.operand("o", 8, 128)
+    self.slots = b.scratch("slots", 2, 8, 128)
+
+  def test_a_slot_is_settled_for_its_use_and_the_buffer_for_its_end(self):
+    b = self.b
+    _start(b, b.at(self.slots, 1), self.x)
+    b.store(self.o, b.add(b.load(b.at(self.slots, 0)), b.load(self.x)))
+    self.assertEqual(_events(b), ["queued", 4096, "nest", 8192])
+
+  def test_a_source_is_settled_before_it_is_overwritten(self):
+    b = self.b
+    _start(b, self.o, b.at(self.slots, 0))
+    b.fill(b.at(self.slots, 0))
+    self.assertEqual(_events(b), ["queued", 4096, "nest", 8192])
+
+  def test_other_copies_settle_first(self):
+    b = self.b
+    _start(b, b.at(self.slots, 0), self.x)
+    b.copy(self.o, b.at(self.slots, 0), self.o.shape)
+    self.assertEqual(_events(b), ["queued", 4096, "copy", 8192])
+
+  def test_buffers_that_are_used_in_turn_share_their_memory(self):
+    b = self.b
+    for _ in range(3):
+      buffer = b.scratch("buffer", 8, 128)
+      _start(b, buffer, self.x)
+      _start(b, self.o, buffer)
+    b.run_through("allocate")
+    self.assertEqual(b.kernel.attrs["arena_bytes"], 4096)
+    events = [op.name for op in b.kernel.body.ops if op.name in ("alloc", "copy", "call")]
+    self.assertEqual(events, ["alloc", "copy", "copy", "call"] * 3)
+
+  def test_a_buffer_of_scalars_is_copied_at_once(self):
+    b = self.b
+    _start(b, b.at(self.slots, 0), self.x)
+    b.store(b.operand("s", dtype=dtypes.F32), b.load(b.at(self.slots, 0, 0, 0)))
+    self.assertEqual(_events(b), ["copy"])
+
+
+if __name__ == "__main__":
+  absltest.main()

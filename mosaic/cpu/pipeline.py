@@ -1,0 +1,131 @@
+"""The passes in their order: from the frontend's tile IR to LLVM IR."""
+
+import functools
+import os
+import pathlib
+import re
+import time
+from collections.abc import Callable
+
+from smalti.mosaic import ir
+from smalti.mosaic.cpu.llvm import compile, emit
+from smalti.mosaic.cpu.llvm.target import Target
+from smalti.mosaic.cpu.passes import (
+  allocate,
+  buffer_carries,
+  expose_buffers,
+  fuse,
+  infer_layouts,
+  issue_copies,
+  join_short_rows,
+  lower_dots,
+  lower_grid,
+  narrow_uniform,
+  orient_dots,
+  overlap_copies,
+  place_blocks,
+  reshape_in_memory,
+  share_loops,
+  sink_reshapes,
+  skip_overwritten,
+  stage_sums,
+  strip_rows,
+  tile_nests,
+)
+from smalti.mosaic.ir import errors, printer, verifier
+from smalti.mosaic.passes import bound_accesses, schedule_grid, simplify
+from smalti.mosaic.sanitize import claims, emulation, probes, races, shadows, steps
+
+Pass = Callable[[ir.Kernel], None]
+
+
+def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
+  def if_sanitized(*named: tuple[str, Pass]) -> tuple[tuple[str, Pass], ...]:
+    return named if sanitized else ()
+
+  return [
+    # The kernel as written: blocks are copies, and accesses may be out of range.
+    *if_sanitized(
+      ("start_sanitizer", probes.start),
+      ("simplify", simplify.run),  # A load that nothing uses is no access.
+      ("sanitize_races", races.run),
+    ),
+    ("issue_copies", issue_copies.run),
+    ("simplify", simplify.run),
+    ("schedule_grid", schedule_grid.run),  # Before checks and staging add effects of their own.
+    *if_sanitized(
+      ("sanitize_values", shadows.run),  # First, to see the kernel's own operations alone.
+      ("sanitize_steps", steps.run),
+      ("sanitize_claims", claims.run),
+      ("emulate_interpreter", emulation.run),
+      ("simplify", simplify.run),
+    ),
+    ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
+    ("skip_overwritten", skip_overwritten.run),
+    ("place_blocks", place_blocks.run),
+    ("lower_grid", lower_grid.run),
+    # From tiles to buffers.
+    ("buffer_carries", buffer_carries.run),  # Before dots, so that they accumulate in a carry.
+    ("narrow_uniform", narrow_uniform.run),
+    ("reshape_loads", reshape_in_memory.where_free),  # So that dots see what they read.
+    ("orient_dots", functools.partial(orient_dots.run, target=target)),
+    ("simplify", simplify.run),  # What follows counts uses.
+    ("lower_dots", functools.partial(lower_dots.run, target=target)),
+    ("sink_reshapes", sink_reshapes.run),  # After dots, whose sums it would hide.
+    ("stage_sums", stage_sums.run),
+    ("drop_dead_code", simplify.drop_dead_code),
+    ("expose_buffers", expose_buffers.run),
+    ("reshape_in_memory", reshape_in_memory.everywhere),
+    ("simplify", simplify.run),
+    ("fuse", fuse.run),
+    ("simplify", simplify.run),
+    ("strip_rows", strip_rows.run),
+    # From buffers to registers.
+    ("drop_dead_code", simplify.drop_dead_code),
+    ("join_short_rows", join_short_rows.run),
+    ("infer_layouts", functools.partial(infer_layouts.run, target=target)),
+    ("tile_nests", tile_nests.run),
+    ("share_loops", share_loops.run),
+    ("overlap_copies", overlap_copies.run),
+    ("allocate", allocate.run),
+  ]
+
+
+def to_llvm(kernel: ir.Kernel, target: Target, label: str = "", *, verify: bool = False) -> str:
+  """Lowers `kernel` in place, leaving what the runtime must know in its attributes.
+
+  If SMALTI_DUMP names a folder, the IR after each pass goes to a folder in it, named for the
+  kernel and `label`. Then, or with `verify`, each pass's result is verified.
+  """
+  dump = _Dump(f"{kernel.name}-{label}" if label else kernel.name)
+  careful = dump.folder is not None or verify
+  verifier.verify(kernel)
+  dump.write("frontend.ir", lambda: printer.to_text(kernel, locations=True))
+  for name, run in passes(target, "checks" in kernel.attrs):
+    run(kernel)
+    dump.write(f"{name}.ir", lambda: printer.to_text(kernel, locations=True))
+    try:
+      if careful:
+        verifier.verify(kernel)
+    except errors.CompilerBug as bug:
+      raise errors.CompilerBug(f"After the pass {name}: {bug}") from None
+  text = emit.emit(kernel, target)
+  dump.write("emit.ll", lambda: text)
+  dump.write("machine.s", lambda: compile.to_assembly(text, target))
+  return text
+
+
+class _Dump:
+  def __init__(self, name: str) -> None:
+    root = os.environ.get("SMALTI_DUMP")
+    self.folder = pathlib.Path(root, re.sub(r"[^\w.-]", "_", name)) if root else None
+    self.count, self.since = 0, time.perf_counter()
+
+  def write(self, file: str, text: Callable[[], str]) -> None:
+    if self.folder is None:
+      return
+    comment = ";" if file.endswith(".ll") else "#"
+    heading = f"{comment} {(time.perf_counter() - self.since) * 1e3:.2f} ms\n"
+    self.folder.mkdir(parents=True, exist_ok=True)
+    (self.folder / f"{self.count:02}-{file}").write_text(heading + text())
+    self.count, self.since = self.count + 1, time.perf_counter()

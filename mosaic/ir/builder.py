@@ -1,0 +1,370 @@
+"""Appends operations to a region, folding what intervals and identities decide."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from smalti.mosaic import ir
+from smalti.mosaic.ir import dtypes, errors, intervals, ops
+from smalti.mosaic.ir.dtypes import BOOL, I64, DType
+
+Operand = ir.Value | int | float  # A number takes the type of the operands beside it.
+Index = ir.Value | int
+Axes = tuple[tuple[int | None, int], ...]
+Values = Sequence[ir.Value]
+
+_PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite"})
+_COMMUTATIVE = frozenset(ops.REDUCTIONS)
+
+
+def unit_axes(rank: int) -> Axes:
+  return tuple((d, 1) for d in range(rank))
+
+
+def splat_source(value: ir.Value) -> ir.Value | None:
+  """The scalar that every element of `value` is, if it is plain to see."""
+  if value.rank == 0:
+    return value
+  op = value.made_by("broadcast")
+  return op.operands[0] if op and op.operands[0].rank == 0 and "layout" not in op.attrs else None
+
+
+class Builder:
+  """New operations go to the end of `region`, and take `loc` as their source location."""
+
+  def __init__(self, region: ir.Region, loc: errors.Location = errors.UNKNOWN) -> None:
+    self.region, self.loc = region, loc
+    self._integers: dict[tuple[ir.Region, int, DType], ir.Value] = {}
+
+  def op(
+    self,
+    name: str,
+    operands: Values = (),
+    types: Sequence[ir.Type] = (),
+    regions: Sequence[ir.Region] = (),
+    /,
+    **attrs: Any,
+  ) -> ir.Op:
+    op = ir.Op(name, list(operands), attrs, self.loc, list(regions))
+    op.results = [ir.Value(t, op) for t in types]
+    self.region.ops.append(op)
+    return op
+
+  def value(self, name: str, operands: Values, type: ir.Type, /, **attrs: Any) -> ir.Value:
+    return self.op(name, operands, [type], **attrs).result
+
+  @contextlib.contextmanager
+  def inside(self, region: ir.Region) -> Iterator[ir.Region]:
+    outer, self.region = self.region, region
+    try:
+      yield region
+    finally:
+      self.region = outer
+
+  # Elementwise operations.
+
+  def const(self, value: Any, dtype: DType, shape: Sequence[int] = ()) -> ir.Value:
+    if dtype.is_float:
+      with np.errstate(all="ignore"):
+        number = np.asarray(value).astype(dtype.numpy)[()]
+      scalar = self.value("constant", [], ir.Tile((), dtype), value=number)
+    else:
+      low, high = dtype.limits
+      whole = int(bool(value)) if dtype is BOOL else (int(value) - low) % (high - low + 1) + low
+      scalar = self._integer(whole, dtype)
+    return self.broadcast(scalar, shape) if len(shape) else scalar
+
+  def _integer(self, whole: int, dtype: DType) -> ir.Value:
+    """Made once in each region, or half of all operations would be copies of a few constants."""
+    key = self.region, whole, dtype
+    if key not in self._integers:
+      self._integers[key] = self.value("constant", [], ir.Tile((), dtype), value=whole)
+      self._integers[key].bounds = whole, whole
+    return self._integers[key]
+
+  def index(self, value: Index) -> ir.Value:
+    if not isinstance(value, ir.Value):
+      return self.const(value, I64)
+    return value if value.dtype is I64 else self.convert(value, I64)
+
+  def apply(self, name: str, *operands: Operand, dtype: DType | None = None) -> ir.Value:
+    """An elementwise operation. Scalars and dimensions of size 1 are broadcast."""
+    typed = operands[1:] if name == "select" else operands
+    like = next((x.dtype for x in typed if isinstance(x, ir.Value)), dtype or I64)
+    xs = [x if isinstance(x, ir.Value) else self.const(x, like) for x in operands]
+    dtype = dtype or (BOOL if name in _PREDICATES else like)
+    shapes = {x.shape for x in xs}
+    shape = xs[0].shape if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    if shape and all(scalars := [splat_source(x) for x in xs]):
+      return self.broadcast(self.apply(name, *filter(None, scalars), dtype=dtype), shape)
+    if (same := _unchanged(name, xs, dtype)) is not None:
+      return self.broadcast(same, shape)
+    bounds = None
+    if not dtype.is_float and not any(x.dtype.is_float for x in xs):
+      bounds = intervals.infer(name, [intervals.of(x) for x in xs], dtype)
+      if bounds and bounds[0] == bounds[1]:
+        return self.const(bounds[0], dtype, shape)
+    if len(shapes) > 1:
+      xs = [self.broadcast(x, shape) for x in xs]
+    result = self.value(name, xs, ir.Tile(shape, dtype))
+    result.bounds = bounds
+    return result
+
+  def add(self, a: Operand, b: Operand) -> ir.Value:
+    return self.apply("add", a, b)
+
+  def sub(self, a: Operand, b: Operand) -> ir.Value:
+    return self.apply("sub", a, b)
+
+  def mul(self, a: Operand, b: Operand) -> ir.Value:
+    return self.apply("mul", a, b)
+
+  def select(self, condition: ir.Value, if_true: Operand, if_false: Operand) -> ir.Value:
+    return self.apply("select", condition, if_true, if_false)
+
+  def convert(self, x: ir.Value, dtype: DType) -> ir.Value:
+    return self.apply("convert", x, dtype=dtype)
+
+  def bitcast(self, x: ir.Value, dtype: DType) -> ir.Value:
+    return self.apply("bitcast", x, dtype=dtype)
+
+  def clamp(self, x: ir.Value, low: Operand, high: Operand) -> ir.Value:
+    return self.apply("min", self.apply("max", x, low), high)
+
+  def all(self, conditions: Values) -> ir.Value:
+    if not conditions:
+      return self.const(1, BOOL)
+    return functools.reduce(functools.partial(self.apply, "and"), conditions)
+
+  def unravel(self, flat: ir.Value, sizes: Sequence[Index]) -> list[ir.Value]:
+    """The row-major coordinates of `flat`. The first is not wrapped."""
+    coordinates = []
+    for size in reversed(sizes[1:]):
+      coordinates.append(self.apply("rem", flat, size))
+      flat = self.apply("div", flat, size)
+    return [flat, *reversed(coordinates)] if sizes else []
+
+  def ravel(self, coordinates: Values, sizes: Sequence[Index]) -> ir.Value:
+    flat = coordinates[0] if coordinates else self.index(0)
+    for coordinate, size in zip(coordinates[1:], sizes[1:]):
+      flat = self.add(self.mul(flat, size), coordinate)
+    return flat
+
+  # Operations that move elements.
+
+  def _moved(self, name: str, operands: Values, shape: Sequence[int], /, **attrs: Any) -> ir.Value:
+    x = operands[0]
+    if x.rank and "layout" not in attrs and (scalar := splat_source(x)):
+      return self.broadcast(scalar, shape)
+    result = self.value(name, operands, ir.Tile(tuple(shape), x.dtype), **attrs)
+    result.bounds = x.bounds
+    return result
+
+  def iota(self, shape: Sequence[int], dim: int, dtype: DType = dtypes.I32) -> ir.Value:
+    result = self.value("iota", [], ir.Tile(tuple(shape), dtype), dim=dim)
+    result.bounds = (0, shape[dim] - 1) if 0 < shape[dim] <= dtype.limits[1] else None
+    return result
+
+  def broadcast(
+    self, x: ir.Value, shape: Sequence[int], dims: Sequence[int] | None = None, **attrs: Any
+  ) -> ir.Value:
+    """Dimension i of `x` becomes dims[i]; by default they line up on the right, as in NumPy."""
+    dims = tuple(range(len(shape) - x.rank, len(shape)) if dims is None else dims)
+    if x.shape == tuple(shape) and dims == tuple(range(x.rank)) and not attrs:
+      return x
+    return self._moved("broadcast", [x], shape, dims=dims, **attrs)
+
+  def transpose(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
+    if list(order) == sorted(order):
+      return x
+    return self._moved("transpose", [x], [x.shape[d] for d in order], order=tuple(order))
+
+  def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
+    if op := x.made_by("reshape"):
+      x = op.operands[0]
+    return x if x.shape == tuple(shape) else self._moved("reshape", [x], shape)
+
+  def slice(
+    self, x: ir.Value, starts: Sequence[Index], shape: Sequence[int], axes: Axes | None = None
+  ) -> ir.Value:
+    """A window of a tile, which must lie inside it, or a view of a ref, which need not.
+
+    Dimension i of the result walks `step` along `dim` of `x`, where axes[i] = (dim, step).
+    """
+    axes = unit_axes(x.rank) if axes is None else tuple(axes)
+    unmoved = all((s.known if isinstance(s, ir.Value) else s) == 0 for s in starts)
+    if unmoved and x.shape == tuple(shape) and axes == unit_axes(x.rank):
+      return x
+    operands = [x, *map(self.index, starts)]
+    if x.is_ref:
+      return self.value("view", operands, ir.Ref(tuple(shape), x.dtype), axes=axes)
+    return self._moved("slice", operands, shape, axes=axes)
+
+  def slice_dim(self, x: ir.Value, dim: int, start: Index, size: int) -> ir.Value:
+    starts = [start if d == dim else 0 for d in range(x.rank)]
+    return self.slice(x, starts, (*x.shape[:dim], size, *x.shape[dim + 1 :]))
+
+  def at(self, x: ir.Value, *indices: Index) -> ir.Value:
+    """`x[indices]`, of a tile or a ref."""
+    count = len(indices)
+    starts = [*indices, *[0] * (x.rank - count)]
+    return self.slice(x, starts, x.shape[count:], unit_axes(x.rank)[count:])
+
+  def concatenate(self, xs: Values, dim: int) -> ir.Value:
+    xs = [x for x in xs if x.shape[dim]] or xs[:1]
+    if len(xs) == 1:
+      return xs[0]
+    shape = (*xs[0].shape[:dim], sum(x.shape[dim] for x in xs), *xs[0].shape[dim + 1 :])
+    return self.value("concatenate", xs, ir.Tile(shape, xs[0].dtype), dim=dim)
+
+  def reduce(self, kind: str, x: ir.Value, dims: Sequence[int]) -> ir.Value:
+    shape = tuple(n for d, n in enumerate(x.shape) if d not in dims)
+    if x.size == 0:
+      return self.const(ops.identity(kind, x.dtype), x.dtype, shape)
+    if all(x.shape[d] == 1 for d in dims):
+      return self.reshape(x, shape)
+    return self.value("reduce", [x], ir.Tile(shape, x.dtype), kind=kind, dims=tuple(sorted(dims)))
+
+  def dot(self, lhs: ir.Value, rhs: ir.Value, dtype: DType) -> ir.Value:
+    shape = (*lhs.shape[:-1], rhs.shape[-1])
+    if lhs.size == 0 or rhs.size == 0:
+      return self.const(0, dtype, shape)
+    return self.value("dot", [lhs, rhs], ir.Tile(shape, dtype))
+
+  # Memory.
+
+  def alloc(
+    self, shape: Sequence[int], dtype: DType, name: str = "", space: str = "temp", **attrs: Any
+  ) -> ir.Value:
+    """The space 'temp' is the compiler's own: never shared, and never accessed out of range."""
+    return self.value("alloc", [], ir.Ref(tuple(shape), dtype), name=name, space=space, **attrs)
+
+  def spill(self, x: ir.Value, **attrs: Any) -> ir.Value:
+    """A new temporary that holds `x`."""
+    ref = self.alloc(x.shape, x.dtype, **attrs)
+    self.store(ref, x)
+    return ref
+
+  def table(self, array: np.ndarray, dtype: DType) -> ir.Value:
+    """A read-only ref that holds `array`."""
+    stored = array.astype(np.int8) if dtype.kind == "int" and dtype.bits < 8 else array
+    return self.value("table", [], ir.Ref(array.shape, dtype), data=stored.tobytes())
+
+  def regroup(self, ref: ir.Value, shape: Sequence[int], dtype: DType | None = None) -> ir.Value:
+    return self.value("regroup", [ref], ir.Ref(tuple(shape), dtype or ref.dtype))
+
+  def load(self, ref: ir.Value) -> ir.Value:
+    if ref.size == 0:
+      return self.const(0, ref.dtype, ref.shape)
+    return self.value("load", [ref], ir.Tile(ref.shape, ref.dtype))
+
+  def store(self, ref: ir.Value, x: ir.Value, mask: ir.Value | None = None) -> None:
+    if ref.size and (mask is None or mask.known != 0):
+      self.op("store", [ref, x] if mask is None or mask.known == 1 else [ref, x, mask])
+
+  def gather(self, ref: ir.Value, indices: Values, shape: Sequence[int]) -> ir.Value:
+    if ref.size == 0:
+      return self.const(0, ref.dtype, shape)
+    indices = [self.broadcast(i, shape) for i in indices]
+    return self.value("gather", [ref, *indices], ir.Tile(tuple(shape), ref.dtype))
+
+  def scatter(
+    self, ref: ir.Value, indices: Values, x: ir.Value, mask: ir.Value | None = None
+  ) -> None:
+    rest = [self.broadcast(v, x.shape) for v in (mask or self.const(1, BOOL), *indices)]
+    self.op("scatter", [ref, x, *rest])
+
+  def copy(self, dst: ir.Value, src: ir.Value, sizes: Sequence[Index], **attrs: Any) -> None:
+    self.op("copy", [dst, src, *map(self.index, sizes)], **attrs)
+
+  # Control.
+
+  def check(self, condition: ir.Value, message: str, values: Sequence[Index] = ()) -> None:
+    if condition.known != 1:
+      self.op("check", [condition, *map(self.index, values)], message=message)
+
+  def if_(
+    self, condition: ir.Value, then: Callable[[], Values], otherwise: Callable[[], Values]
+  ) -> Values:
+    if condition.known is not None:
+      return then() if condition.known else otherwise()
+    regions = [self._region([], then), self._region([], otherwise)]
+    return self.op("if", [condition], [v.type for v in regions[0].yields], regions).results
+
+  @contextlib.contextmanager
+  def when(self, condition: ir.Value) -> Iterator[None]:
+    with self.inside(ir.Region()) as then:
+      yield
+    if condition.known == 1:
+      self.region.ops += then.ops
+    elif condition.known is None:
+      self.op("if", [condition], [], [then, ir.Region()])
+
+  def for_(self, start: Index, stop: Index, inits: Values, body: Callable[..., Values]) -> Values:
+    """`body(i, *carried)` gives the next carried values."""
+    first, end = self.index(start), self.index(stop)
+    region = self._region([counter(first, end), *(ir.Value(v.type) for v in inits)], body)
+    return self.op("for", [first, end, *inits], [v.type for v in inits], [region]).results
+
+  @contextlib.contextmanager
+  def loop(self, count: Index, kind: str = "for", **attrs: Any) -> Iterator[ir.Value]:
+    """The body runs for each index below `count`, as a `for`, `tasks` or `fork`."""
+    zero, end = self.index(0), self.index(count)
+    if kind == "for" and end.known == 1:
+      yield zero
+      return
+    with self.inside(ir.Region([counter(zero, end)])) as body:
+      yield body.args[0]
+    self.op(kind, [zero, end] if kind == "for" else [end], [], [body], **attrs)
+
+  def while_(
+    self, inits: Values, test: Callable[..., Values], body: Callable[..., Values]
+  ) -> Values:
+    regions = [self._region([ir.Value(v.type) for v in inits], f) for f in (test, body)]
+    return self.op("while", inits, [v.type for v in inits], regions).results
+
+  @contextlib.contextmanager
+  def grid(self, sizes: Sequence[Index], **attrs: Any) -> Iterator[Values]:
+    zero, ends = self.index(0), [self.index(size) for size in sizes]
+    with self.inside(ir.Region([counter(zero, end) for end in ends])) as step:
+      yield step.args
+    self.op("grid", ends, [], [step], **attrs)
+
+  def _region(self, args: list[ir.Value], body: Callable[..., Values]) -> ir.Region:
+    with self.inside(ir.Region(args)) as region:
+      region.yields = list(body(*args))
+    return region
+
+
+def counter(start: ir.Value, stop: ir.Value) -> ir.Value:
+  """A region argument that counts from `start` to below `stop`."""
+  low = intervals.of(start)[0]
+  return ir.Value(ir.Tile((), I64), bounds=(low, max(low, intervals.of(stop)[1] - 1)))
+
+
+def _unchanged(name: str, xs: Values, dtype: DType) -> ir.Value | None:
+  """The operand that an elementwise operation is bound to return."""
+  if name in ("convert", "bitcast"):
+    inner = xs[0].made_by("bitcast") if name == "bitcast" else None
+    source = inner.operands[0] if inner and xs[0].dtype is not dtype else xs[0]
+    return source if source.dtype is dtype else None
+  if name == "select":
+    return None if xs[0].known is None else xs[2 - xs[0].known]
+  if dtype.is_float or len(xs) != 2:
+    return None
+  if name == "ne" and xs[1].known == 0 and (op := xs[0].made_by("convert")):
+    return op.operands[0] if op.operands[0].dtype is BOOL else None
+  if name in ("min", "max"):
+    for small, large in xs, xs[::-1]:
+      if intervals.of(small)[1] <= intervals.of(large)[0]:
+        return small if name == "min" else large
+  if name in _COMMUTATIVE:
+    neutral = ops.identity(name, dtype)
+    return xs[0] if xs[1].known == neutral else xs[1] if xs[0].known == neutral else None
+  right_neutral = {"sub": 0, "shl": 0, "shr_logical": 0, "shr_arith": 0, "div": 1}
+  return xs[0] if name in right_neutral and xs[1].known == right_neutral[name] else None

@@ -1,0 +1,1 @@
+"""All that knows JAX's private names or its version."""

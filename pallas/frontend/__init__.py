@@ -1,0 +1,1 @@
+"""From a kernel's jaxpr to tile IR. `lowering.py` is the driver."""

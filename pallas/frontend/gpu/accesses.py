@@ -1,0 +1,175 @@
+"""Rules that load, store and update from registers, and those for semaphores and fences."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from smalti.mosaic import ir
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder
+from smalti.pallas.compat.jax_internals import pallas_primitives
+from smalti.pallas.frontend import lowering, peers, refs, semaphores
+from smalti.pallas.frontend.gpu import barriers, devices
+from smalti.pallas.frontend.gpu.threads import Thread, rule
+from smalti.pallas.frontend.lowering import Context
+from smalti.pallas.frontend.rules import atomics, reductions
+
+_BARRIER_SEMAPHORES = 1024
+
+
+@rule("load")
+def _load(ctx: Context, ref: refs.Ref, *leaves: Any, tree: Any, **_: Any) -> ir.Value:
+  return ctx.window(ref, tree.unflatten(leaves)).load(ctx.b)
+
+
+@rule("store", "async_store_tmem")
+def _store(
+  ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Any, tree: Any, **_: Any
+) -> list[Any]:
+  ctx.window(ref, tree.unflatten(leaves)).store(ctx.b, x)
+  return []
+
+
+@rule("async_load")
+def _load_tmem(
+  ctx: Context, ref: refs.Ref, *leaves: Any, tree: Any, reduce: str | None = None
+) -> list[ir.Value]:
+  b, x = ctx.b, _load(ctx, ref, *leaves, tree=tree)
+  if reduce is None:
+    return [x]
+  compared = b.apply("abs", x) if reduce.startswith("abs") else x
+  return [x, b.reduce(reduce.removeprefix("abs"), compared, [x.rank - 1])]
+
+
+@rule(*(f"mosaic_gpu_reduce_{name}" for name in ("sum", "prod", "min", "max")))
+def _reduce(ctx: Context, x: ir.Value, *, axes: Sequence[int], **_: Any) -> ir.Value:
+  b, kind = ctx.b, reductions.KINDS[ctx.eqn.primitive.name.rpartition("_")[2]]
+  return b.convert(b.reduce(kind, reductions.widened(b, x), axes), x.dtype)
+
+
+def combine(b: Builder, how: str, old: ir.Value, x: ir.Value) -> ir.Value:
+  """What the reduction that PTX calls `how` makes of `old` and `x`."""
+  if how in ("inc", "dec", "umin", "umax", "smin", "smax"):
+    as_type = dtypes.ALL[f"{'int' if how[0] == 's' else 'uint'}{x.dtype.bits}"]
+    was, limit = b.bitcast(old, as_type), b.bitcast(x, as_type)
+    if how == "inc":
+      new = b.select(b.apply("ge", was, limit), 0, b.add(was, 1))
+    elif how == "dec":  # Zero wraps around to above any limit.
+      new = b.apply("min", b.sub(was, 1), limit)
+    else:
+      new = b.apply(how[1:], was, limit)
+    return b.bitcast(new, x.dtype)
+  return b.apply(how, old, x)
+
+
+def update(b: Builder, ref: refs.Ref, how: str, x: ir.Value, mask: ir.Value | None = None) -> None:
+  """An atomic update. A block's threads take turns, and so do blocks that read what they write."""
+  if not ref.may_repeat:
+    with atomics.marked(b):
+      ref.store(b, combine(b, how, ref.load(b), x), mask)
+    return
+  with b.loop(ref.shape[0]) as i:
+    update(b, ref.index(b, [i]), how, b.at(x, i), mask and b.at(mask, i))
+
+
+@rule("mgpu_atomic_store")
+def _atomic(ctx: Context, *leaves: Any, args_tree: Any, atomic_type: Any, **_: Any) -> list[Any]:
+  ref, applied, x = args_tree.unflatten(leaves)
+  update(ctx.b, ctx.window(ref, applied), atomic_type.value, x)
+  return []
+
+
+@rule("multimem_store")
+def _multimem_store(
+  ctx: Context, x: ir.Value, ref: refs.Ref, *leaves: Any, transforms_tree: Any, collective_axes: Any
+) -> list[Any]:
+  for each in devices.on_each(ctx, ref, collective_axes):
+    ctx.window(each, transforms_tree.unflatten(leaves)).store(ctx.b, x)
+  return []
+
+
+@rule("multimem_load_reduce")
+def _multimem_load_reduce(
+  ctx: Context, ref: refs.Ref, *leaves: Any, tree: Any, collective_axes: Any, reduction_op: str
+) -> ir.Value:
+  b, everywhere = ctx.b, devices.on_each(ctx, ref, collective_axes)
+  xs = [reductions.widened(b, _load(ctx, each, *leaves, tree=tree)) for each in everywhere]
+  return b.convert(functools.reduce(functools.partial(combine, b, reduction_op), xs), ctx.out.dtype)
+
+
+@rule("semaphore_signal_parallel")
+def _signal_parallel(ctx: Context, *leaves: Any, args_tree: Any) -> list[Any]:
+  for ref, applied, amount, device_id in zip(*args_tree.unflatten(leaves), strict=True):
+    there = devices.on_peer(ctx, ref, device_id, pallas_primitives.DeviceIdType.MESH)
+    semaphores.signal(ctx.b, semaphores.cell(ctx.window(there, applied)), amount)
+  return []
+
+
+@rule("semaphore_signal_multicast")
+def _signal_multicast(
+  ctx: Context, *leaves: Any, args_tree: Any, collective_axes: Any
+) -> list[Any]:
+  ref, applied, amount = args_tree.unflatten(leaves)
+  for each in devices.on_each(ctx, ref, collective_axes):
+    semaphores.signal(ctx.b, semaphores.cell(ctx.window(each, applied)), amount)
+  return []
+
+
+@rule("semaphore_wait")
+def _semaphore_wait(ctx: Context, *leaves: Any, args_tree: Any, **_: Any) -> list[Any]:
+  ref, applied, amount, decrements = args_tree.unflatten(leaves)
+  b, cell = ctx.b, semaphores.cell(ctx.window(ref, applied))
+  what, indices = semaphores.describe(b, cell)
+  barriers.wait(ctx, cell, amount, what, indices, b.select(decrements, amount, 0))
+  return []
+
+
+@rule("get_barrier_semaphore")
+def _barrier_semaphores(ctx: Context) -> refs.Ref:
+  """What they hold passes to the next kernel that has the same `collective_id`."""
+  key = getattr(ctx.interface.compiler_params, "collective_id", None)
+  if key is None:
+    raise ValueError(f"{ctx.b.loc} needs a `collective_id` in the kernel's `CompilerParams`.")
+
+  def bind() -> ir.Value:
+    b = Builder(ir.Region(), ctx.b.loc)
+    shape = (_BARRIER_SEMAPHORES,)
+    cells = b.alloc(shape, dtypes.I64, "the barrier", "semaphore", outlives_call=True)
+    with b.loop(_BARRIER_SEMAPHORES) as i:
+      b.op("call", [b.at(cells, i), b.index(key), i], function="smalti_bind_barrier")
+    peers.core(ctx).home.ops[:0] = b.region.ops
+    return cells
+
+  return refs.Strided(Thread.of(ctx).launch.once("barrier semaphores", bind))
+
+
+@rule("debug_print")
+def _print(ctx: Context, *values: ir.Value, fmt: str, **params: Any) -> list[Any]:
+  """A GPU prints an array an element a line, each after its index."""
+  b, common = ctx.b, lowering.RULES[lowering.COMMON]["debug_print"]
+  if len(values) != 1 or not values[0].is_array or fmt.count("{}") != 1 or params["static_args"]:
+    return common(ctx, *values, fmt=fmt, **params)
+  stored = b.spill(values[0])
+  with contextlib.ExitStack() as loops:
+    index = [loops.enter_context(b.loop(n)) for n in stored.shape]
+    shown = (*index, b.load(b.at(stored, *index)))
+    line = fmt.replace("{}", f"[{', '.join(['{}'] * len(index))}]: {{}}")
+    common(ctx, *shown, fmt=line, **{**params, "in_tree": jax.tree.structure((shown, {}))})
+  return []
+
+
+@rule(
+  "async_prefetch",
+  "commit_smem",
+  "commit_tmem",
+  "griddepcontrol_launch_dependents",
+  "griddepcontrol_wait",
+  "set_max_registers",
+  "wait_load_tmem",
+)
+def _already_so(ctx: Context, *_: Any, **__: Any) -> list[Any]:
+  """Hints, and fences for operations that here take effect when they are issued."""
+  return []

@@ -1,0 +1,139 @@
+"""Rules that allocate. As on the chip, a scope's memory is set up once, when the block starts.
+
+An allocation records what a chip would need of it: `bytes`, and whether it is `tiled`.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import dtypes
+from smalti.pallas.compat.jax_internals import gpu_core
+from smalti.pallas.frontend import avals, grid_call, names, peers, refs
+from smalti.pallas.frontend.gpu import barriers, queues, storage
+from smalti.pallas.frontend.gpu.threads import THREADS, Thread, rule
+from smalti.pallas.frontend.lowering import Context, Lowered
+
+_TMEM_LANES, _TMEM_CELL_BYTES = 128, 4
+_BARRIER_BYTES = 8
+
+
+def chip_bytes(aval: avals.Aval) -> int:
+  if avals.is_barrier(aval.dtype):
+    return aval.size * _BARRIER_BYTES
+  bits = max(avals.tile_type(aval).dtype.bits, 8 * (aval.dtype == bool))
+  if isinstance(aval, gpu_core.AbstractTMEMRef):
+    *batch, rows, width = aval.shape
+    columns = aval.layout.cols_in_shape((rows, math.prod(batch) * width), bits)
+    return columns * _TMEM_LANES * _TMEM_CELL_BYTES
+  return aval.size * bits // 8
+
+
+def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any) -> refs.Ref:
+  """This block's part of the allocation that `key` names."""
+  b, thread, space = ctx.b, Thread.of(ctx), avals.memory_space(aval)
+  launch = thread.launch
+  launch.per_cluster.loc = b.loc
+
+  if avals.is_barrier(aval.dtype):
+    cells = launch.once(key, lambda: barriers.counters(thread, aval.shape, name))
+    parities = launch.once((key, "parities"), lambda: barriers.private(thread, aval.shape))
+    return barriers.Barriers(b, cells, parities, aval.dtype, thread)
+
+  type = avals.tile_type(aval)
+  if space == "semaphore":  # Other devices may signal it before its block has started.
+    shape = (math.prod(launch.mesh.grid), launch.cluster_size, *type.shape)
+    cells = launch.once(
+      key, lambda: peers.allocate_for_call(ctx, ir.Tile(shape, type.dtype), name, space)
+    )
+    return refs.Strided(b.at(cells, thread.cluster, thread.block))
+
+  is_union = isinstance(aval, gpu_core.AbstractRefUnion)
+  every = [t for member in transforms for t in member] if is_union else transforms
+  tiled = any(isinstance(t, gpu_core.TilingTransform) for t in every)
+  if is_union:
+    type = ir.Tile((*type.shape[:-1], type.shape[-1] * type.dtype.itemsize), dtypes.U8)
+  allocate = functools.partial(storage.allocate, thread, type.shape, type.dtype, name, space)
+  whole = launch.once(key, lambda: allocate(bytes=chip_bytes(aval), tiled=tiled))
+  if not is_union:
+    return storage.PerBlock(b, whole, thread, transforms)
+
+  memory.definition(whole).attrs["strides"] = memory.dense_strides(whole.shape)
+  is_member = lambda x: hasattr(x, "transforms")  # noqa: E731
+  members = [m.transforms[0] for m in jax.tree.leaves(gpu_core.flatten_ref_union(aval), is_member)]
+  union = storage.Union(b, whole, thread)
+  union.member_transforms, union.apart = dict(zip(members, transforms)), {}
+  for i, member in enumerate(members):
+    if member.layout is not None and not storage.is_plain_tmem(member):
+      dtype = avals.element_type(member.dtype)
+      own = functools.partial(storage.allocate, thread, member.shape, dtype, name, space, bytes=0)
+      union.apart[member] = storage.PerBlock(b, launch.once((key, i), own), thread)
+  return union
+
+
+def _in_registers(ctx: Context, aval: avals.Aval, name: str, x: ir.Value | None) -> refs.Ref:
+  b, type = ctx.b, avals.tile_type(aval)
+  accumulator = isinstance(aval, gpu_core.WGMMAAbstractAccumulatorRef)
+  ref = b.alloc(type.shape, type.dtype, name, "regs", accumulator=accumulator)
+  b.store(ref, x or b.const(0, type.dtype, type.shape))
+  return refs.Strided(ref)
+
+
+def scope(
+  ctx: Context, wanted: Sequence[tuple[avals.Aval, str]], transforms: Sequence[Any], shared: bool
+) -> tuple[Context, list[refs.Ref]]:
+  """Refs of the `wanted` types and names, and the context in which they are live.
+
+  Scopes that ask for the same thing at the same depth get the same memory, even in different
+  warpgroups, and a barrier keeps its phase from one to the next.
+  """
+  made = []
+  for (aval, name), applied in zip(wanted, transforms, strict=True):
+    space, thread = avals.memory_space(aval), Thread.of(ctx)
+    if space == "regs":
+      made.append(_in_registers(ctx, aval, name, None))
+      continue
+    if thread.launch.warpgroups > 1 and not shared and space != "semaphore":
+      if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.AbstractRefUnion):
+        axis = thread.launch.mesh.thread_name
+        raise avals.Unsupported(f"`{name}` must be allocated with `collective_axes={axis!r}`")
+      made.append(grid_call.allocate(ctx.b, aval, name))
+      continue
+    key = (len(thread.live), name, aval, str(aval), applied)
+    made.append(_shared(ctx, aval, name, applied, key))
+    live = (*thread.live, (space, chip_bytes(aval)))
+    used = sum(size for where, size in live if where == "smem")
+    thread.launch.peak_smem_bytes = max(used, thread.launch.peak_smem_bytes)
+    ctx = thread.enter(ctx, live=live)
+  return ctx, made
+
+
+@rule("run_scoped")
+def _run_scoped(
+  ctx: Context, *consts: Lowered, jaxpr: Any, collective_axes: Any, ref_transforms: Any, **_: Any
+) -> Sequence[Lowered]:
+  launch, first = Thread.of(ctx).launch, len(jaxpr.invars) - len(ref_transforms)
+  if collective_axes not in ((), (launch.mesh.thread_name,)):
+    raise avals.Unsupported("only the warpgroups of one block can share an allocation")
+  if collective_axes and launch.warpgroups > 1:
+    everyone = launch.warpgroups * THREADS
+    barriers.meet(ctx, 0, everyone, "the others to enter a collective `run_scoped`")
+  wanted = list(zip((v.aval for v in jaxpr.invars), names.of_refs(jaxpr)))[first:]
+  inner, made = scope(ctx, wanted, ref_transforms, bool(collective_axes))
+  return inner.lower(jaxpr, *consts, *made)
+
+
+@rule("run_state")
+def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
+  states = [
+    _in_registers(ctx, var.aval, name, arg) if isinstance(arg, ir.Value) else arg
+    for arg, var, name in zip(args, jaxpr.invars, names.of_refs(jaxpr), strict=True)
+  ]
+  ctx.lower(jaxpr, *states)
+  queues.drain(ctx, "wgmma", 0)
+  return [state if state is arg else state.load(ctx.b) for state, arg in zip(states, args)]

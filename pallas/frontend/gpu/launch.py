@@ -1,0 +1,132 @@
+"""Lowers a `plgpu.kernel`: a grid of clusters, in each a fork of its warpgroups, and of warps."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import dtypes, rewrite
+from smalti.mosaic.ir.builder import Builder, counter
+from smalti.pallas import chips
+from smalti.pallas.compat.jax_internals import gpu_core
+from smalti.pallas.frontend import avals, locations, mesh_call, names, refs
+from smalti.pallas.frontend.gpu import accesses, allocation, inline, layouts, mma, tma  # noqa: F401
+from smalti.pallas.frontend.gpu.threads import DIALECT, WARPS, Launch, Thread, rule
+from smalti.pallas.frontend.lowering import Context, Lowered
+
+_WARPGROUPS_PER_CORE = 16
+
+
+def launch(call: mesh_call.Call) -> None:
+  b, mesh, kernel = call.ctx.b, call.mesh, call.ctx.interface.kernel
+  _use_authors_names(call)
+  ids = [counter(b.index(0), b.index(size)) for size in mesh.grid]
+  shared = Launch(mesh, Builder(ir.Region(), b.loc), Builder(ir.Region(), b.loc))
+  members = shared.cluster_size * shared.warpgroups
+  with b.inside(ir.Region(ids)) as step:
+    fork = b.loop(members, "fork", member="warpgroup")
+    with fork if members > 1 else contextlib.nullcontext(b.index(0)) as member:
+      _run_warpgroup(call, shared, ids, member)
+      b.region.ops[:0] = shared.per_warpgroup.region.ops
+  step.ops[:0] = shared.per_cluster.region.ops
+  if math.prod(mesh.grid) > 1 and any(map(_watches_semaphore, step.walk())):
+    _run_together(b, shared, step)
+  else:
+    b.op("grid", [b.index(size) for size in mesh.grid], [], [step], unordered=True)
+  layouts.answer(kernel, shared)
+
+
+def _use_authors_names(call: mesh_call.Call) -> None:
+  """`plgpu.kernel` calls the operands `refs[i]`. They are its author's first parameters."""
+  if (body := names.hidden_body(call.jaxpr)) is None:
+    return
+  parameters = locations.parameters(body)
+  scratch = {re.split(r"\W", name)[0] for name in body.debug_info.arg_names or ()}
+  operands = list(itertools.takewhile(lambda name: name not in scratch, parameters))
+  found = {}
+  for ref in call.operands:
+    attrs = memory.definition(ref.value).attrs if isinstance(ref, refs.Strided) else {}
+    if match := re.fullmatch(r"refs\[(\d+)\](.*)", attrs.get("name", "")):
+      found[match] = attrs
+  if len({match[1] for match in found}) == len(operands):
+    for match, attrs in found.items():
+      attrs["name"] = operands[int(match[1])] + match[2]
+
+
+def _run_warpgroup(
+  call: mesh_call.Call, shared: Launch, ids: Sequence[ir.Value], member: ir.Value
+) -> None:
+  b, mesh = call.ctx.b, call.mesh
+  block, warpgroup = b.unravel(member, (shared.cluster_size, shared.warpgroups))
+  places = [*ids, *b.unravel(block, mesh.cluster), warpgroup]
+  indices = [b.convert(place, dtypes.I32) for place in places]
+  ctx = call.ctx.replace(
+    dialect=DIALECT,
+    program_ids=indices[: len(ids)],
+    num_programs=[b.const(size, dtypes.I32) for size in mesh.grid],
+    axis_indices=dict(zip(mesh.shape, indices)),
+    axis_sizes=dict(mesh.shape),
+    state={Thread: Thread(shared, b.ravel(ids, mesh.grid), block, warpgroup)},
+  )
+  ctx, scratch = allocation.scope(ctx, call.scratch, [()] * len(call.scratch), shared=True)
+  ctx.lower(call.jaxpr, *call.operands, *scratch)
+
+
+def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], called: Sequence[str]) -> None:
+  """Lowers the body of a `pallas_call` as that of a block with one warpgroup.
+
+  The scratch among `arguments` that is no plain array, such as a barrier, is made anew.
+  """
+  b, zero = ctx.b, ctx.b.index(0)
+  prologue = Builder(ir.Region(), b.loc)
+  thread = Thread(Launch(gpu_core.Mesh(), prologue, prologue), zero, zero, zero)
+  ctx, arguments = thread.enter(ctx.replace(dialect=DIALECT)), list(arguments)
+  with b.inside(ir.Region()) as body:
+    for i, (aval, name) in enumerate(zip((v.aval for v in jaxpr.invars), called)):
+      if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.WGMMAAbstractAccumulatorRef):
+        ctx, (arguments[i],) = allocation.scope(ctx, [(aval, name)], [()], shared=True)
+    ctx.lower(jaxpr, *arguments)
+  b.region.ops += prologue.region.ops + body.ops
+  layouts.answer(ir.Kernel(ctx.interface.kernel.name, b.loc, b.region), thread.launch)
+
+
+def _watches_semaphore(op: ir.Op) -> bool:
+  if op.attrs.get("function") not in ("smalti_wait", "smalti_read"):
+    return False
+  return any(memory.definition(r)["space"] == "semaphore" for r in memory.roots(op.operands[0]))
+
+
+def _run_together(b: Builder, shared: Launch, step: ir.Region) -> None:
+  """Clusters that may wait on each other are members of one fork, as many as any chip holds."""
+  gpus = [chip for chip in chips.CHIPS.values() if chip.platform == "gpu"]
+  by_memory = max(chip.smem_bytes for chip in gpus) // max(1, shared.peak_smem_bytes)
+  per_core = max(1, min(by_memory, _WARPGROUPS_PER_CORE // shared.warpgroups))
+  total = math.prod(shared.mesh.grid)
+  resident = min(total, per_core * max(chip.cores for chip in gpus) // shared.cluster_size)
+  with b.loop(resident, "fork", member="cluster") as first, b.loop(-(-total // resident)) as wave:
+    cluster = b.add(first, b.mul(wave, resident))
+    with b.when(b.apply("lt", cluster, total)):
+      ids = b.unravel(b.apply("min", cluster, total - 1), shared.mesh.grid)
+      rewrite.substitute(step, dict(zip(step.args, ids)))
+      b.region.ops += step.ops
+
+
+@rule("mpmd_map")
+def _warp_map(
+  ctx: Context, *args: Lowered, meshes: Sequence[Any], jaxprs: Sequence[Any], **_: Any
+) -> list[Any]:
+  b, thread = ctx.b, Thread.of(ctx)
+  if len(meshes) > 1 or not isinstance(meshes[0], gpu_core.WarpMesh) or thread.warp is not None:
+    raise avals.Unsupported("inside a GPU kernel, only a warpgroup can be mapped over a `WarpMesh`")
+  with b.loop(WARPS, "fork", member="warp") as warp:
+    name = meshes[0].axis_name
+    inner = thread.enter(ctx, warp=warp).replace(
+      axis_indices={**ctx.axis_indices, name: b.convert(warp, dtypes.I32)},
+      axis_sizes={**ctx.axis_sizes, name: WARPS},
+    )
+    inner.lower(jaxprs[0], *args)
+  return []

@@ -1,0 +1,33 @@
+"""Marks tensor-core instructions as in flight until they are waited for, for the sanitizer.
+
+Each takes effect when it is issued, and a plain run drops the marks. A warpgroup has a queue for
+`wgmma` and one for `tcgen05`, and the instructions of a queue end in order.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from smalti.mosaic import ir
+from smalti.mosaic.ir import dtypes
+from smalti.pallas.frontend.gpu import barriers
+from smalti.pallas.frontend.gpu.threads import Thread
+from smalti.pallas.frontend.lowering import Context
+
+
+def _queue(ctx: Context, unit: str) -> ir.Value:
+  launch = Thread.of(ctx).launch
+  return launch.once(("queue", unit), lambda: launch.per_warpgroup.alloc((), dtypes.I64))
+
+
+@contextlib.contextmanager
+def issued(ctx: Context, unit: str, arrives_at: Sequence[ir.Value] = ()) -> Iterator[None]:
+  """The accesses made inside are one instruction, which arrives at some barriers when it ends."""
+  b, events = ctx.b, ("queue", *["written"] * len(arrives_at))
+  operands = [b.index(barriers.arrival(Thread.of(ctx))), _queue(ctx, unit), *arrives_at]
+  with b.inside(ir.Region()) as accesses:
+    yield
+  b.op("async", operands, [], [accesses], events=events)
+
+
+def drain(ctx: Context, unit: str, in_flight: int) -> None:
+  ctx.b.op("drain", [_queue(ctx, unit), ctx.b.index(in_flight)])

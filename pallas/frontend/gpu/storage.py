@@ -1,0 +1,150 @@
+"""The refs of a GPU kernel, and JAX's transforms of them.
+
+Each block has its own SMEM, TMEM and barriers. They are rows of one allocation for the cluster,
+so that another block's is just another view. Elements lie in logical order: tiling and swizzle
+never move them.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+from smalti.mosaic import ir
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder
+from smalti.pallas.compat.jax_internals import gpu_core, tcgen05
+from smalti.pallas.frontend import arguments, avals, lowering, refs
+from smalti.pallas.frontend.gpu import devices
+from smalti.pallas.frontend.gpu.threads import DIALECT, Thread
+from smalti.pallas.frontend.lowering import Context
+from smalti.pallas.frontend.refs import packed_refs, transforms
+
+
+def allocate(
+  thread: Thread, shape: ir.Shape, dtype: dtypes.DType, name: str, space: str, **attrs: Any
+) -> ir.Value:
+  """Memory of `shape` for each block of the cluster."""
+  launch = thread.launch
+  blocks = [launch.cluster_size] * (launch.cluster_size > 1)
+  return launch.per_cluster.alloc((*blocks, *shape), dtype, name, space, **attrs)
+
+
+def is_plain_tmem(member: Any) -> bool:
+  """Whether a member of a union has a row in each lane, and whole bytes for its elements."""
+  default = tcgen05.tmem_default_layout(member.layout.vector_length)
+  return member.layout == default and avals.element_type(member.dtype).bits >= 8
+
+
+class PerBlock(refs.Strided):
+  """One block's part of `whole`, which has a leading dimension if the cluster has several."""
+
+  def __init__(
+    self, b: Builder, whole: ir.Value, thread: Thread, transforms: Sequence[Any] = ()
+  ) -> None:
+    self.transforms = transforms  # Its tiling and swizzle.
+    self.whole, self._stacked = whole, thread.launch.cluster_size > 1
+    super().__init__(b.at(whole, thread.block) if self._stacked else whole)
+
+  def in_block(self, b: Builder, block: ir.Value) -> Self:
+    other = copy.copy(self)
+    other.value = b.at(self.whole, block) if self._stacked else self.whole
+    return other
+
+
+class Union(PerBlock):
+  """The bytes of a `RefUnion`: one row for SMEM, and a row for each lane of TMEM.
+
+  `apart` has the TMEM members whose layout no strides describe. They alias nothing, which a kernel
+  that reads data through the ref that wrote it cannot tell.
+  """
+
+  apart: dict[Any, PerBlock]
+  member_transforms: dict[Any, Sequence[Any]]
+
+  def member(self, b: Builder, which: Any, block: ir.Value | None) -> refs.Ref:
+    dtype, shape = avals.element_type(which.dtype), which.shape
+    if which in self.apart:
+      return self.apart[which] if block is None else self.apart[which].in_block(b, block)
+    if which.layout is None:
+      window = b.slice_dim(self.value, 0, which.offset, math.prod(shape) * dtype.bits // 8)
+      if dtype.bits < 8:
+        return packed_refs.Unpacked(refs.Strided(window), dtype, 0).reshape(b, shape)
+      return refs.Strided(b.value("reinterpret", [window], ir.Ref(shape, dtype)))
+    # Leading dimensions lie side by side along the columns, each of which is four bytes wide.
+    *batch, _, width = shape
+    step = 4 // (which.layout.vector_length * dtype.itemsize)
+    sideways = [math.prod(batch[d + 1 :]) * width * step for d in range(len(batch))]
+    size = math.prod(batch) * width * step * dtype.itemsize
+    window = b.slice_dim(self.value, 1, which.offset * 4, size)
+    strides = (*sideways, self.shape[1] // dtype.itemsize, step)
+    return refs.Strided(b.value("reinterpret", [window], ir.Ref(shape, dtype), strides=strides))
+
+
+def _windows(b: Builder, image: refs.Ref, transform: Any) -> refs.Ref:
+  """The im2col view: a row for each place of the window, which may hang over the image."""
+  places = (image.shape[0], *transform.spatial_out_shape(image.shape))
+  shape = (math.prod(places), *transform.window_shape, image.shape[-1])
+
+  def source(b: Builder, indices: Sequence[ir.Value], _: ir.Shape) -> list[ir.Value]:
+    row, *offsets, channel = map(b.index, indices)
+    batch, *corner = b.unravel(row, places)
+    pixel = (b.sub(b.add(c, o), pad[0]) for c, o, pad in zip(corner, offsets, transform.padding))
+    return [batch, *pixel, channel]
+
+  return refs.Mapped(image, shape, shape, source)
+
+
+def resolve(
+  ctx: Context, ref: refs.Ref, applied: Sequence[Any], block: ir.Value | None = None
+) -> refs.Ref:
+  """`ref` after JAX's transforms; in the memory of another `block` of the cluster, if given."""
+  b, thread = ctx.b, Thread.of(ctx)
+  local = []
+  for transform in applied:  # These choose whose memory is meant, wherever they stand.
+    if isinstance(transform, gpu_core.ClusterRefTransform):
+      block = thread.neighbour(b, transform.dims, transform.idxs)
+    elif isinstance(transform, gpu_core.PeerMemRef):
+      ref = devices.on_peer(ctx, ref, transform.device_id, transform.device_id_type)
+    else:
+      local.append(transform)
+  if block is not None and thread.launch.cluster_size > 1:
+    if not isinstance(ref, PerBlock):
+      raise avals.Unsupported("only SMEM, TMEM and barriers can be reached in another block")
+    ref = ref.in_block(b, block)
+  for transform in local:
+    if isinstance(transform, gpu_core.ExtractAliasedRef) and isinstance(ref, Union):
+      ref = ref.member(b, transform, block)
+    elif isinstance(transform, gpu_core.Im2ColTransform):
+      ref = _windows(b, ref, transform)
+    else:
+      ref = transforms.resolve(b, ref, [transform])
+  return ref
+
+
+lowering.RESOLVERS[DIALECT] = resolve
+
+
+def everywhere(ctx: Context, ref: refs.Ref, applied: Sequence[Any]) -> list[refs.Ref]:
+  """As `resolve`, for a write. A multicast ref stands for one on each of several devices."""
+  local = [t for t in applied if not isinstance(t, gpu_core.MulticastRef)]
+  spread = [t.collective_axes for t in applied if isinstance(t, gpu_core.MulticastRef)]
+  roots = devices.on_each(ctx, ref, spread[0]) if spread else [ref]
+  return [resolve(ctx, root, local) for root in roots]
+
+
+def unflatten(leaves: Sequence[Any], *trees: Any) -> list[Any]:
+  """The transforms that each of `trees` describes, then the leaves that are left over."""
+  found, start = [], 0
+  for tree in trees:
+    found.append(tree.unflatten(leaves[start : start + tree.num_leaves]))
+    start += tree.num_leaves
+  return [*found, leaves[start:]]
+
+
+def if_all(b: Builder, predicates: Sequence[ir.Value]) -> Any:
+  """The scope of an operation that may have been given a predicate."""
+  arguments.require_scalars(b, predicate=predicates)
+  return b.when(b.all([b.convert(p, dtypes.BOOL) for p in predicates]))

@@ -1,0 +1,217 @@
+"""Rules for asynchronous copies to and from SMEM. Each takes effect when it is issued.
+
+As on the chip, a window may overhang its GMEM array: the overhang reads as zero and is not written.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir.builder import Builder
+from smalti.pallas.frontend import copies, refs, semaphores
+from smalti.pallas.frontend.gpu import accesses, barriers, storage
+from smalti.pallas.frontend.gpu.threads import Thread, axis_names, rule
+from smalti.pallas.frontend.lowering import Context
+
+_REMEMBERED_GROUPS = 64  # More than a wait can leave in flight.
+
+
+def _inside(b: Builder, ref: refs.Ref) -> ir.Value:
+  """For each element of `ref`, whether the array beneath has it."""
+  shape, conditions = ref.shape, []
+
+  def require(indices: Sequence[ir.Value], sizes: ir.Shape) -> None:
+    for i, n in zip(indices, sizes):
+      conditions.extend([b.apply("ge", i, 0), b.apply("lt", i, n)])
+
+  indices: Sequence[ir.Value] = [b.index(b.iota(shape, d)) for d in range(len(shape))]
+  while isinstance(ref, refs.Mapped):
+    indices, ref = [b.index(i) for i in ref.source(b, indices, shape)], ref.parent
+    require(indices, ref.shape)
+  if isinstance(ref, refs.Strided):
+    array, where = memory.locate(ref.value)
+    places = [start.emit(b) for start in where.starts]
+    for i, (dim, step) in zip(indices, where.axes):
+      if dim is not None:
+        places[dim] = b.add(places[dim], b.mul(i, step))
+    require(places, array.shape)
+  return b.broadcast(b.all(conditions), shape)
+
+
+def _copy_clipped(b: Builder, smem: refs.Ref, gmem: refs.Ref, *, inward: bool) -> bool:
+  """Copies the part of a plain window that exists, row by row. False if it is no such window."""
+  if not (isinstance(smem, refs.Strided) and isinstance(gmem, refs.Strided)):
+    return False
+  array, where = memory.locate(gmem.value)
+  walked = {dim: n for n, (dim, step) in zip(gmem.shape, where.axes) if step == 1}
+  if len(walked) < sum(n != 1 for n in gmem.shape) or smem.value.dtype is not array.dtype:
+    return False
+  starts = []
+  skips: dict[int | None, ir.Value] = {None: b.index(0)}  # By the array's dimension, if any.
+  counts: dict[int | None, ir.Value] = {None: b.index(1)}
+  for dim, (start, n) in enumerate(zip((s.emit(b) for s in where.starts), array.shape)):
+    extent = walked.get(dim, 1)
+    skips[dim] = b.clamp(b.sub(0, start), 0, extent)
+    counts[dim] = b.sub(b.clamp(b.sub(n, start), 0, extent), skips[dim])
+    starts.append(b.add(start, skips[dim]))
+  dims = [dim for dim, _ in where.axes]
+  if inward:
+    whole = b.all([b.apply("eq", counts[d], walked.get(d, 1)) for d in range(array.rank)])
+    with b.when(b.apply("not", whole)):
+      smem.store(b, b.const(0, smem.dtype, smem.shape))
+  with b.when(b.all([b.apply("gt", count, 0) for count in counts.values()])):
+    near = b.slice(smem.value, [skips[dim] for dim in dims], smem.shape)
+    far = b.slice(array, starts, gmem.shape, where.axes)
+    dst, src = (near, far) if inward else (far, near)
+    b.copy(dst, src, [counts[dim] for dim in dims])
+  return True
+
+
+@rule("copy_gmem_to_smem")
+def _copy_in(
+  ctx: Context,
+  src: refs.Ref,
+  dst: refs.Ref,
+  *rest: Any,
+  has_barrier: bool,
+  collective_axes: Any,
+  leader_tracked: Any,
+  oob_mode: Any,
+  **params: Any,
+) -> list[Any]:
+  """In a collective copy each block fetches its own data, and brings its share of the arrival."""
+  b, thread, axes = ctx.b, Thread.of(ctx), axis_names(collective_axes)
+  trees = (params[f"{name}_transforms_treedef"] for name in ("src", "dst", "barrier"))
+  from_gmem, to_smem, to_barrier, predicate = storage.unflatten(rest[has_barrier:], *trees)
+  with storage.if_all(b, predicate):
+    gmem, smem = storage.resolve(ctx, src, from_gmem), storage.resolve(ctx, dst, to_smem)
+    if (dim := getattr(leader_tracked, "axis", None)) is not None:
+      part = refs.Span(b.mul(thread.axis_index(b, axes), smem.shape[dim]), smem.shape[dim])
+      gmem = gmem.index(b, [*(refs.Span(0, n) for n in smem.shape[:dim]), part])
+    if has_barrier:
+      blocks = thread.neighbours(b, axes)
+      share = barriers.arrival(thread) // len(blocks)
+      told = blocks if leader_tracked is None else blocks[:1]
+      first, *others = (barriers.cell(ctx, rest[0], to_barrier, block) for block in told)
+    else:
+      share, first, others = 1, _Groups(ctx, "copies to SMEM").written, []
+    with semaphores.in_flight(b, share, written=first, also_written=others):
+      if oob_mode is not None and oob_mode.name == "PROMISE_IN_BOUNDS":
+        copies.copy(b, smem, gmem)
+      elif not _copy_clipped(b, smem, gmem, inward=True):
+        smem.store(b, b.select(_inside(b, gmem), gmem.load(b), 0))
+    if not has_barrier:
+      _Groups(ctx, "copies to SMEM").commit()
+  return []
+
+
+@rule("copy_smem_to_gmem")
+def _copy_out(
+  ctx: Context,
+  src: refs.Ref,
+  dst: refs.Ref,
+  *leaves: Any,
+  src_transforms_treedef: Any,
+  dst_transforms_treedef: Any,
+  commit_group: bool,
+  reduction_op: str | None,
+  **_: Any,
+) -> list[Any]:
+  b, groups = ctx.b, _Groups(ctx, "copies to GMEM")
+  trees = src_transforms_treedef, dst_transforms_treedef
+  from_smem, to_gmem, predicate = storage.unflatten(leaves, *trees)
+  with storage.if_all(b, predicate):
+    smem, targets = storage.resolve(ctx, src, from_smem), storage.everywhere(ctx, dst, to_gmem)
+    with semaphores.in_flight(b, 1, written=groups.written, read=groups.read):
+      for gmem in targets:
+        if reduction_op is not None:
+          accesses.update(b, gmem, reduction_op, smem.load(b), _inside(b, gmem))
+        elif not _copy_clipped(b, smem, gmem, inward=False):
+          gmem.store(b, smem.load(b), _inside(b, gmem))
+  if commit_group:
+    groups.commit()
+  return []
+
+
+@rule("async_store_smem")
+def _store_to_block(
+  ctx: Context,
+  x: ir.Value,
+  ref: refs.Ref,
+  barrier: refs.Ref,
+  index: ir.Value,
+  *leaves: Any,
+  ref_transforms_treedef: Any,
+  barrier_transforms_treedef: Any,
+  cluster_dim: Any,
+  atomic: str | None,
+  **_: Any,
+) -> list[Any]:
+  b, thread = ctx.b, Thread.of(ctx)
+  trees = ref_transforms_treedef, barrier_transforms_treedef
+  to_smem, to_barrier, _ = storage.unflatten(leaves, *trees)
+  block = thread.neighbour(b, [cluster_dim], [index])
+  target = storage.resolve(ctx, ref, to_smem, block)
+  cell = barriers.cell(ctx, barrier, to_barrier, block)
+  with semaphores.in_flight(b, barriers.arrival(thread), written=cell):
+    if atomic is None:
+      target.store(b, x)
+    else:
+      accesses.update(b, target, atomic, x)
+  return []
+
+
+class _Groups:
+  """A warpgroup's copies that no barrier tracks. It waits for all but its last few groups.
+
+  No such wait ever blocks. It is there to say which copies are no longer in flight.
+  """
+
+  def __init__(self, ctx: Context, name: str) -> None:
+    b, thread = ctx.b, Thread.of(ctx)
+
+    def allocate() -> list[ir.Value]:
+      cells = barriers.counters(thread, (thread.launch.warpgroups, 2), name)
+      return [cells, barriers.private(thread, ()), barriers.private(thread, (_REMEMBERED_GROUPS,))]
+
+    # The ring holds how many copies had been issued when each group was committed.
+    cells, self._count, self._ring = thread.launch.once(name, allocate)
+    own = b.at(storage.PerBlock(b, cells, thread).value, thread.warpgroup)
+    self._ctx, self._name, self.read, self.written = ctx, name, b.at(own, 0), b.at(own, 1)
+
+  def _entry(self, group: ir.Value) -> ir.Value:
+    return self._ctx.b.at(self._ring, self._ctx.b.apply("and", group, _REMEMBERED_GROUPS - 1))
+
+  def commit(self) -> None:
+    b = self._ctx.b
+    count = b.load(self._count)
+    b.store(self._entry(count), semaphores.read(b, self.written))
+    b.store(self._count, b.add(count, 1))
+
+  def wait(self, cell: ir.Value, allowed: int) -> None:
+    b = self._ctx.b
+    last = b.sub(b.load(self._count), min(allowed + 1, _REMEMBERED_GROUPS))
+    barriers.wait(self._ctx, cell, b.load(self._entry(last)), f"its {self._name}")
+
+
+@rule("commit_group")
+def commit_copies_out(ctx: Context) -> list[Any]:
+  _Groups(ctx, "copies to GMEM").commit()
+  return []
+
+
+@rule("wait_smem_to_gmem")
+def wait_for_copies_out(ctx: Context, *, n: int, wait_read_only: bool) -> list[Any]:
+  groups = _Groups(ctx, "copies to GMEM")
+  groups.wait(groups.read, n)
+  if not wait_read_only:
+    groups.wait(groups.written, n)
+  return []
+
+
+@rule("wait_gmem_to_smem")
+def _wait_in(ctx: Context, *, n: int) -> list[Any]:
+  groups = _Groups(ctx, "copies to SMEM")
+  groups.wait(groups.written, n)
+  return []

@@ -1,0 +1,147 @@
+"""Lowers a `pallas_call`: its grid, blocks, scratch and body."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder, Index
+from smalti.pallas.compat.jax_internals import pallas_core
+from smalti.pallas.frontend import avals, locations, lowering, names, refs
+from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.frontend.tpu import megacore
+
+# Refs in these spaces are the arrays themselves. In any other they are copies of a block.
+_DIRECT_SPACES = ("any", "hbm", "host", "gmem", "semaphore")
+
+
+def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
+  return ir.Kernel(*names.of_kernel(jaxpr, name))
+
+
+def kernel_of_call(params: Mapping[str, Any]) -> ir.Kernel:
+  """An empty kernel with the name and place of one that any primitive launches."""
+  return new_kernel(params.get("jaxpr") or params["jaxprs"][0], params["name"])
+
+
+def allocate(b: Builder, aval: avals.Aval, name: str) -> refs.Ref:
+  type = avals.tile_type(aval)
+  ref = b.alloc(type.shape, type.dtype, name, avals.memory_space(aval))
+  if avals.memory_space(aval).startswith("acc(mxu"):  # A matrix unit's accumulator starts at zero.
+    b.store(ref, b.const(0, type.dtype, type.shape))
+  return refs.Strided(ref)
+
+
+def lower(
+  in_avals: Sequence[avals.Aval], out_avals: Sequence[avals.Aval], params: Mapping[str, Any]
+) -> Interface:
+  jaxpr, mapping = params["jaxpr"], params["grid_mapping"]
+  kernel = new_kernel(jaxpr, params["name"])
+  first = mapping.num_dynamic_grid_bounds
+  aliases = {first + i: j for i, j in params["input_output_aliases"]}
+  interface = Interface(kernel, list(in_avals), out_avals, aliases)
+  interface.configure(params["compiler_params"])
+  reject_sparse_core(getattr(params["mesh"], "core_type", None))
+  reject_sparse_core(getattr(params["compiler_params"], "kernel_type", None))
+  b = Builder(kernel.body, kernel.loc)
+  arguments = list(zip((v.aval for v in jaxpr.invars), names.of_grid_refs(jaxpr, mapping)))
+
+  if any(isinstance(n, int) and n < 0 for n in mapping.grid):
+    raise ValueError(f"Kernel `{kernel.name}` at {kernel.loc} has a negative size in its grid.")
+  if any(aval.shape for aval in in_avals[:first]):
+    raise ValueError(f"Kernel `{kernel.name}` at {kernel.loc} has an array as a size in its grid.")
+  bounds = (b.load(interface.input(i, "a grid size", "smem")) for i in range(first))
+  sizes = [b.index(n if isinstance(n, int) else next(bounds)) for n in mapping.grid]
+  scalars = [
+    refs.Strided(interface.input(first + i, name, "smem"))
+    for i, (_, name) in enumerate(arguments[: mapping.num_index_operands])
+  ]
+  windowed = arguments[mapping.slice_block_ops]
+  declared = _declared_semantics(params["compiler_params"], mapping)
+
+  with contextlib.ExitStack() as scopes:
+    share = scopes.enter_context(megacore.share(b, params, sizes, declared))
+    scalars = [refs.Strided(share.prefetched(b, ref.value)) for ref in scalars]
+    scratch = [allocate(b, aval, name) for aval, name in arguments[len(scalars) + len(windowed) :]]
+    steps = scopes.enter_context(b.grid(share.sizes, declared=declared, **share.attrs))
+    ids = [b.convert(b.add(i, start), dtypes.I32) for i, start in zip(steps, share.starts)]
+    own_axes = [axis for axis in range(len(ids)) if axis not in mapping.vmapped_dims]
+    ctx = lowering.Context(
+      b,
+      interface,
+      program_ids=[ids[axis] for axis in own_axes],
+      num_programs=[b.convert(sizes[axis], dtypes.I32) for axis in own_axes],
+      axis_indices=dict(zip(mapping.grid_names or (), ids)),
+      axis_sizes=dict(zip(mapping.grid_names or (), mapping.grid)),
+      state=share.state,
+    )
+    blocks = []
+    for i, ((aval, name), block) in enumerate(zip(windowed, mapping.block_mappings)):
+      output, space = i >= mapping.num_inputs, avals.memory_space(aval)
+      if output:
+        array = interface.output(i - mapping.num_inputs, name, space)
+      else:
+        array = interface.input(first + len(scalars) + i, name, space)
+      place = locations.of_function(block.index_map_jaxpr)
+      b.loc = kernel.loc if locations.is_library(place.file) else place
+      indices = ctx.lower(block.index_map_jaxpr, *ids, *scalars)
+      blocks.append(_block(b, array, block, indices, name=name, space=space, output=output))
+    b.loc = kernel.loc
+    if _is_for_mosaic_gpu(params):
+      from smalti.pallas.frontend.gpu import launch  # It brings in the whole of JAX's Mosaic GPU.
+
+      launch.run_step(ctx, jaxpr, [*scalars, *blocks, *scratch], [name for _, name in arguments])
+    else:
+      ctx.lower(jaxpr, *scalars, *blocks, *scratch)
+  interface.finish()
+  return interface
+
+
+def _is_for_mosaic_gpu(params: Mapping[str, Any]) -> bool:
+  return any("mosaic_gpu" in type(params[p]).__module__ for p in ("compiler_params", "interpret"))
+
+
+def reject_sparse_core(core_type: Any) -> None:
+  if getattr(core_type, "name", "").startswith("SC_"):
+    raise avals.Unsupported("it is a SparseCore kernel, and SparseCore is out of scope for now")
+
+
+def _declared_semantics(compiler_params: Any, mapping: Any) -> tuple[str | None, ...]:
+  """What the author claims of each grid axis: 'parallel', 'arbitrary', or nothing."""
+  claims = iter(getattr(compiler_params, "dimension_semantics", None) or ())
+  declared = [
+    None if a in mapping.vmapped_dims else next(claims, None) for a in range(len(mapping.grid))
+  ]
+  return tuple(claim and str(getattr(claim, "value", claim)).lower() for claim in declared)
+
+
+def _block(
+  b: Builder, array: ir.Value, mapping: Any, indices: Sequence[ir.Value], **attrs: Any
+) -> refs.Ref:
+  starts: list[Index] = [0] * array.rank
+  padding: list[tuple[int, ...]] = [(0, 0)] * array.rank
+  sizes: list[int | None] = list(array.shape)  # None where squeezed.
+  for d, (dim, index) in enumerate(zip(mapping.block_shape, indices)):
+    index = refs.as_index(b, index)
+    match dim:
+      case pallas_core.Squeezed():
+        starts[d], sizes[d] = index, None
+      case pallas_core.Blocked(block_size=size):
+        starts[d], sizes[d] = b.mul(index, size), size
+      case pallas_core.Element(block_size=size):
+        starts[d], sizes[d], padding[d] = b.sub(index, dim.padding[0]), size, tuple(dim.padding)
+      case _:
+        reason = "such a block dimension is for `emit_pipeline`, and not for `pallas_call`"
+        raise lowering.unsupported(f"the block {dim} of `{attrs['name']}`", b.loc, reason)
+  shape = tuple(int(n) for n in sizes if n is not None)
+  if min(shape, default=0) < 0:
+    raise ValueError(
+      f"The block of `{attrs['name']}` at {b.loc} has the shape {shape}. Sizes cannot be negative: "
+      "give the array's own size to take a whole dimension."
+    )
+  axes = tuple((d, 1) for d, n in enumerate(sizes) if n is not None)
+  if attrs["space"] in _DIRECT_SPACES:
+    return refs.Strided(b.slice(array, starts, shape, axes))
+  operands, type = [array, *map(b.index, starts)], ir.Ref(shape, array.dtype)
+  return refs.Strided(b.value("block", operands, type, axes=axes, padding=tuple(padding), **attrs))

@@ -1,0 +1,104 @@
+"""Applies JAX's ref transforms, whose leaves have been lowered, to a lowered ref."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.mosaic.ir.builder import Builder
+from smalti.pallas.compat.jax_internals import indexing, pallas_core, state_types, tpu_core
+from smalti.pallas.frontend import arguments, avals, refs
+from smalti.pallas.frontend.refs import packed_refs
+
+
+def _span(b: Builder, piece: Any) -> refs.Span:
+  arguments.require_scalars(b, start=piece.start, size=piece.size)
+  # What is static may be a NumPy integer, or a concrete array.
+  start = piece.start if isinstance(piece.start, ir.Value) else int(piece.start)
+  if not isinstance(piece.size, ir.Value):
+    if piece.size < 0:
+      raise ValueError(f"The slice at {b.loc} has the negative size {piece.size}.")
+    return refs.Span(start, int(piece.size), int(piece.stride))
+  claim = piece.size.made_by("annotate")
+  granule = max(claim.attrs.get("multiple_of", (1,))) if claim else 1
+  return refs.Span(start, refs.as_index(b, piece.size), int(piece.stride), granule)
+
+
+def _indexer(b: Builder, index: Any, size: Any) -> refs.Indexer:
+  if is_ref(index):
+    indices = resolve(b, index)
+    if indices.sizes != indices.shape:
+      raise avals.Unsupported("a ref of indices must have a static size")
+    return indices.load(b)
+  if isinstance(index, indexing.Slice):
+    return _span(b, index)
+  constant = index.known if isinstance(index, ir.Value) and not index.rank else index
+  from_end = isinstance(constant, int) and isinstance(size, int) and -size <= constant < 0
+  return constant + size if from_end else index
+
+
+def _index(b: Builder, ref: refs.Ref, indexer: Any) -> refs.Ref:
+  return ref.index(b, [_indexer(b, i, n) for i, n in zip(indexer.indices, ref.sizes)])
+
+
+# A key's words make trailing dimensions, of which JAX's transforms know nothing.
+
+
+def _reshape(b: Builder, ref: refs.Ref, transform: Any) -> refs.Ref:
+  shape, rank = tuple(map(int, transform.shape)), len(ref.shape)
+  while rank and math.prod(ref.shape[rank:]) * math.prod(shape) < math.prod(ref.shape):
+    rank -= 1
+  return ref.reshape(b, (*shape, *ref.shape[rank:]))
+
+
+def _transpose(b: Builder, ref: refs.Ref, transform: Any) -> refs.Ref:
+  order = transform.permutation
+  return ref.transpose(b, (*order, *range(len(order), len(ref.shape))))
+
+
+TRANSFORMS: dict[type, Callable[[Builder, refs.Ref, Any], refs.Ref]] = {
+  indexing.NDIndexer: _index,
+  state_types.ReshapeTransform: _reshape,
+  state_types.TransposeTransform: _transpose,
+  state_types.BitcastTransform: lambda b, ref, t: packed_refs.bitcast(
+    b, ref, avals.element_type(t.dtype)
+  ),
+  pallas_core.PadTransform: lambda b, ref, t: refs.Padded(ref, tuple(map(int, t.shape))),
+  state_types.MemorySpaceCastTransform: lambda b, ref, t: ref,
+  tpu_core.AccessAssumptionTransform: lambda b, ref, t: ref,
+}
+
+
+def is_ref(x: object) -> bool:
+  return isinstance(x, (refs.Ref, state_types.TransformedRef))
+
+
+def resolve(b: Builder, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
+  """`ref`, which may be a TransformedRef of a lowered ref, after `transforms`."""
+  if isinstance(ref, state_types.TransformedRef):
+    ref, transforms = ref.ref, (*ref.transforms, *transforms)
+  for transform in transforms:
+    apply = TRANSFORMS.get(type(transform))
+    if apply is None:
+      raise avals.Unsupported(f"the ref transform {type(transform).__name__} is not supported")
+    ref = apply(b, ref, transform)
+  return ref
+
+
+def alternatives(b: Builder, ref: Any, transforms: Sequence[Any] = ()) -> Iterator[refs.Ref]:
+  """As `resolve`, for a ref that may be one of several.
+
+  Yields each in turn, with `b` inside a branch that is taken when it is the one selected.
+  """
+  if isinstance(ref, state_types.TransformedRef):
+    ref, transforms = ref.ref, (*ref.transforms, *transforms)
+  if not transforms or type(transforms[0]) is not state_types.SelectTransform:
+    yield resolve(b, ref, transforms)
+    return
+  select: Any = transforms[0]
+  index, last = b.index(select.idx), len(ref) - 1
+  for i, option in enumerate(ref):
+    # As on a chip, an index that is out of range selects the last.
+    others = [b.apply("ne", index, j) for j in range(last)]
+    with b.when(b.apply("eq", index, i) if i < last else b.all(others)):
+      yield from alternatives(b, option, transforms[1:])

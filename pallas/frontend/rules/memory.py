@@ -1,0 +1,62 @@
+"""Rules that allocate, load and store."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.pallas.frontend import arguments, copies, grid_call, names, refs
+from smalti.pallas.frontend.lowering import Context, Lowered, rule
+
+
+@rule("get")
+def _get(ctx: Context, ref: refs.Ref, *leaves: Lowered, tree: Any) -> ir.Value:
+  return ctx.window(ref, tree.unflatten(leaves)).load(ctx.b)
+
+
+@rule("swap")
+def _swap(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any) -> ir.Value:
+  target = ctx.window(ref, tree.unflatten(leaves))
+  old = target.load(ctx.b)
+  target.store(ctx.b, x)
+  return old
+
+
+@rule("addupdate")
+def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any) -> list[Any]:
+  copies.accumulate(ctx.b, ctx.window(ref, tree.unflatten(leaves)), x)
+  return []
+
+
+@rule("masked_load")
+def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
+  ref, applied, mask, other = args_tree.unflatten(leaves)
+  x = ctx.window(ref, applied).load(ctx.b)
+  b, chosen = ctx.b, arguments.mask(ctx.b, mask, x.shape)
+  if chosen is None:
+    return x
+  other = other and b.convert(arguments.broadcast(b, "other", other, x.shape), x.dtype)
+  return b.select(chosen, x, other or 0)
+
+
+@rule("masked_swap")
+def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
+  ref, applied, x, mask = args_tree.unflatten(leaves)
+  b, target = ctx.b, ctx.window(ref, applied)
+  old = target.load(b)
+  mask = arguments.mask(b, mask, old.shape)
+  target.store(b, b.broadcast(x, old.shape), mask)
+  return old if mask is None else b.select(mask, old, x)
+
+
+@rule("run_scoped")
+def _run_scoped(ctx: Context, *consts: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
+  count = len(jaxpr.constvars) + len(jaxpr.invars) - len(consts)
+  scoped = list(zip(jaxpr.invars, names.of_refs(jaxpr)))[len(jaxpr.invars) - count :]
+  return ctx.lower(jaxpr, *consts, *(grid_call.allocate(ctx.b, v.aval, n) for v, n in scoped))
+
+
+@rule("multiple_of")
+def _multiple_of(ctx: Context, x: ir.Value, *, values: tuple[int, ...]) -> ir.Value:
+  claimed = ctx.b.value("annotate", [x], x.type, multiple_of=values)
+  claimed.bounds = x.bounds
+  return claimed

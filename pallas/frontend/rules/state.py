@@ -1,0 +1,52 @@
+"""Rules that make refs inside a kernel, and hints of memory and time that a CPU ignores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.pallas.frontend import grid_call, names, refs
+from smalti.pallas.frontend.lowering import Context, Lowered, rule
+
+
+@rule("empty", "empty2")
+def _empty(ctx: Context, **_: Any) -> ir.Value:
+  return ctx.b.const(0, ctx.out.dtype, ctx.out.shape)
+
+
+@rule("empty_ref")
+def _empty_ref(ctx: Context, **_: Any) -> refs.Ref:
+  return grid_call.allocate(ctx.b, ctx.out_avals[0], f"the ref of line {ctx.b.loc.line}")
+
+
+@rule("new_ref")
+def _new_ref(ctx: Context, x: ir.Value, **_: Any) -> refs.Ref:
+  ref = _empty_ref(ctx)
+  ref.store(ctx.b, x)
+  return ref
+
+
+@rule("freeze")
+def _freeze(ctx: Context, ref: refs.Ref) -> ir.Value:
+  return ref.load(ctx.b)
+
+
+@rule("run_state")
+def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
+  """Arrays become refs while `jaxpr` runs. Refs pass through."""
+  b, states = ctx.b, []
+  for arg, var, name in zip(args, jaxpr.invars, names.of_refs(jaxpr), strict=True):
+    states.append(arg if isinstance(arg, refs.Ref) else grid_call.allocate(b, var.aval, name))
+    if isinstance(arg, ir.Value):
+      states[-1].store(b, arg)
+  ctx.lower(jaxpr, *states)
+  return [state if state is arg else state.load(b) for state, arg in zip(states, args)]
+
+
+@rule("with_memory_space_constraint")
+def _same_array(ctx: Context, x: ir.Value, **_: Any) -> ir.Value:
+  return x
+
+
+@rule("free_ref", "add_dependency", "delay", "request_p_state")
+def _nothing(ctx: Context, *_: Lowered, **__: Any) -> list[Any]:
+  return []

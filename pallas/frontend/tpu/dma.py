@@ -1,0 +1,74 @@
+"""Rules for a TPU's copies. A DMA semaphore counts bytes, so one wait may cover several copies."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder, Index
+from smalti.pallas.frontend import copies, peers, refs, semaphores
+from smalti.pallas.frontend.lowering import Context, Lowered, rule
+from smalti.pallas.frontend.refs import transforms
+
+
+def _cases(b: Builder, *operands: Any) -> Iterator[tuple[Any, ...]]:
+  """Each combination of the refs that `operands` may select, under its condition."""
+  if not operands:
+    yield ()
+    return
+  for first in [None] if operands[0] is None else transforms.alternatives(b, operands[0]):
+    yield from ((first, *rest) for rest in _cases(b, *operands[1:]))
+
+
+def _unless_empty(b: Builder, *amounts: Index) -> AbstractContextManager[None]:
+  """Kernels skip a step by giving it no bytes, and may then name a semaphore that is not there."""
+  return b.when(b.apply("not", b.all([b.apply("eq", amount, 0) for amount in amounts])))
+
+
+@rule("dma_start")
+def _start(
+  ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: bool, **_: Any
+) -> list[Any]:
+  b, (*operands, device_id) = ctx.b, tree.unflatten(leaves)
+  there = peers.address(ctx, device_id, device_id_type)
+  for src, dst, arrival, departure in _cases(b, *operands):
+    dst = dst.rebased(there)
+    written = arrival and there(semaphores.cell(arrival))
+    read = departure and semaphores.cell(departure)
+    amount = copies.byte_count(b, dst)
+    with (
+      _unless_empty(b, amount, copies.byte_count(b, src)),
+      semaphores.in_flight(b, amount, written=written, read=read),
+    ):
+      copies.copy(b, dst, src, add=add)
+  return []
+
+
+@rule("dma_wait")
+def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool, **_: Any) -> list[Any]:
+  """A wait for the sending side comes with the two sides already swapped."""
+  ref, semaphore = tree.unflatten(leaves)[1:3]
+  if semaphore is not None:
+    purpose = f" for the bytes of a copy to {'leave' if is_wait_send else 'arrive'}"
+    for side, chosen in _cases(ctx.b, ref, semaphore):
+      amount = copies.byte_count(ctx.b, side)
+      with _unless_empty(ctx.b, amount):
+        peers.wait(ctx, chosen, amount, amount, purpose)
+  return []
+
+
+@rule("has_memory_space")
+def _has_memory_space(ctx: Context, ref: refs.Ref, *, memory_space: Any) -> ir.Value:
+  """An array that nothing constrains is in HBM."""
+  roots: list[ir.Value] = []
+
+  def note(value: ir.Value) -> ir.Value:
+    roots.extend(memory.roots(value))
+    return value
+
+  ref.rebased(note)
+  space = ctx.interface.outer_space(roots[0])
+  actual = "hbm" if space in ("any", "default", "device") else space
+  return ctx.b.const(actual == memory_space.name.lower(), dtypes.BOOL)

@@ -1,0 +1,25 @@
+"""Rules for `emit_pipeline` where it is a primitive. JAX expands it into copies and a loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from smalti.pallas.compat import jax_internals
+from smalti.pallas.frontend.lowering import Context, Lowered, rule
+from smalti.pallas.frontend.refs import transforms
+
+
+@rule("emit_pipeline")
+def _pipeline(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
+  names, sizes = tuple(ctx.axis_sizes), tuple(ctx.axis_sizes.values())
+  expand = jax_internals.tpu_pipeline().emit_pipeline_to_jaxpr
+  jaxpr = expand(ctx.in_avals, grid_names=names, grid_sizes=sizes, **params)
+  return ctx.replace(synthetic=True).lower(jaxpr, *args)
+
+
+@rule("pipeline_body")
+def _body(ctx: Context, *leaves: Lowered, jaxpr: Any, in_tree: Any, **_: Any) -> Sequence[Lowered]:
+  step, consts, windows = in_tree.unflatten(leaves)
+  resolved = [transforms.resolve(ctx.b, window) for window in windows]
+  return ctx.replace(synthetic=False).lower(jaxpr, *consts, *jax.tree.leaves(step), *resolved)

@@ -1,0 +1,1 @@
+"""The part of the kernel language that belongs to Triton."""

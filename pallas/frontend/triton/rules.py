@@ -1,0 +1,52 @@
+"""Rules for the primitives of `jax.experimental.pallas.triton`."""
+
+import re
+from typing import Any
+
+from smalti.mosaic import ir
+from smalti.pallas.frontend import avals, refs
+from smalti.pallas.frontend.gpu import ptx
+from smalti.pallas.frontend.lowering import Context, Lowered, rule
+from smalti.pallas.frontend.rules import atomics
+
+# One PTX instruction, from operands to the result.
+_INSTRUCTION = re.compile(r"\s*([\w.]+\.b?f\d+)\s+\$0((?:,\s*\$\d)+);\s*")
+
+
+@rule("atomic_rmw")
+def _atomic_rmw(ctx: Context, *leaves: Lowered, args_tree: Any, atomic_type: Any) -> ir.Value:
+  ref, applied, x, mask = args_tree.unflatten(leaves)
+  return atomics.update(ctx.b, ctx.window(ref, applied), atomic_type.value, x, mask)
+
+
+@rule("atomic_cas")
+def _atomic_cas(ctx: Context, ref: refs.Ref, expected: ir.Value, x: ir.Value) -> ir.Value:
+  with atomics.marked(ctx.b):
+    old = ref.load(ctx.b)
+    ref.store(ctx.b, x, ctx.b.apply("eq", old, expected))
+  return old
+
+
+@rule("max_contiguous")
+def _max_contiguous(ctx: Context, x: ir.Value, **_: Any) -> ir.Value:
+  return x
+
+
+@rule("debug_barrier")
+def _debug_barrier(ctx: Context) -> list[ir.Value]:
+  """One thread does the work of a whole block, so there is nobody to wait for."""
+  return []
+
+
+@rule("elementwise_inline_asm")
+def _inline_asm(ctx: Context, *xs: ir.Value, asm: str, pack: int, **_: Any) -> list[ir.Value]:
+  found = _INSTRUCTION.fullmatch(asm)
+  numbers = [int(digit) for digit in re.findall(r"\d", found[2])] if found else []
+  if found and pack == 1 and all(1 <= n <= len(xs) for n in numbers):
+    result = ptx.on_floats(ctx.b, found[1], [xs[n - 1] for n in numbers])
+    if result and [result.type] == list(map(avals.tile_type, ctx.out_avals)):
+      return [result]
+  raise avals.Unsupported(
+    "inline PTX must be one instruction on floats of its result's type, out of "
+    + ", ".join(ptx.ON_FLOATS)
+  )

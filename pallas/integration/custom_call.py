@@ -1,0 +1,94 @@
+"""Calls a compiled kernel from a JAX lowering rule, giving it arrays in the form it expects."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax import lax
+
+from smalti.jaxlib_ext import call
+from smalti.pallas.compat.jax_internals import jax_core, mlir
+from smalti.pallas.frontend import avals
+from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.integration import compiler
+
+_call_p = jax.extend.core.Primitive("smalti_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(lambda *_, out_avals, **__: out_avals)
+
+
+def _lower_call(
+  ctx: Any, *operands: Any, load: Any, aliases: Any, has_side_effect: bool, **_: Any
+) -> Sequence[Any]:
+  return call.lower(ctx, load(), operands, aliases=dict(aliases), has_side_effect=has_side_effect)
+
+
+mlir.register_lowering(_call_p, _lower_call, cacheable=False)
+
+
+def _plain_aval(aval: avals.Aval) -> avals.Aval:
+  """The array as XLA sees it: in the CPU's one memory space, and a semaphore as its count."""
+  plain = avals.contents(aval).update(memory_space=jax_core.MemorySpace.Device)
+  return jax_core.physical_aval(plain) if avals.is_semaphore(aval.dtype) else plain
+
+
+def _stored_aval(aval: avals.Aval) -> avals.Aval:
+  """XLA packs types of two and four bits, and the tile IR gives each element a whole one."""
+  if avals.is_complex(aval):
+    return jax_core.ShapedArray(aval.shape, aval.dtype)
+  type = avals.tile_type(_plain_aval(aval))
+  narrow = type.dtype.bits in (2, 4)
+  dtype = (jnp.int8 if type.dtype.kind == "int" else jnp.uint8) if narrow else type.dtype.numpy
+  return jax_core.ShapedArray(type.shape, jnp.dtype(dtype))
+
+
+def _to_stored(x: jax.Array) -> jax.Array:
+  if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    return jax.random.key_data(x)
+  stored = _stored_aval(jax.typeof(x)).dtype
+  if x.dtype != stored and jnp.issubdtype(x.dtype, jnp.floating):
+    x = lax.bitcast_convert_type(x, f"uint{jnp.finfo(x.dtype).bits}")
+  return x if x.dtype == stored else x.astype(stored)
+
+
+def _from_stored(x: jax.Array, aval: avals.Aval) -> jax.Array:
+  """A key is left as its words, which is how XLA holds it too."""
+  dtype = avals.tile_type(_plain_aval(aval)).dtype
+  if x.dtype == dtype.numpy or avals.is_complex(aval):
+    return x
+  if dtype.is_float:
+    return lax.bitcast_convert_type(x.astype(f"uint{dtype.bits}"), dtype.numpy)
+  return x.astype(dtype.numpy)
+
+
+def rule(interface: Interface) -> Callable[..., Sequence[Any]]:
+  """Compiles the kernel. The result takes a context and operands, and emits one call of it."""
+  aliases, results = dict(interface.aliases), list(interface.out_avals)
+  # The caller's arrays never change: aliasing one to an unused result makes XLA copy it.
+  for index in interface.written_inputs():
+    aliases[index] = len(results)
+    results.append(interface.in_avals[index])
+  kernel = compiler.load(interface.kernel)
+  params = {
+    "out_avals": tuple(map(_stored_aval, results)),
+    "aliases": tuple(aliases.items()),
+    "has_side_effect": interface.has_side_effect,
+    "load": lambda: kernel,  # JAX caches parameters, but holds a function weakly.
+  }
+
+  def with_conversions(*args: jax.Array) -> list[jax.Array]:
+    extras = [make() for make in interface.extra_inputs.values()]
+    passed = [*args, *extras]
+    for index, shape in interface.narrowed.items():  # XLA folds this with the broadcast.
+      passed[index] = lax.slice(passed[index], [0] * len(shape), shape)
+    stored = _call_p.bind(*map(_to_stored, passed), **params)
+    return [_from_stored(x, aval) for x, aval in zip(stored, interface.out_avals)]
+
+  def lower(ctx: Any, *operands: Any) -> Sequence[Any]:
+    avals_in, avals_out = ([*map(_plain_aval, side)] for side in (ctx.avals_in, ctx.avals_out))
+    plain = ctx.replace(avals_in=avals_in, avals_out=avals_out)
+    return mlir.lower_fun(with_conversions)(plain, *operands)
+
+  return lower

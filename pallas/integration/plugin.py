@@ -1,0 +1,11 @@
+"""The `jax_plugins` entry point. Every JAX process imports it, so it imports next to nothing."""
+
+from smalti.pallas.integration import environment
+
+
+def initialize() -> None:
+  """Called by JAX just before it creates its backends, perhaps inside the first trace."""
+  if environment.asks_for_smalti():
+    from smalti.pallas.integration import activation
+
+    activation.enable_from_environment()

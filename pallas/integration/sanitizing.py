@@ -1,0 +1,66 @@
+"""Decides what the sanitizer checks in a kernel, from the settings and the call's `interpret`."""
+
+import dataclasses
+from typing import Any
+
+from smalti.jaxlib_ext.runtime import _runtime
+from smalti.mosaic.sanitize.checks import Checks
+from smalti.pallas.compat import jax_internals
+from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.integration.settings import Settings
+
+
+def configure(interface: Interface, current: Settings, interpret: Any) -> None:
+  """Leaves the checks in the kernel's attributes, and so in its cache key."""
+  checks = _as_interpreter(interpret) if hasattr(interpret, "detect_races") else None
+  if current.sanitize:
+    on_gpu = _is_for_gpu(interface, current, interpret)
+    checks = dataclasses.replace(
+      checks or Checks(),
+      thorough=True,
+      races="raise",
+      parallel_steps=True,
+      every_axis_parallel=on_gpu,
+      revisits=not on_gpu,
+    )
+  if checks is None:
+    return
+  interface.kernel.attrs["checks"] = checks
+  for op in interface.kernel.body.ops:
+    if op.name == "operand" and op["index"] in interface.aliases:
+      op.attrs["aliased"] = True
+
+
+class _RaceState:
+  """Stands in for the interpreter's, which test suites ask after a call."""
+
+  @property
+  def races_found(self) -> bool:
+    return _runtime.race_found()
+
+
+def _as_interpreter(params: Any) -> Checks:
+  """What JAX's own interpreter would raise with these parameters, and no more."""
+  on_tpu = hasattr(params, "dma_execution_mode")
+  if params.detect_races:
+    jax_internals.show_race_state(_RaceState(), on_tpu=on_tpu)
+  # With padded bounds, how far a read may overhang depends on the chip. Any distance is let pass.
+  strict = (
+    params.out_of_bounds_reads == "raise" and getattr(params, "buffer_bounds", "") != "padded"
+  )
+  return Checks(
+    races=params.on_race if params.detect_races else None,
+    parallel_steps=on_tpu and params.detect_races and params.num_cores_or_threads > 1,
+    revisits=on_tpu,
+    fill=params.uninitialized_memory,
+    stray_reads="raise" if strict else "fill",
+  )
+
+
+def _is_for_gpu(interface: Interface, current: Settings, interpret: Any) -> bool:
+  """By the backend that the call's parameters belong to, or else by the chip."""
+  for params in interface.compiler_params, interpret:
+    backend = type(params).__module__.split(".")
+    if "pallas" in backend:
+      return "mosaic" not in backend
+  return current.chip is not None and current.chip.platform == "gpu"
