@@ -10,6 +10,7 @@ component(
         "//:__pkg__",
         "//cli:__pkg__",
         "//tests:__pkg__",
+        "//xla_spmd:__pkg__",
     ],
     deps = [
         "//jaxlib_ext",

@@ -8,5 +8,8 @@ component(
         "//cli:__pkg__",
         "//tests:__pkg__",
     ],
-    deps = ["//jaxlib_ext"],
+    deps = [
+        "//jaxlib_ext",
+        "//pallas",
+    ],
 )

@@ -1,7 +1,6 @@
 """Everything that the partitioner takes from JAX's private modules."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,8 @@ from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.random import prng
 from jax._src.state import types as state_types
 from jax.extend.core import Jaxpr, JaxprEqn
+
+from smalti.pallas.compat import backends
 
 ReadEffect = state_types.ReadEffect
 
@@ -116,8 +117,10 @@ def prefetched_ref(x: jax.Array) -> Any:
 def whole_array_mapping(x: jax.Array, grid: Any, compiler_params: Any) -> Any:
   """A block mapping that shows a GPU kernel all of `x`, in global memory."""
   space: Any = pallas_core.MemorySpace.DEFAULT
-  if "mosaic_gpu" in type(compiler_params).__module__:
-    space = sys.modules[type(compiler_params).__module__].MemorySpace.GMEM
+  if backends.backend_of({"compiler_params": compiler_params}) is backends.Backend.MOSAIC_GPU:
+    from jax.experimental.pallas import mosaic_gpu  # Its user has imported it already.
+
+    space = mosaic_gpu.GMEM
   return pallas_core.BlockSpec(memory_space=space).to_block_mapping(
     "grid offsets",
     jax.typeof(x),

@@ -14,6 +14,7 @@ from jax.extend import source_info_util
 from smalti.pallas.check import intermediates
 from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.chips import Chip
+from smalti.pallas.compat import backends
 from smalti.pallas.compat.jax_internals import jax_core, mlir
 from smalti.pallas.frontend import avals, locations, names
 from smalti.pallas.integration import hook, settings
@@ -68,10 +69,8 @@ class Call:
   @property
   def platform(self) -> str | None:
     """The platform that it is written for; None if either will do."""
-    modules = [type(x).__module__ + "." for x in (self.mesh, self.params["compiler_params"])]
-    if any(".mosaic_gpu." in m or ".triton." in m for m in modules):
-      return "gpu"
-    return "tpu" if any(".mosaic." in m for m in modules) else None
+    backend = backends.backend_of(self.params)
+    return backend.platform if backend else None
 
   @property
   def on_sparse_core(self) -> bool:

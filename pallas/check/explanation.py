@@ -14,6 +14,7 @@ from smalti.pallas.check.calls import Call
 from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.chips import Chip
 from smalti.pallas.frontend import locations
+from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import hook
 
 
@@ -67,8 +68,9 @@ class Explanation:
 
 
 def explain(call: Call, chip: Chip) -> Explanation:
+  frontend, semantics = hook.FRONTENDS[call.primitive], Semantics.of_chip(call.params, chip)
   try:
-    kernel = hook.FRONTENDS[call.primitive](call.in_avals, call.out_avals, call.params).kernel
+    kernel = frontend(call.in_avals, call.out_avals, call.params, semantics).kernel
   except Exception as error:  # A kernel that is wrong, or that Smalti cannot compile.
     return Explanation(gap=str(error).partition(" `smalti.enable")[0])
   simplify.drop_dead_code(kernel)

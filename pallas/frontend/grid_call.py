@@ -7,9 +7,11 @@ from typing import Any
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder, Index
+from smalti.pallas.compat.backends import Backend
 from smalti.pallas.compat.jax_internals import pallas_core
 from smalti.pallas.frontend import avals, locations, lowering, names, refs
 from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.frontend.semantics import Semantics, Target
 from smalti.pallas.frontend.tpu import megacore
 
 # Refs in these spaces are the arrays themselves. In any other they are copies of a block.
@@ -34,13 +36,16 @@ def allocate(b: Builder, aval: avals.Aval, name: str) -> refs.Ref:
 
 
 def lower(
-  in_avals: Sequence[avals.Aval], out_avals: Sequence[avals.Aval], params: Mapping[str, Any]
+  in_avals: Sequence[avals.Aval],
+  out_avals: Sequence[avals.Aval],
+  params: Mapping[str, Any],
+  semantics: Semantics,
 ) -> Interface:
   jaxpr, mapping = params["jaxpr"], params["grid_mapping"]
   kernel = new_kernel(jaxpr, params["name"])
   first = mapping.num_dynamic_grid_bounds
   aliases = {first + i: j for i, j in params["input_output_aliases"]}
-  interface = Interface(kernel, list(in_avals), out_avals, aliases)
+  interface = Interface(kernel, list(in_avals), out_avals, aliases, semantics)
   interface.configure(params["compiler_params"])
   reject_sparse_core(getattr(params["mesh"], "core_type", None))
   reject_sparse_core(getattr(params["compiler_params"], "kernel_type", None))
@@ -61,7 +66,7 @@ def lower(
   declared = _declared_semantics(params["compiler_params"], mapping)
 
   with contextlib.ExitStack() as scopes:
-    share = scopes.enter_context(megacore.share(b, params, sizes, declared))
+    share = scopes.enter_context(megacore.share(b, params, semantics, sizes, declared))
     scalars = [refs.Strided(share.prefetched(b, ref.value)) for ref in scalars]
     scratch = [allocate(b, aval, name) for aval, name in arguments[len(scalars) + len(windowed) :]]
     steps = scopes.enter_context(b.grid(share.sizes, declared=declared, **share.attrs))
@@ -88,7 +93,7 @@ def lower(
       indices = ctx.lower(block.index_map_jaxpr, *ids, *scalars)
       blocks.append(_block(b, array, block, indices, name=name, space=space, output=output))
     b.loc = kernel.loc
-    if _is_for_mosaic_gpu(params):
+    if semantics.backend is Backend.MOSAIC_GPU or semantics.target is Target.GPU_INTERPRETER:
       from smalti.pallas.frontend.gpu import launch  # It brings in the whole of JAX's Mosaic GPU.
 
       launch.run_step(ctx, jaxpr, [*scalars, *blocks, *scratch], [name for _, name in arguments])
@@ -96,10 +101,6 @@ def lower(
       ctx.lower(jaxpr, *scalars, *blocks, *scratch)
   interface.finish()
   return interface
-
-
-def _is_for_mosaic_gpu(params: Mapping[str, Any]) -> bool:
-  return any("mosaic_gpu" in type(params[p]).__module__ for p in ("compiler_params", "interpret"))
 
 
 def reject_sparse_core(core_type: Any) -> None:

@@ -11,6 +11,7 @@ from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import avals
+from smalti.pallas.frontend.semantics import Semantics
 
 
 @dataclasses.dataclass
@@ -21,6 +22,7 @@ class Interface:
   in_avals: list[avals.Aval]
   out_avals: Sequence[avals.Aval]
   aliases: dict[int, int]  # From input to output.
+  semantics: Semantics
   has_side_effect: bool = False
   compiler_params: Any = None
   # Each computes, outside the kernel, one more input after those of the call.

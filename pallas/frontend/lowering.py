@@ -17,6 +17,7 @@ from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import avals, locations, refs
 from smalti.pallas.frontend.refs import transforms
+from smalti.pallas.frontend.semantics import Semantics
 
 if TYPE_CHECKING:
   from smalti.pallas.frontend.interface import Interface
@@ -77,6 +78,10 @@ class Context:
 
   def replace(self, **changes: Any) -> Context:
     return dataclasses.replace(self, **changes)
+
+  @property
+  def semantics(self) -> Semantics:
+    return self.interface.semantics
 
   @property
   def in_avals(self) -> list[avals.Aval]:

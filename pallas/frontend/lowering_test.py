@@ -13,6 +13,7 @@ from smalti.mosaic.ir import dtypes, errors, verifier
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import lowering, refs, rules  # noqa: F401
 from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.frontend.semantics import Semantics
 
 _X = jax.ShapeDtypeStruct((4, 8), jnp.float32)
 
@@ -20,7 +21,7 @@ _X = jax.ShapeDtypeStruct((4, 8), jnp.float32)
 def _lower(function, dialect=lowering.COMMON):
   kernel = ir.Kernel("example", errors.UNKNOWN)
   b = Builder(kernel.body)
-  ctx = lowering.Context(b, Interface(kernel, [], [], {}), dialect)
+  ctx = lowering.Context(b, Interface(kernel, [], [], {}, Semantics()), dialect)
   results = ctx.lower(jax.make_jaxpr(function)(_X), b.load(b.alloc(_X.shape, dtypes.F32)))
   verifier.verify(kernel)
   return results

@@ -7,6 +7,7 @@ from typing import Any
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import avals, grid_call, lowering, names, refs
 from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.frontend.semantics import Semantics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,10 @@ def _launcher_of(mesh: Any) -> Launcher:
 
 
 def lower(
-  in_avals: Sequence[avals.Aval], out_avals: Sequence[avals.Aval], params: Mapping[str, Any]
+  in_avals: Sequence[avals.Aval],
+  out_avals: Sequence[avals.Aval],
+  params: Mapping[str, Any],
+  semantics: Semantics,
 ) -> Interface:
   programs = list(zip(params["meshes"], params["jaxprs"]))
   for mesh, _ in programs:
@@ -61,7 +65,8 @@ def lower(
   ((mesh, jaxpr),) = programs
   launch = _launcher_of(mesh)
   kernel = grid_call.new_kernel(jaxpr, params["name"])
-  interface = Interface(kernel, list(in_avals), out_avals, dict(params["input_output_aliases"]))
+  aliases = dict(params["input_output_aliases"])
+  interface = Interface(kernel, list(in_avals), out_avals, aliases, semantics)
   interface.configure(params["compiler_params"])
   b = Builder(kernel.body, kernel.loc)
   arguments = list(zip((v.aval for v in jaxpr.invars), names.of_refs(jaxpr)))

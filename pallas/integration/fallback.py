@@ -42,7 +42,7 @@ def order_simulated_calls(primitive: Any, frontend: Callable[..., Any]) -> None:
     current = settings.current()
     if current is not None and current.fallback and _interpreter(params) is not True:
       try:
-        frontend(in_avals, out_avals, params)
+        frontend(in_avals, out_avals, params, current.semantics(params))
       except (avals.Unsupported, errors.UnsupportedError):
         effects = {*effects, jax_internals.ordered_io_effect}
     return out_avals, effects

@@ -8,6 +8,7 @@ from smalti.mosaic.ir import errors, printer
 from smalti.pallas.compat.jax_internals import mlir, mpmd, pallas_call, pallas_core
 from smalti.pallas.frontend import avals, grid_call, lowering, mesh_call, rules  # noqa: F401
 from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import (
   broadcast_operands,
   custom_call,
@@ -19,7 +20,9 @@ from smalti.pallas.integration import (
   settings,
 )  # noqa: F401
 
-Frontend = Callable[[Sequence[avals.Aval], Sequence[avals.Aval], Mapping[str, Any]], Interface]
+Frontend = Callable[
+  [Sequence[avals.Aval], Sequence[avals.Aval], Mapping[str, Any], Semantics], Interface
+]
 
 # How each primitive that launches a kernel becomes tile IR.
 FRONTENDS: dict[Any, Frontend] = {
@@ -74,7 +77,7 @@ def _lower(
           "`jax.export` cannot hold Smalti's machine code. Export it for its chip, as with "
           "`platforms=['tpu']`, or pass `interpret=True` to export JAX's interpretation of it"
         )
-      interface = frontend(ctx.avals_in, ctx.avals_out, params)
+      interface = frontend(ctx.avals_in, ctx.avals_out, params, current.semantics(params))
     except avals.Unsupported as reason:
       kernel = grid_call.kernel_of_call(params)
       raise lowering.unsupported(f"kernel `{kernel.name}`", kernel.loc, str(reason)) from None
@@ -85,7 +88,7 @@ def _lower(
   if params["debug"]:
     jaxprs = params.get("jaxprs") or [params["jaxpr"]]
     print(*jaxprs, printer.to_text(interface.kernel), sep="\n\n")
-  sanitizing.configure(interface, current, params["interpret"])
+  sanitizing.configure(interface, current)
   broadcast_operands.narrow(interface, sources)
   compiled[key] = custom_call.rule(interface)
   return compiled[key](ctx, *operands)

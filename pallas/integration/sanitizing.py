@@ -1,20 +1,21 @@
 """Decides what the sanitizer checks in a kernel, from the settings and the call's `interpret`."""
 
 import dataclasses
-from typing import Any
 
 from smalti.jaxlib_ext.runtime import _runtime
 from smalti.mosaic.sanitize.checks import Checks
 from smalti.pallas.compat import jax_internals
 from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.frontend.semantics import Semantics, Target
 from smalti.pallas.integration.settings import Settings
 
 
-def configure(interface: Interface, current: Settings, interpret: Any) -> None:
+def configure(interface: Interface, current: Settings) -> None:
   """Leaves the checks in the kernel's attributes, and so in its cache key."""
-  checks = _as_interpreter(interpret) if hasattr(interpret, "detect_races") else None
+  semantics = interface.semantics
+  checks = _as_interpreter(semantics) if semantics.interpreter_params else None
   if current.sanitize:
-    on_gpu = _is_for_gpu(interface, current, interpret)
+    on_gpu = semantics.backend is not None and semantics.backend.platform == "gpu"
     checks = dataclasses.replace(
       checks or Checks(),
       thorough=True,
@@ -39,9 +40,9 @@ class _RaceState:
     return _runtime.race_found()
 
 
-def _as_interpreter(params: Any) -> Checks:
+def _as_interpreter(semantics: Semantics) -> Checks:
   """What JAX's own interpreter would raise with these parameters, and no more."""
-  on_tpu = hasattr(params, "dma_execution_mode")
+  params, on_tpu = semantics.interpreter_params, semantics.target is Target.TPU_INTERPRETER
   if params.detect_races:
     jax_internals.show_race_state(_RaceState(), on_tpu=on_tpu)
   # With padded bounds, how far a read may overhang depends on the chip. Any distance is let pass.
@@ -55,12 +56,3 @@ def _as_interpreter(params: Any) -> Checks:
     fill=params.uninitialized_memory,
     stray_reads="raise" if strict else "fill",
   )
-
-
-def _is_for_gpu(interface: Interface, current: Settings, interpret: Any) -> bool:
-  """By the backend that the call's parameters belong to, or else by the chip."""
-  for params in interface.compiler_params, interpret:
-    backend = type(params).__module__.split(".")
-    if "pallas" in backend:
-      return "mosaic" not in backend
-  return current.chip is not None and current.chip.platform == "gpu"

@@ -1,10 +1,13 @@
 """The settings in force. They are part of `jit`'s cache key, so a change retraces."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 
 from smalti.pallas.chips import Chip
+from smalti.pallas.frontend.semantics import Semantics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +17,10 @@ class Settings:
   chip: Chip | None = None
   sanitize: bool = False
   fallback: bool = False
+
+  def semantics(self, params: Mapping[str, Any]) -> Semantics:
+    """What a call with these parameters behaves as."""
+    return Semantics.of_call(params, self.chip)
 
 
 @dataclasses.dataclass(frozen=True)

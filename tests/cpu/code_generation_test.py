@@ -18,6 +18,7 @@ import smalti
 from smalti.cli.bench import catalog, workload
 from smalti.mosaic.cpu import pipeline
 from smalti.mosaic.cpu.llvm import compile, dot_products, target
+from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import hook
 from smalti.tests.kernels import assert_same, in_kernel, sample
 
@@ -37,7 +38,9 @@ def _cross_compile(function, args, machine):
   """The LLVM IR of the one kernel that `function` calls, and the kernel."""
   (eqn,) = _kernel_equations(jax.make_jaxpr(function)(*args))
   sides = ([v.aval for v in side] for side in (eqn.invars, eqn.outvars))
-  kernel = hook.FRONTENDS[eqn.primitive](*sides, eqn.params).kernel
+  kernel = hook.FRONTENDS[eqn.primitive](
+    *sides, eqn.params, Semantics.of_call(eqn.params, None)
+  ).kernel
   return pipeline.to_llvm(kernel, machine, verify=True), kernel
 
 

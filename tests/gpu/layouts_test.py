@@ -17,6 +17,7 @@ from smalti.mosaic import layout as algebra
 from smalti.mosaic.passes import simplify
 from smalti.pallas.frontend import mesh_call
 from smalti.pallas.frontend.gpu import layouts
+from smalti.pallas.frontend.semantics import Semantics
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import (
   LANE,
@@ -162,7 +163,9 @@ def lowered(body):
   """The kernel as the frontend leaves it."""
   call = jax.make_jaxpr(kernel(body, X))(X).eqns[0].params["call"].eqns[-1]
   in_avals, out_avals = ([v.aval for v in side] for side in (call.invars, call.outvars))
-  return mesh_call.lower(in_avals, out_avals, call.params).kernel
+  return mesh_call.lower(
+    in_avals, out_avals, call.params, Semantics.of_call(call.params, None)
+  ).kernel
 
 
 @harness.virtual_only

@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from smalti.pallas.compat import backends
 from smalti.xla_spmd import evaluate, jax_internals
 from smalti.xla_spmd.kernels import index_maps, positions
 from smalti.xla_spmd.rule import Site, Split
@@ -37,9 +38,7 @@ def can_prefetch(params: Mapping[str, Any], platform: str) -> bool:
   """Whether the kernel's backend has scalar prefetch. The GPU backends do not."""
   if params["grid_mapping"].num_index_operands:
     return True
-  if params["compiler_params"] is not None:
-    return type(params["compiler_params"]).__module__.split(".")[-2] not in ("triton", "mosaic_gpu")
-  return platform not in ("gpu", "cuda", "rocm")
+  return backends.backend_of(params, platform) in (backends.Backend.MOSAIC_TPU, None)
 
 
 def call_slice_of_grid(

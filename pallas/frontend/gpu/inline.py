@@ -15,13 +15,13 @@ from jax.extend.mlir import ir as mlir_ir
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Index
+from smalti.pallas.chips import Chip
 from smalti.pallas.compat.jax_internals import fragmented_array as fa
 from smalti.pallas.compat.jax_internals import mgpu_utils, mlir
 from smalti.pallas.frontend import avals, refs
 from smalti.pallas.frontend.gpu import barriers, layouts, ptx, queues, simt, storage, tma
 from smalti.pallas.frontend.gpu.threads import THREADS, Thread, rule
 from smalti.pallas.frontend.lowering import Context
-from smalti.pallas.integration import settings
 
 # As PTX instructions and as operations of NVVM, whose names are the same but for a prefix.
 _NO_OPS = re.compile(
@@ -48,10 +48,10 @@ def _new_context() -> Any:
   return context
 
 
-def _new_module() -> Any:
+def _new_module(chip: Chip | None) -> Any:
   """Mosaic GPU's helpers ask the module around them for the architecture."""
-  module, current = mlir_ir.Module.create(), settings.current()
-  major = current.chip.generation if current and current.chip else 9
+  module = mlir_ir.Module.create()
+  major = chip.generation if chip else 9
   for part, number in ("major", major), ("minor", 0):
     attribute = mlir_ir.IntegerAttr.get(mlir_ir.IntegerType.get_signless(32), number)
     module.operation.attributes[f"mosaic_gpu.arch_{part}"] = attribute
@@ -72,7 +72,7 @@ def _inline(
   thread, count = Thread.of(ctx), len(flat_arg_types)
   applied = pytree_ref_transforms.unflatten(leaves[count:])
   with thread.launch.once("MLIR context", _new_context), mlir_ir.Location.unknown():
-    module, code = _new_module(), simt.Code(ctx.b, thread)
+    module, code = _new_module(ctx.semantics.chip), simt.Code(ctx.b, thread)
     with mlir_ir.InsertionPoint(module.body):
       arguments = [_argument(ctx, code, *each) for each in zip(leaves, flat_arg_types, applied)]
       returned = mgpu_fn(_LaunchContext(), *pytree_args.unflatten(arguments))

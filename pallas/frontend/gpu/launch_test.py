@@ -12,6 +12,7 @@ from smalti.mosaic.passes import schedule_grid
 from smalti.pallas.compat.jax_internals import gpu_lowering
 from smalti.pallas.frontend import lowering, mesh_call  # noqa: F401
 from smalti.pallas.frontend.gpu import launch  # noqa: F401
+from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import hook  # noqa: F401
 
 X = jax.ShapeDtypeStruct((8, 128), np.float32)
@@ -22,7 +23,9 @@ def lowered(body, **options):
     jax.make_jaxpr(plgpu.kernel(body, out_type=X, **options))(X).eqns[0].params["call"].eqns[-1]
   )
   in_avals, out_avals = ([v.aval for v in side] for side in (call.invars, call.outvars))
-  return mesh_call.lower(in_avals, out_avals, call.params).kernel
+  return mesh_call.lower(
+    in_avals, out_avals, call.params, Semantics.of_call(call.params, None)
+  ).kernel
 
 
 class LaunchTest(parameterized.TestCase):

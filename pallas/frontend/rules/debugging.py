@@ -14,7 +14,6 @@ from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import jax_debugging, pallas_core
 from smalti.pallas.frontend import avals, refs
 from smalti.pallas.frontend.lowering import Context, rule
-from smalti.pallas.integration import settings
 
 
 class _Field(NamedTuple):
@@ -154,8 +153,8 @@ def _check(ctx: Context, *leaves: ir.Value, err_tree: Any, debug: bool) -> list[
 
 @rule("debug_callback")
 def _debug_callback(ctx: Context, *_: ir.Value, **__: Any) -> list[ir.Value]:
-  current = settings.current()
-  if current is None or current.chip is None or current.chip.platform != "tpu":
+  chip = ctx.semantics.chip
+  if chip is None or chip.platform != "tpu":
     raise avals.Unsupported("compiled code cannot call Python; `pl.debug_print` shows values")
   warnings.warn(f"The callback at {ctx.b.loc} will not run, as on a real TPU.", stacklevel=1)
   return []

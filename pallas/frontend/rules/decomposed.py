@@ -12,7 +12,6 @@ from smalti.pallas.compat.jax_internals import einshape, lax_primitives, mlir
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, Lowered, rule, traced
 from smalti.pallas.frontend.rules import composites
-from smalti.pallas.integration import settings
 
 
 def _jax_rule(ctx: Context) -> Any:
@@ -87,8 +86,8 @@ _PLATFORMS: dict[str, tuple[str | None, ...]] = {
 
 @rule("platform_index")
 def _platform_index(ctx: Context, *, platforms: Sequence[Sequence[str] | None]) -> ir.Value:
-  current = settings.current()
-  wanted = _PLATFORMS[current.chip.platform if current and current.chip else "host"]
+  chip = ctx.semantics.chip
+  wanted = _PLATFORMS[chip.platform if chip else "host"]
   for name in wanted:
     for index, names in enumerate(platforms):
       if name is None if names is None else name in names:

@@ -11,9 +11,10 @@ from typing import Any
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir.builder import Builder
+from smalti.pallas.chips import Chip
 from smalti.pallas.compat.jax_internals import jax_core, state_types
 from smalti.pallas.frontend import avals, peers
-from smalti.pallas.integration import settings
+from smalti.pallas.frontend.semantics import Semantics
 
 _CORES = 2  # Of every chip that has more than one.
 
@@ -50,13 +51,11 @@ def _addresses_cores(jaxpr: Any, axis_name: Hashable) -> bool:
   return any(_addresses_cores(inner, axis_name) for inner in jax_core.subjaxprs(jaxpr))
 
 
-def _tracks_copies_on_each_core(jaxpr: Any, mapping: Any) -> bool:
+def _tracks_copies_on_each_core(jaxpr: Any, mapping: Any, chip: Chip | None) -> bool:
   """Whether the chip has two cores, and the kernel has semaphores and writes prefetched scalars.
 
   That is how a kernel remembers which copies are in flight, counting on each core to start afresh.
   """
-  current = settings.current()
-  chip = current.chip if current else None
   if chip is None or chip.platform != "tpu" or chip.cores < _CORES:
     return False
   scalars = jaxpr.invars[mapping.slice_index_ops]
@@ -66,7 +65,11 @@ def _tracks_copies_on_each_core(jaxpr: Any, mapping: Any) -> bool:
 
 @contextlib.contextmanager
 def share(
-  b: Builder, params: Mapping[str, Any], sizes: Sequence[ir.Value], declared: Sequence[str | None]
+  b: Builder,
+  params: Mapping[str, Any],
+  semantics: Semantics,
+  sizes: Sequence[ir.Value],
+  declared: Sequence[str | None],
 ) -> Iterator[Share]:
   """Leaves `b` where each core runs. Cores take consecutive runs of the first parallel axis."""
   starts, sizes = [b.index(0)] * len(sizes), list(sizes)
@@ -75,12 +78,13 @@ def share(
   parallel = [a for a, claim in enumerate(declared) if claim in ("parallel", "core_parallel")]
   axis = next((a for a in parallel if (sizes[a].known or 0) > 1), None)
   if axis is None or not (
-    _addresses_cores(jaxpr, names[axis]) or _tracks_copies_on_each_core(jaxpr, mapping)
+    _addresses_cores(jaxpr, names[axis])
+    or _tracks_copies_on_each_core(jaxpr, mapping, semantics.chip)
   ):
     yield Share(starts, sizes)
     return
   steps = sizes[axis].known or 0
-  count = min(steps, max(_CORES, getattr(params["interpret"], "num_cores_per_device", 1)))
+  count = min(steps, max(_CORES, getattr(semantics.interpreter_params, "num_cores_per_device", 1)))
   with b.loop(count, "fork") as core:
     run = -(-steps // count)
     starts[axis] = b.mul(core, run)

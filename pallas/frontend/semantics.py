@@ -1,0 +1,71 @@
+"""What a call behaves as: a chip, one of JAX's interpreters, or `jax.lax` on the CPU.
+
+They differ where a kernel reads out of range, converts a NaN, aliases buffers and so on. It is
+decided once for each call, and rules ask `ctx.semantics`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from smalti.pallas.chips import Chip
+from smalti.pallas.compat import backends
+from smalti.pallas.compat.backends import Backend
+
+
+class Target(enum.Enum):
+  """Each value names it in messages."""
+
+  MOSAIC_TPU = "a TPU"
+  MOSAIC_GPU = "a GPU under Mosaic GPU"
+  TRITON = "a GPU under Triton"
+  HLO_INTERPRETER = "JAX's `interpret=True`"
+  TPU_INTERPRETER = "JAX's TPU interpreter"
+  GPU_INTERPRETER = "JAX's GPU interpreter"
+  CPU = "the CPU"
+
+
+_CHIPS = {
+  Backend.MOSAIC_TPU: Target.MOSAIC_TPU,
+  Backend.MOSAIC_GPU: Target.MOSAIC_GPU,
+  Backend.TRITON: Target.TRITON,
+}
+_INTERPRETERS = {
+  Backend.MOSAIC_TPU: Target.TPU_INTERPRETER,
+  Backend.MOSAIC_GPU: Target.GPU_INTERPRETER,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Semantics:
+  target: Target = Target.CPU  # What decides the results.
+  # The language of the kernel, whatever the target. None if neither the call nor a chip says.
+  backend: Backend | None = None
+  chip: Chip | None = None  # The virtual chip, which an interpreted call may have too.
+  interpreter_params: Any = None  # Of the TPU or GPU interpreter, when that is the target.
+
+  @property
+  def on_chip(self) -> bool:
+    return self.target in _CHIPS.values()
+
+  @staticmethod
+  def of_call(params: Mapping[str, Any], chip: Chip | None) -> Semantics:
+    """For a call with these parameters: the interpreter that it asks for, or else the chip."""
+    interpret = params["interpret"]
+    if simulated := backends.simulated_by(interpret):
+      backend = backends.backend_of(params) or simulated
+      return Semantics(_INTERPRETERS[simulated], backend, chip, interpret)
+    if chip is not None and not interpret:
+      return Semantics.of_chip(params, chip)
+    backend = backends.backend_of(params, chip.platform if chip else None)
+    return Semantics(Target.HLO_INTERPRETER if interpret else Target.CPU, backend, chip)
+
+  @staticmethod
+  def of_chip(params: Mapping[str, Any], chip: Chip) -> Semantics:
+    """For the call as `chip` runs it, whatever interpreter it asks for."""
+    backend = backends.backend_of(params, chip.platform)
+    assert backend is not None
+    return Semantics(_CHIPS[backend], backend, chip)
