@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from smalti.mosaic.ir import errors
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import avals, locations, refs
+from smalti.pallas.frontend.parameters import Parameters
 from smalti.pallas.frontend.refs import transforms
 from smalti.pallas.frontend.semantics import Semantics
 
@@ -26,6 +28,7 @@ Lowered = ir.Value | refs.Ref
 # Takes a Context, the lowered operands, and the equation's parameters by name. Returns a value,
 # or a sequence of them for a primitive with multiple results.
 Rule = Callable[..., Any]
+_R = TypeVar("_R", bound=Rule)
 
 COMMON = "common"
 COMPLEX = "complex"  # An equation that touches complex numbers may use no other rules.
@@ -50,10 +53,36 @@ _WHY_NO_RULE = {
 }
 
 
-def rule[R: Rule](*primitives: str, dialect: str = COMMON) -> Callable[[R], R]:
-  def register(function: R) -> R:
+def rule(
+  *primitives: str,
+  dialect: str = COMMON,
+  takes: str = "",
+  ignores: str = "",
+  assumes: Mapping[str, Any] | None = None,
+) -> Callable[[_R], _R]:
+  """Enters a function as the rule of `primitives`. An equation with any other parameter is refused.
+
+  The function's keyword-only parameters are those that it uses. One that only some releases of JAX
+  have gets a default.
+
+  Args:
+    takes: The names, between spaces, of the parameters that its `**params` gathers.
+    ignores: The names of those that cannot change the result. They need not be present.
+    assumes: Those that it is right for at one value only, with that value. Nor need these be.
+  """
+
+  def register(function: _R) -> _R:
+    known = None
+    if takes or ignores or assumes or not inspect.getfullargspec(inspect.unwrap(function)).varkw:
+      known = Parameters.of(function, takes, ignores, assumes or {})
+
+    @functools.wraps(function)
+    def checked(ctx: Context, *args: Lowered, **params: Any) -> Any:
+      return function(ctx, *args, **(known.select(params) if known else params))
+
+    checked.parameters = known  # type: ignore[attr-defined]
     for name in primitives:
-      if RULES[dialect].setdefault(name, function) is not function:
+      if RULES[dialect].setdefault(name, checked) is not checked:
         raise errors.CompilerBug(f"`{name}` has two {dialect} rules")
     return function
 
@@ -220,11 +249,11 @@ def constant(b: Builder, value: Any, aval: avals.Aval) -> ir.Value:
   return b.load(b.table(array, type.dtype))
 
 
-def traced(*primitives: str, dialect: str = COMMON) -> Callable[[Callable[..., Any]], Rule]:
-  """Makes a rule of a JAX function of the operands and parameters, for composite primitives."""
+def traced(*primitives: str, **options: Any) -> Callable[[Callable[..., Any]], Rule]:
+  """Makes a rule of a JAX function of the operands and parameters, with the options of `rule`."""
 
   def register(function: Callable[..., Any]) -> Rule:
-    @rule(*primitives, dialect=dialect)
+    @rule(*primitives, **options)
     @functools.wraps(function)
     def lower(ctx: Context, *args: Lowered, **params: Any) -> Any:
       return ctx.trace(functools.partial(function, **params), *args)

@@ -1,0 +1,52 @@
+"""Holds a rule to the parameters that it names, so that a new one in JAX is never lost silently."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from smalti.mosaic.ir import errors
+from smalti.pallas.frontend import avals
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameters:
+  """What is known of the parameters of a primitive, or of the fields of one of JAX's records."""
+
+  used: frozenset[str]
+  required: frozenset[str] = frozenset()  # Those of `used` that every release of JAX has.
+  ignored: frozenset[str] = frozenset()  # These cannot change a result.
+  assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Known at one value only.
+
+  @staticmethod
+  def of(
+    function: Callable[..., Any], takes: str, ignores: str, assumes: Mapping[str, Any]
+  ) -> Parameters:
+    """The keyword-only parameters of `function`, and those that `lowering.rule` was given."""
+    declared = inspect.signature(function).parameters.values()
+    named = [p for p in declared if p.kind is p.KEYWORD_ONLY]
+    if not takes and any(p.kind is p.VAR_KEYWORD for p in declared):
+      raise errors.CompilerBug(
+        f"The rule `{function.__name__}` would take any parameter. Name each in its signature, "
+        "or in `takes`, `ignores` or `assumes`."
+      )
+    return Parameters(
+      used=frozenset([*(p.name for p in named), *takes.split()]),
+      required=frozenset(p.name for p in named if p.default is p.empty),
+      ignored=frozenset(ignores.split()),
+      assumed=assumes,
+    )
+
+  def select(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `given` that are used. Raises `Unsupported` for any that is not known."""
+    for name, value in given.items():
+      if name in self.assumed:
+        if value != self.assumed[name]:
+          raise avals.Unsupported(f"`{name}` must be {self.assumed[name]!r}, not {value!r}")
+      elif name not in self.used and name not in self.ignored:
+        raise avals.Unsupported(f"Smalti does not know the parameter `{name}`")
+    if missing := self.required - given.keys():
+      raise avals.Unsupported(f"this release of JAX gives it no parameter `{min(missing)}`")
+    return {name: value for name, value in given.items() if name in self.used}
