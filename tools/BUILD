@@ -1,11 +1,5 @@
 package(default_visibility = ["//:__subpackages__"])
 
-cc_library(
-    name = "testing",
-    testonly = True,
-    hdrs = ["testing.h"],
-)
-
 py_library(
     name = "test_site",
     testonly = True,

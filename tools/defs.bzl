@@ -55,7 +55,7 @@ def _cc_targets(deps):
             name = src.removesuffix("_test.cc") + "_cc_test",  # foo_test may be Python's.
             srcs = [src],
             copts = _COPTS,
-            deps = [owner[src] + "cc", "//tools:testing"],
+            deps = [owner[src] + "cc", "@googletest//:gtest_main"],
         )
     extensions = {src.removesuffix(".cc") + ".so": src for src in bindings}
     for name, src in extensions.items():

@@ -71,6 +71,34 @@ python_packages = repository_rule(
     },
 )
 
+# conda-forge's build needs the C++ library that comes with it, which is newer than the machine's.
+_GOOGLETEST_BUILD = """
+cc_library(
+    name = "gtest_main",
+    testonly = True,
+    hdrs = glob(["include/**/*.h"]),
+    includes = ["include"],
+    linkopts = ["-L{lib}", "-Wl,-rpath,{lib}", "-lgtest_main", "-lgmock", "-lgtest"],
+    visibility = ["//visibility:public"],
+)
+"""
+
+def _googletest(ctx):
+    ctx.report_progress("Installing GoogleTest from conda-forge")
+    prefix = _run(ctx, [ctx.path(ctx.attr._conda_env), "gtest=" + ctx.attr.version])
+    ctx.watch(prefix + "/.complete")  # Installs it again if the user empties their cache.
+    ctx.symlink(prefix + "/include", "include")
+    ctx.file("BUILD", _GOOGLETEST_BUILD.format(lib = prefix + "/lib"))
+
+googletest = repository_rule(
+    doc = "GoogleTest, as conda-forge builds it.",
+    implementation = _googletest,
+    attrs = {
+        "version": attr.string(mandatory = True),
+        "_conda_env": attr.label(default = "//tools:conda_env.sh"),
+    },
+)
+
 def _files(ctx):
     ctx.file("BUILD")
     for path, content in ctx.attr.files.items():
@@ -90,6 +118,7 @@ def smalti_repositories():
     python_environment(name = "python", lock = "//tools:requirements/base.txt")
     for name in ["cuda", "gpt2", "libtpu", "lint", "tokamax"]:
         python_packages(name = name, lock = "//tools:requirements/%s.txt" % name)
+    googletest(name = "googletest", version = "1.17.0")
 
     # Bazel's built-in rules load these four, and would otherwise download them.
     files_repository(name = "rules_cc", files = {

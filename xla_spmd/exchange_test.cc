@@ -5,7 +5,7 @@
 #include <random>
 #include <set>
 
-#include "tools/testing.h"
+#include "gtest/gtest.h"
 #include "xla_spmd/sharding.h"
 
 namespace smalti::spmd {
@@ -78,7 +78,7 @@ TEST(Exchange, HalosTakeOneRoundEachWay) {
   const Exchange halos =
       PlanExchange({1024, 1, 10, 10, -2, 15, {{0, 0, 10240}}});
   EXPECT_TRUE(halos.aligned);
-  EXPECT_EQ(SentWidths(halos), Shape{2, 3});
+  EXPECT_EQ(SentWidths(halos), (Shape{2, 3}));
 }
 
 TEST(Exchange, ARollIsOneRound) {

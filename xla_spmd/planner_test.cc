@@ -2,7 +2,7 @@
 
 #include "xla_spmd/planner.h"
 
-#include "tools/testing.h"
+#include "gtest/gtest.h"
 #include "xla_spmd/memory.h"
 
 namespace smalti::spmd {
@@ -48,20 +48,20 @@ Program Product(int64_t n, const Sharding& lhs, const Sharding& result) {
 
 TEST(Planner, PropagatesSidewaysAndBackward) {
   const Plan plan = MakePlan(Product(8, {{}, {0}}, {{}, {1}}));
-  EXPECT_EQ(plan.shardings[1], Sharding{{0}, {1}});
+  EXPECT_EQ(plan.shardings[1], (Sharding{{0}, {1}}));
   EXPECT_EQ(KindsOf(plan), Kinds{StepKind::kAllReduce});
 }
 
 TEST(Planner, MasksBothSidesOfAnUnevenContraction) {
   EXPECT_EQ(KindsOf(MakePlan(Product(7, {{}, {0}}, {{}, {}}))),
-            Kinds{StepKind::kMask, StepKind::kMask, StepKind::kAllReduce});
+            (Kinds{StepKind::kMask, StepKind::kMask, StepKind::kAllReduce}));
 }
 
 TEST(Planner, LeavesAloneThePaddingThatNoOpSees) {
   const Program program = Product(7, {{0}, {}}, {{0}, {}});
   const Plan plan = MakePlan(program);
   EXPECT_EQ(KindsOf(plan), Kinds{});
-  EXPECT_EQ(plan.buffers.back().shape, Shape{2, 7});
+  EXPECT_EQ(plan.buffers.back().shape, (Shape{2, 7}));
   EXPECT_EQ(PeakBytes(program, plan, {}), 4 * (14 + 49 + 14));
 }
 
@@ -73,10 +73,10 @@ TEST(Router, ChoosesByBytes) {
   EXPECT_EQ(KindsOf(router.Find(shape, {{0}, {1}}, {{1}, {0}})),
             Kinds{StepKind::kPermute});
   EXPECT_EQ(KindsOf(router.Find(shape, {{0}, {}}, {{}, {1}})),
-            Kinds{StepKind::kExchange, StepKind::kAllGather});
+            (Kinds{StepKind::kExchange, StepKind::kAllGather}));
   EXPECT_EQ(KindsOf(router.Find(shape, {{}, {}}, {{0}, {}},
                                 {{0, 1}, Reduction::kSum})),
-            Kinds{StepKind::kReduceScatter, StepKind::kAllReduce});
+            (Kinds{StepKind::kReduceScatter, StepKind::kAllReduce}));
   EXPECT_EQ(KindsOf(router.Find({1}, {{0}}, {{}})),
             Kinds{StepKind::kBroadcast});
 }
@@ -92,7 +92,7 @@ TEST(Router, CopesWithAMeshOfHighRank) {
 TEST(Router, PermuteSendsEachShardToItsNewHolder) {
   using Pairs = std::vector<std::pair<int64_t, int64_t>>;
   EXPECT_EQ(PermutePairs({2, 3}, {{0, 1}}, {{1, 0}}),
-            Pairs{{0, 0}, {1, 3}, {2, 1}, {3, 4}, {4, 2}, {5, 5}});
+            (Pairs{{0, 0}, {1, 3}, {2, 1}, {3, 4}, {4, 2}, {5, 5}}));
 }
 
 }  // namespace

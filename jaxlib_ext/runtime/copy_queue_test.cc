@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "tools/testing.h"
+#include "gtest/gtest.h"
 
 namespace smalti::runtime {
 namespace {

@@ -2,8 +2,8 @@
 #include <random>
 #include <vector>
 
+#include "gtest/gtest.h"
 #include "jaxlib_ext/runtime/abi.h"
-#include "tools/testing.h"
 
 namespace smalti::runtime {
 namespace {
@@ -71,7 +71,7 @@ TEST(Copy, ClippedNeverTouchesADistantSource) {
   const int64_t geometry[] = {2, 4, 4, 1, int64_t{1} << 50, 1};
   smalti_copy_clipped(target.data(), source, 2, 1, geometry, source,
                       source + 4);
-  EXPECT_EQ(target, std::vector<char>{1, 2, 3, 4, 0, 0, 0, 0});
+  EXPECT_EQ(target, (std::vector<char>{1, 2, 3, 4, 0, 0, 0, 0}));
 }
 
 }  // namespace

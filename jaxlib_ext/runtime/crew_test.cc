@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "tools/testing.h"
+#include "gtest/gtest.h"
 
 namespace smalti::runtime {
 namespace {

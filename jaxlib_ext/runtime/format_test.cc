@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "tools/testing.h"
+#include "gtest/gtest.h"
 
 namespace smalti::runtime {
 namespace {

@@ -8,9 +8,9 @@
 #include <thread>
 #include <vector>
 
+#include "gtest/gtest.h"
 #include "jaxlib_ext/runtime/arena.h"
 #include "jaxlib_ext/runtime/test_kernels.h"
-#include "tools/testing.h"
 
 namespace smalti::runtime {
 namespace {
@@ -31,7 +31,7 @@ TEST(Launch, EachTaskRunsOnceAndEachWorkerHasItsOwnArena) {
     }
     return 0;
   };
-  EXPECT_EQ(Run(body, 4), "ok");
+  EXPECT_EQ(RunKernel(body, 4), "ok");
   EXPECT_TRUE(runs == std::vector<int>(10000, 1));
 }
 
@@ -71,7 +71,7 @@ TEST(Launch, TheLowestTasksErrorWinsThoughItComesLast) {
     smalti_fail(context, "task {}", &task);
     return 1;
   };
-  EXPECT_EQ(Run(body, 3), "task 0");
+  EXPECT_EQ(RunKernel(body, 3), "task 0");
 }
 
 TEST(Launch, AnErrorEndsEndlessTasksOnBothSidesOfIt) {
@@ -80,17 +80,18 @@ TEST(Launch, AnErrorEndsEndlessTasksOnBothSidesOfIt) {
     smalti_fail(context, "broken", nullptr);
     return 1;
   };
-  EXPECT_EQ(Run(body, 3), "broken");
+  EXPECT_EQ(RunKernel(body, 3), "broken");
 }
 
 TEST(Launch, AStatusWithNoReasonIsAnError) {
-  EXPECT_TRUE(
-      Contains(Run([](Context*, int64_t*, void**) { return 5; }), "status 5"));
+  EXPECT_TRUE(Contains(RunKernel([](Context*, int64_t*, void**) { return 5; }),
+                       "status 5"));
 }
 
 TEST(Launch, FlushesDenormalsAndRestoresTheMode) {
   static volatile float tiny = 1e-30f, scale = 1e-10f, product;
-  Run([](Context*, int64_t*, void**) { return product = tiny * scale, 0; });
+  RunKernel(
+      [](Context*, int64_t*, void**) { return product = tiny * scale, 0; });
   EXPECT_TRUE(product == 0);
   EXPECT_TRUE(tiny * scale > 0);
 }
@@ -104,10 +105,11 @@ TEST(Launch, CtrlCEndsAKernelAndReachesTheHandler) {
   };
   for (int round = 1; round <= 2; ++round) {
     signal(SIGINT, handler);  // The second time, this displaces the runtime's.
-    EXPECT_EQ(Run(body, 2), "kernel test was interrupted");
+    EXPECT_EQ(RunKernel(body, 2), "kernel test was interrupted");
     EXPECT_EQ(handled.load(), round);
-    EXPECT_EQ(Run([](Context* c, int64_t*, void**) { return smalti_poll(c); }),
-              "ok");
+    EXPECT_EQ(
+        RunKernel([](Context* c, int64_t*, void**) { return smalti_poll(c); }),
+        "ok");
   }
   signal(SIGINT, SIG_DFL);
 }

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "gtest/gtest.h"
 #include "jaxlib_ext/runtime/test_kernels.h"
-#include "tools/testing.h"
 
 namespace smalti::runtime {
 namespace {
@@ -94,7 +94,7 @@ TEST(Rendezvous, DevicesReachEachOthersBuffersAndArenas) {
   Site site(4, Shift);
   for (int iteration = 0; iteration < 20; ++iteration) {
     EXPECT_EQ(site.ReachAll(), "ok");
-    EXPECT_EQ(site.data, std::vector<int64_t>{206, 200, 202, 204});
+    EXPECT_EQ(site.data, (std::vector<int64_t>{206, 200, 202, 204}));
   }
 }
 

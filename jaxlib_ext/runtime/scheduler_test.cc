@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "gtest/gtest.h"
 #include "jaxlib_ext/runtime/test_kernels.h"
-#include "tools/testing.h"
 
 namespace smalti::runtime {
 namespace {
@@ -18,10 +18,10 @@ TEST(Fork, GivesEachMemberItsArena) {
     const Status status = smalti_fork(context, member, nullptr, 3,
                                       reinterpret_cast<char*>(cells), 16);
     EXPECT_EQ(std::vector(cells, cells + 7),
-              std::vector<int64_t>{1, 0, 2, 0, 3, 0, 0});
+              (std::vector<int64_t>{1, 0, 2, 0, 3, 0, 0}));
     return status | smalti_fork(context, member, nullptr, 0, nullptr, 0);
   };
-  EXPECT_EQ(Run(body), "ok");
+  EXPECT_EQ(RunKernel(body), "ok");
 }
 
 TEST(Fork, FinishesInnerMembersBeforeStartingOuterOnes) {
@@ -36,7 +36,7 @@ TEST(Fork, FinishesInnerMembersBeforeStartingOuterOnes) {
       });
     });
   };
-  EXPECT_EQ(Run(body), "ok");
+  EXPECT_EQ(RunKernel(body), "ok");
   EXPECT_EQ(order, "01 00 11 10 ");
 }
 
@@ -55,7 +55,7 @@ TEST(Fork, LocalsSurviveSwitches) {
       return 0;
     });
   };
-  EXPECT_EQ(Run(body), "ok");
+  EXPECT_EQ(RunKernel(body), "ok");
 }
 
 TEST(Fork, YieldReachesMembersYetToStart) {
@@ -68,7 +68,7 @@ TEST(Fork, YieldReachesMembersYetToStart) {
       return 0;
     });
   };
-  EXPECT_EQ(Run(body), "ok");
+  EXPECT_EQ(RunKernel(body), "ok");
 }
 
 TEST(Semaphore, PassesATokenBackThroughThousandsOfMembers) {
@@ -83,7 +83,7 @@ TEST(Semaphore, PassesATokenBackThroughThousandsOfMembers) {
       return status;
     });
   };
-  EXPECT_EQ(Run(body), "ok");
+  EXPECT_EQ(RunKernel(body), "ok");
   EXPECT_EQ(expected, -1);
 }
 
@@ -98,7 +98,7 @@ TEST(Semaphore, CounterWithNoDecrementIsABarrier) {
       return 0;
     });
   };
-  EXPECT_EQ(Run(body), "ok");
+  EXPECT_EQ(RunKernel(body), "ok");
 }
 
 TEST(Semaphore, SeesAPlainStore) {
@@ -109,7 +109,7 @@ TEST(Semaphore, SeesAPlainStore) {
       return 0;
     });
   };
-  EXPECT_EQ(Run(body), "ok");
+  EXPECT_EQ(RunKernel(body), "ok");
 }
 
 TEST(Deadlock, ListsTheWaitsThatOneSignalCannotServe) {
@@ -120,7 +120,7 @@ TEST(Deadlock, ListsTheWaitsThatOneSignalCannotServe) {
       return 0;
     });
   };
-  EXPECT_EQ(Run(body),
+  EXPECT_EQ(RunKernel(body),
             "deadlock in kernel test: nothing is left running that could end "
             "these waits:\n"
             "  member 1 waits (holds 1, needs 2)\n"
@@ -131,7 +131,7 @@ TEST(Deadlock, IsSeenWithNoFork) {
   const auto body = [](Context* context, int64_t* cell, void**) {
     return Take(context, cell, 1, 7);
   };
-  EXPECT_TRUE(Contains(Run(body), "member 7 waits (holds 0, needs 1)"));
+  EXPECT_TRUE(Contains(RunKernel(body), "member 7 waits (holds 0, needs 1)"));
 }
 
 TEST(Deadlock, ShortensALongList) {
@@ -140,7 +140,7 @@ TEST(Deadlock, ShortensALongList) {
       return Take(member, cell, 1);
     });
   };
-  EXPECT_TRUE(Contains(Run(body), "\n  and 36 more"));
+  EXPECT_TRUE(Contains(RunKernel(body), "\n  and 36 more"));
 }
 
 TEST(Failure, EndsWaitsAndStartsNoMoreMembers) {
@@ -155,7 +155,7 @@ TEST(Failure, EndsWaitsAndStartsNoMoreMembers) {
       });
     });
   };
-  EXPECT_EQ(Run(body), "out of bounds");
+  EXPECT_EQ(RunKernel(body), "out of bounds");
   EXPECT_EQ(started, 5);
 }
 

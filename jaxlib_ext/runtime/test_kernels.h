@@ -32,7 +32,7 @@ inline std::string Message(const Outcome& outcome) {
 }
 
 // Returns the error's message, or "ok".
-inline std::string Run(Body body, int64_t workers = 1) {
+inline std::string RunKernel(Body body, int64_t workers = 1) {
   std::vector<std::thread> threads;
   History history;
   const Outcome outcome = Launch(

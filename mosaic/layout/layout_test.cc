@@ -4,11 +4,11 @@
 
 #include <stdexcept>
 
+#include "gtest/gtest.h"
 #include "mosaic/layout/derive.h"
 #include "mosaic/layout/relayout.h"
 #include "mosaic/layout/targets.h"
 #include "mosaic/layout/tiling.h"
-#include "tools/testing.h"
 
 namespace smalti::layout {
 namespace {

@@ -6,7 +6,7 @@
 #include <deque>
 #include <random>
 
-#include "tools/testing.h"
+#include "gtest/gtest.h"
 
 namespace smalti::layout {
 namespace {

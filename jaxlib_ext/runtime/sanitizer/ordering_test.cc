@@ -1,6 +1,6 @@
 #include "jaxlib_ext/runtime/sanitizer/ordering.h"
 
-#include "tools/testing.h"
+#include "gtest/gtest.h"
 
 namespace smalti::runtime::sanitizer {
 namespace {

@@ -4,7 +4,7 @@
 #include <random>
 #include <set>
 
-#include "tools/testing.h"
+#include "gtest/gtest.h"
 
 namespace smalti::runtime::sanitizer {
 namespace {
