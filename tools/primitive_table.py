@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable
 
 from smalti.pallas.compat import jax_internals  # noqa: F401
-from smalti.pallas.frontend import lowering, rules  # noqa: F401
+from smalti.pallas.frontend import all_rules, lowering  # noqa: F401
 
 PAGE = pathlib.Path("docs/primitives.md")
 

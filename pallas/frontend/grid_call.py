@@ -11,6 +11,7 @@ from smalti.pallas.compat.backends import Backend
 from smalti.pallas.compat.jax_internals import pallas_core
 from smalti.pallas.frontend import avals, locations, lowering, names, refs
 from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.frontend.scratch import allocate
 from smalti.pallas.frontend.semantics import Semantics, Target
 from smalti.pallas.frontend.tpu import megacore
 
@@ -25,14 +26,6 @@ def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
 def kernel_of_call(params: Mapping[str, Any]) -> ir.Kernel:
   """An empty kernel with the name and place of one that any primitive launches."""
   return new_kernel(params.get("jaxpr") or params["jaxprs"][0], params["name"])
-
-
-def allocate(b: Builder, aval: avals.Aval, name: str) -> refs.Ref:
-  type = avals.tile_type(aval)
-  ref = b.alloc(type.shape, type.dtype, name, avals.memory_space(aval))
-  if avals.memory_space(aval).startswith("acc(mxu"):  # A matrix unit's accumulator starts at zero.
-    b.store(ref, b.const(0, type.dtype, type.shape))
-  return refs.Strided(ref)
 
 
 def lower(

@@ -11,7 +11,7 @@ from jax import lax
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes, errors, verifier
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.frontend import lowering, refs, rules  # noqa: F401
+from smalti.pallas.frontend import all_rules, lowering, refs  # noqa: F401
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Semantics
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from smalti.mosaic.ir import errors, printer
 from smalti.pallas.compat.jax_internals import mlir, mpmd, pallas_call, pallas_core
-from smalti.pallas.frontend import avals, grid_call, lowering, mesh_call, rules  # noqa: F401
+from smalti.pallas.frontend import all_rules, avals, grid_call, lowering, mesh_call  # noqa: F401
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import (

@@ -14,10 +14,11 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes
 from smalti.pallas.compat.jax_internals import gpu_core
-from smalti.pallas.frontend import avals, grid_call, names, peers, refs
+from smalti.pallas.frontend import avals, names, peers, refs
 from smalti.pallas.frontend.gpu import barriers, queues, storage
 from smalti.pallas.frontend.gpu.threads import THREADS, Thread, rule
 from smalti.pallas.frontend.lowering import Context, Lowered
+from smalti.pallas.frontend.scratch import allocate
 
 _TMEM_LANES, _TMEM_CELL_BYTES = 128, 4
 _BARRIER_BYTES = 8
@@ -102,7 +103,7 @@ def scope(
       if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.AbstractRefUnion):
         axis = thread.launch.mesh.thread_name
         raise avals.Unsupported(f"`{name}` must be allocated with `collective_axes={axis!r}`")
-      made.append(grid_call.allocate(ctx.b, aval, name))
+      made.append(allocate(ctx.b, aval, name))
       continue
     key = (len(thread.live), name, aval, str(aval), applied)
     made.append(_shared(ctx, aval, name, applied, key))

@@ -13,7 +13,7 @@ from smalti.mosaic.ir import dtypes, rewrite
 from smalti.mosaic.ir.builder import Builder, counter
 from smalti.pallas import chips
 from smalti.pallas.compat.jax_internals import gpu_core
-from smalti.pallas.frontend import avals, locations, mesh_call, names, refs
+from smalti.pallas.frontend import avals, launchers, locations, names, refs
 from smalti.pallas.frontend.gpu import accesses, allocation, inline, layouts, mma, tma  # noqa: F401
 from smalti.pallas.frontend.gpu.threads import DIALECT, WARPS, Launch, Thread, rule
 from smalti.pallas.frontend.lowering import Context, Lowered
@@ -21,7 +21,7 @@ from smalti.pallas.frontend.lowering import Context, Lowered
 _WARPGROUPS_PER_CORE = 16
 
 
-def launch(call: mesh_call.Call) -> None:
+def launch(call: launchers.Call) -> None:
   b, mesh, kernel = call.ctx.b, call.mesh, call.ctx.interface.kernel
   _use_authors_names(call)
   ids = [counter(b.index(0), b.index(size)) for size in mesh.grid]
@@ -40,7 +40,7 @@ def launch(call: mesh_call.Call) -> None:
   layouts.answer(kernel, shared)
 
 
-def _use_authors_names(call: mesh_call.Call) -> None:
+def _use_authors_names(call: launchers.Call) -> None:
   """`plgpu.kernel` calls the operands `refs[i]`. They are its author's first parameters."""
   if (body := names.hidden_body(call.jaxpr)) is None:
     return
@@ -58,7 +58,7 @@ def _use_authors_names(call: mesh_call.Call) -> None:
 
 
 def _run_warpgroup(
-  call: mesh_call.Call, shared: Launch, ids: Sequence[ir.Value], member: ir.Value
+  call: launchers.Call, shared: Launch, ids: Sequence[ir.Value], member: ir.Value
 ) -> None:
   b, mesh = call.ctx.b, call.mesh
   block, warpgroup = b.unravel(member, (shared.cluster_size, shared.warpgroups))

@@ -18,8 +18,3 @@ from smalti.pallas.frontend.rules import shapes as shapes
 from smalti.pallas.frontend.rules import sorting as sorting
 from smalti.pallas.frontend.rules import state as state
 from smalti.pallas.frontend.rules import windows as windows
-from smalti.pallas.frontend.tpu import cores as cores
-from smalti.pallas.frontend.tpu import dma as dma
-from smalti.pallas.frontend.tpu import mxu as mxu
-from smalti.pallas.frontend.tpu import pipeline as pipeline
-from smalti.pallas.frontend.triton import rules as triton  # noqa: F401

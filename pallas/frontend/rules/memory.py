@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas.frontend import arguments, copies, grid_call, names, refs
+from smalti.pallas.frontend import arguments, copies, names, refs
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
+from smalti.pallas.frontend.scratch import allocate
 
 
 @rule("get")
@@ -52,7 +53,7 @@ def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir
 def _run_scoped(ctx: Context, *consts: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
   count = len(jaxpr.constvars) + len(jaxpr.invars) - len(consts)
   scoped = list(zip(jaxpr.invars, names.of_refs(jaxpr)))[len(jaxpr.invars) - count :]
-  return ctx.lower(jaxpr, *consts, *(grid_call.allocate(ctx.b, v.aval, n) for v, n in scoped))
+  return ctx.lower(jaxpr, *consts, *(allocate(ctx.b, v.aval, n) for v, n in scoped))
 
 
 @rule("multiple_of")

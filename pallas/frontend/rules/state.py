@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas.frontend import grid_call, names, refs
+from smalti.pallas.frontend import names, refs
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
+from smalti.pallas.frontend.scratch import allocate
 
 
 @rule("empty", "empty2")
@@ -15,7 +16,7 @@ def _empty(ctx: Context, **_: Any) -> ir.Value:
 
 @rule("empty_ref")
 def _empty_ref(ctx: Context, **_: Any) -> refs.Ref:
-  return grid_call.allocate(ctx.b, ctx.out_avals[0], f"the ref of line {ctx.b.loc.line}")
+  return allocate(ctx.b, ctx.out_avals[0], f"the ref of line {ctx.b.loc.line}")
 
 
 @rule("new_ref")
@@ -35,7 +36,7 @@ def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[L
   """Arrays become refs while `jaxpr` runs. Refs pass through."""
   b, states = ctx.b, []
   for arg, var, name in zip(args, jaxpr.invars, names.of_refs(jaxpr), strict=True):
-    states.append(arg if isinstance(arg, refs.Ref) else grid_call.allocate(b, var.aval, name))
+    states.append(arg if isinstance(arg, refs.Ref) else allocate(b, var.aval, name))
     if isinstance(arg, ir.Value):
       states[-1].store(b, arg)
   ctx.lower(jaxpr, *states)

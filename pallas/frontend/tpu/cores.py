@@ -9,12 +9,13 @@ from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import pallas_core
-from smalti.pallas.frontend import avals, grid_call, mesh_call, peers, refs
+from smalti.pallas.frontend import avals, launchers, peers, refs
 from smalti.pallas.frontend.lowering import Context, rule
+from smalti.pallas.frontend.scratch import allocate
 
 
-@mesh_call.launcher("TensorCoreMesh")
-def _launch(call: mesh_call.Call) -> None:
+@launchers.launcher("TensorCoreMesh")
+def _launch(call: launchers.Call) -> None:
   b, ((name, count),) = call.ctx.b, call.mesh.shape.items()
   with b.loop(count, "fork") if count > 1 else contextlib.nullcontext(b.index(0)) as member:
     index = b.convert(member, dtypes.I32)
@@ -25,12 +26,12 @@ def _launch(call: mesh_call.Call) -> None:
       axis_sizes={name: count},
       state={peers.Core: peers.Core(name, member, count, b.region)},
     )
-    ctx.lower(call.jaxpr, *call.operands, *(grid_call.allocate(b, *s) for s in call.scratch))
+    ctx.lower(call.jaxpr, *call.operands, *(allocate(b, *s) for s in call.scratch))
   if count > 1:
     _reject_results_of_each_core(call)
 
 
-def _reject_results_of_each_core(call: mesh_call.Call) -> None:
+def _reject_results_of_each_core(call: launchers.Call) -> None:
   written = memory.written_roots(call.ctx.b.region.walk())
   for operand, var in zip(call.operands, call.jaxpr.invars):
     own = isinstance(var.aval.memory_space, pallas_core.CoreMemorySpace)

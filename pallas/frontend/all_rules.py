@@ -1,0 +1,8 @@
+"""Enters every rule in its table, except those of Mosaic GPU, which load at its first kernel."""
+
+from smalti.pallas.frontend import rules as rules
+from smalti.pallas.frontend.tpu import cores as cores
+from smalti.pallas.frontend.tpu import dma as dma
+from smalti.pallas.frontend.tpu import mxu as mxu
+from smalti.pallas.frontend.tpu import pipeline as pipeline
+from smalti.pallas.frontend.triton import rules as triton  # noqa: F401
