@@ -13,7 +13,7 @@ from smalti.cli import script
 from smalti.pallas import chips
 
 if TYPE_CHECKING:
-  from smalti.pallas.check.report import Report
+  from smalti.pallas.report.check_report import Report
 
 _DEFAULT_CHIP = "tpu-v5e"
 _FORMATS = ("text", "json", "html")
@@ -60,15 +60,17 @@ def run(options: argparse.Namespace, explain: bool = False) -> int:
   with _stdout_to_stderr() if form != "text" and not output else contextlib.nullcontext():
     status, report = _run_and_check(options)
 
-  from smalti.pallas.report import text
+  from smalti.pallas.report import check_text
 
   if form == "text":
-    content = text.render(report, explain=explain, colour=not output and _has_colour(sys.stdout))
+    content = check_text.render(
+      report, explain=explain, colour=not output and _has_colour(sys.stdout)
+    )
   else:
     content = report.to_json() if form == "json" else report.to_html()
   if output:
     output.write_text(content + "\n", encoding="utf-8")
-    content = f"{text.summary(report)}; the report is in {options.output}"
+    content = f"{check_text.summary(report)}; the report is in {options.output}"
   print(content)
   if not report.ok or (options.strict and (report.diagnostics or not report.kernels)):
     return 1

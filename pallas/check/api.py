@@ -21,11 +21,12 @@ from smalti.pallas.check import (
   tpu_memory,
   tpu_values,
 )
-from smalti.pallas.check.budget import Budget
-from smalti.pallas.check.diagnostics import Diagnostic, Place
-from smalti.pallas.check.report import Kernel, Report
 from smalti.pallas.check.walk import Body
 from smalti.pallas.integration import activation
+from smalti.pallas.report.budget import Budget
+from smalti.pallas.report.check_report import Kernel, Report
+from smalti.pallas.report.diagnostics import Diagnostic, Place
+from smalti.pallas.report.explanation import Explanation
 
 DEFAULT_CHIP = "tpu-v5e"
 
@@ -84,7 +85,7 @@ def _as_if_on(chip: chips.Chip) -> Iterator[None]:
     yield
 
 
-def _explain(call: calls.Call, chip: chips.Chip) -> explanation.Explanation:
+def _explain(call: calls.Call, chip: chips.Chip) -> Explanation:
   with _as_if_on(chip), call.context():
     return explanation.explain(call, chip)
 
@@ -96,7 +97,7 @@ def _kernel(call: calls.Call, chip: chips.Chip) -> Kernel:
     message = f"This is a {fitting.platform.upper()} kernel, and {chip} is not one of those."
     hint = f"Check it for a chip such as `{fitting}`."
     wrong = Diagnostic("error", "platform", message, call.place, hint, kernel=call.name)
-    return Kernel(call.name, call.place, [], [wrong], None, explanation.Explanation)
+    return Kernel(call.name, call.place, [], [wrong], None, Explanation)
 
   lowered = refusal = verdict = None
   try:

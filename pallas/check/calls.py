@@ -11,13 +11,13 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from smalti.pallas.check import intermediates
-from smalti.pallas.check.diagnostics import Place
+from smalti.pallas.check import intermediates, places
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat import backends
 from smalti.pallas.compat.jax_internals import jax_core, mlir
 from smalti.pallas.frontend import avals, locations, names
 from smalti.pallas.integration import hook, settings
+from smalti.pallas.report.diagnostics import Place
 
 _CALLBACKS = "_callback$|^debug_print$"
 
@@ -39,7 +39,7 @@ class Call:
   @staticmethod
   def of(ctx: Any, params: Mapping[str, Any]) -> "Call":
     """The call that a lowering rule has been given."""
-    site = Place.of_traceback(source_info_util.current().traceback) or Place()
+    site = places.of_traceback(source_info_util.current().traceback) or Place()
     devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
     return Call(ctx.primitive, params, ctx.avals_in, ctx.avals_out, devices, site, x64)
 

@@ -11,60 +11,12 @@ from smalti.mosaic.layout import constraints
 from smalti.mosaic.passes import schedule_grid, simplify
 from smalti.pallas.check import footprints, tpu_layouts
 from smalti.pallas.check.calls import Call
-from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.chips import Chip
 from smalti.pallas.frontend import locations
 from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import hook
-
-
-@dataclasses.dataclass(frozen=True)
-class Value:
-  """A tile that lies in registers: a TPU's vector registers, or those of each GPU thread."""
-
-  type: ir.Tile
-  layout: layout.Layout
-  registers: int
-  wasted: float  # The share of their lanes that hold padding or a further copy.
-
-
-@dataclasses.dataclass(frozen=True)
-class Relayout:
-  type: ir.Tile
-  old: layout.Layout
-  new: layout.Layout
-  kind: str
-  cost: float
-
-
-@dataclasses.dataclass(frozen=True)
-class Line:
-  place: Place
-  values: tuple[Value, ...]  # The largest first.
-  relayouts: tuple[Relayout, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Axis:
-  size: int | None  # None if only known at run time.
-  declared: str | None
-  reason: str | None  # Why its steps run in order; None if they are proven independent.
-
-  @property
-  def verdict(self) -> str:
-    if self.reason is None:
-      return "parallel" + f", though declared {self.declared}" * (self.declared == "arbitrary")
-    return f"in order{', though declared parallel' * (self.declared == 'parallel')}: {self.reason}"
-
-
-@dataclasses.dataclass(frozen=True)
-class Explanation:
-  lines: tuple[Line, ...] = ()
-  axes: tuple[Axis, ...] = ()
-  steps: tuple[tuple[int, ...], ...] = ()  # The grid's first.
-  blocks: tuple[footprints.Footprint, ...] = ()
-  conflict: layout.LayoutConflict | None = None
-  gap: str = ""  # Why a part of it is missing.
+from smalti.pallas.report.diagnostics import Place
+from smalti.pallas.report.explanation import Axis, Explanation, Line, Relayout, Value
 
 
 def explain(call: Call, chip: Chip) -> Explanation:

@@ -1,6 +1,5 @@
 """The part of each operand that each of a grid's first steps touches."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -8,19 +7,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
 from smalti.mosaic.ir import elementwise, intervals
-
-MOST_STEPS = 64
-
-Box = tuple[tuple[int, int], ...]  # A start and a stop along each dimension.
-
-
-@dataclasses.dataclass(frozen=True)
-class Footprint:
-  name: str
-  shape: ir.Shape
-  is_output: bool
-  # For each step, the least box around what it may touch; None if the data decides.
-  boxes: tuple[Box, ...] | None
+from smalti.pallas.report.explanation import MOST_STEPS, Box, Footprint
 
 
 def first_steps(grid: ir.Op) -> list[tuple[int, ...]]:

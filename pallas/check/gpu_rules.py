@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from smalti.mosaic import layout
 from smalti.pallas.check import tiles
-from smalti.pallas.check.budget import Budget, Buffer
 from smalti.pallas.check.calls import Call
-from smalti.pallas.check.diagnostics import Diagnostic, Place, size_text
 from smalti.pallas.check.walk import Body, Ref
 from smalti.pallas.chips import Chip
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.gpu import allocation
+from smalti.pallas.report.budget import Budget, Buffer
+from smalti.pallas.report.diagnostics import Diagnostic, Place
+from smalti.pallas.report.words import size_text
 
 # What each allocation is rounded up to: a swizzle's period, and eight columns.
 _GRANULE = {"smem": 1024, "tmem": 8 * 512}

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.extend.core
 
-from smalti.pallas.check import calls
-from smalti.pallas.check.diagnostics import Diagnostic, Place
+from smalti.pallas.check import calls, places
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat.jax_internals import mlir
 from smalti.pallas.frontend import avals
+from smalti.pallas.report.diagnostics import Diagnostic, Place
 
 _BOILERPLATE = re.compile(
   r"Pallas encountered an internal verification error\.|Error details:|"
@@ -102,5 +102,5 @@ def diagnostic(error: Exception, code: str, otherwise: Place) -> Diagnostic:
     if found := re.search(pattern, text):
       hint = found.expand(advice)
       break
-  place = Place.of_error(error) or otherwise
+  place = places.of_error(error) or otherwise
   return Diagnostic("error", code, f"{type(error).__name__}: {text}".rstrip(": "), place, hint)

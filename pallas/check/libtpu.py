@@ -16,10 +16,10 @@ import threading
 from typing import Any
 
 from smalti.pallas.check import jax_lowering
-from smalti.pallas.check.diagnostics import Diagnostic, Place
 from smalti.pallas.chips import Chip
 from smalti.pallas.frontend import locations
 from smalti.pallas.integration import environment
+from smalti.pallas.report.diagnostics import Diagnostic, Place
 
 _PATIENCE_SECONDS = 300
 # A name, a configuration, and how many dimensions its topologies have.

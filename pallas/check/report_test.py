@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.pallas.check import check_test_util as util
 from smalti.pallas.check.check_test_util import S, f32
-from smalti.pallas.report import text
+from smalti.pallas.report import check_text
 
 HOSTILE = '<script>alert("&")</script>'
 
@@ -84,7 +84,7 @@ class ReportTest(util.TestCase):
       boxes,
       {"x_ref": [[32, 64], [512, 700]], "y_ref": [[0, 128], [0, 64]], "o_ref": [[32, 64], [0, 64]]},
     )
-    self.assertIn("in order, though declared parallel", text.render(report(), explain=True))
+    self.assertIn("in order, though declared parallel", check_text.render(report(), explain=True))
 
   def test_blocks_that_the_data_chooses(self):
     spec = pltpu.PrefetchScalarGridSpec(
@@ -138,7 +138,7 @@ class ReportTest(util.TestCase):
   def test_colour_is_only_ours(self):
     found = report("\x1b[2Jname")
     self.assertNotIn("\x1b", str(found))
-    self.assertIn("\x1b[1;31merror[slice-alignment]", text.render(found, colour=True))
+    self.assertIn("\x1b[1;31merror[slice-alignment]", check_text.render(found, colour=True))
 
 
 if __name__ == "__main__":

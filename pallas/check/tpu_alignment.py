@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from smalti.pallas.check import tiles
-from smalti.pallas.check.diagnostics import Diagnostic, severity
 from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.check.tiles import LANES, SUBLANES
 from smalti.pallas.check.walk import Body, Ref, Step
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat.jax_internals import indexing, state_types
+from smalti.pallas.report.diagnostics import Diagnostic, severity
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 from smalti.pallas.check import tiles
 from smalti.pallas.check.calls import Call
-from smalti.pallas.check.diagnostics import Diagnostic, Place
 from smalti.pallas.check.walk import Body, Ref
 from smalti.pallas.compat.jax_internals import pallas_core
 from smalti.pallas.frontend import avals, locations
+from smalti.pallas.report.diagnostics import Diagnostic, Place
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 from smalti.pallas.check import tiles, tpu_blocks
-from smalti.pallas.check.budget import Budget, Buffer
 from smalti.pallas.check.calls import Call
-from smalti.pallas.check.diagnostics import Diagnostic, Place, severity, size_text
 from smalti.pallas.check.walk import Body, Ref
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import avals
+from smalti.pallas.report.budget import Budget, Buffer
+from smalti.pallas.report.diagnostics import Diagnostic, Place, severity
+from smalti.pallas.report.words import size_text
 
 _MIB = 1 << 20
 _MAY_STAY = "XLA may keep the whole array in VMEM, outside the limit"

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from smalti.pallas.check import tiles
-from smalti.pallas.check.diagnostics import Diagnostic, severity
 from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.check.walk import Body, Step
 from smalti.pallas.chips import Chip
+from smalti.pallas.report.diagnostics import Diagnostic, severity
 
 _MOVES = ("get", "swap", "masked_load", "convert_element_type")
 # The constant operands with which the compiler folds an operation away.

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from smalti.pallas.check import scalars
+from smalti.pallas.check import places, scalars
 from smalti.pallas.check.calls import Call
-from smalti.pallas.check.diagnostics import Place
 from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.compat import jax_internals
 from smalti.pallas.compat.jax_internals import jax_core, state_types
 from smalti.pallas.frontend import avals, names
+from smalti.pallas.report.diagnostics import Place
 
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 
@@ -91,7 +91,7 @@ class Body:
 
     eqns, used = _live(jaxpr)
     for eqn in eqns:
-      own = None if outer.is_synthetic else Place.of_traceback(eqn.source_info.traceback)
+      own = None if outer.is_synthetic else places.of_traceback(eqn.source_info.traceback)
       scope, operands = outer.replace(place=own or outer.place), list(map(read, eqn.invars))
       results = self._nested(scope, eqn, operands)
       if results is None:

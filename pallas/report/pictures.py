@@ -4,11 +4,13 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
-from smalti.pallas.check.explanation import Value
-from smalti.pallas.check.footprints import Footprint
+from smalti.pallas.report.explanation import Footprint, Value
 
 HUES = 8
+
+_T = TypeVar("_T")
 
 
 def _svg(width: float, height: float, label: str, parts: Sequence[str]) -> str:
@@ -25,7 +27,7 @@ def _text(x: float, y: float, text: object, classes: str = "") -> str:
   return f'<text class="{classes}" x="{x:.1f}" y="{y:.1f}">{text}</text>'
 
 
-def _runs[T](items: Sequence[T]) -> Iterator[tuple[int, int, T]]:
+def _runs(items: Sequence[_T]) -> Iterator[tuple[int, int, _T]]:
   """The start, length and item of each run of equal items."""
   start = 0
   for item, run in itertools.groupby(items):

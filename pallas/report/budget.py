@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from smalti.pallas.check.diagnostics import Place, size_text
+from smalti.pallas.report.diagnostics import Place
+from smalti.pallas.report.words import size_text
 
 
 @dataclasses.dataclass(frozen=True)

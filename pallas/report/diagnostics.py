@@ -2,15 +2,9 @@
 
 import dataclasses
 import linecache
-import os
-from typing import Any, Literal
-
-import jax
+from typing import Literal
 
 from smalti.mosaic.ir import errors
-from smalti.pallas.frontend import locations
-
-_MOSAIC = os.path.join(os.path.dirname(jax.__file__), "experimental", "mosaic", "")
 
 Severity = Literal["error", "warning"]
 
@@ -51,28 +45,6 @@ class Place:
   def of(location: errors.Location) -> "Place":
     return Place(location.file, location.line, location.column)
 
-  @staticmethod
-  def of_traceback(traceback: Any) -> "Place | None":
-    """The innermost expression of a JAX traceback that the author wrote."""
-    for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
-      if _is_authors(code.co_filename):
-        line, column, last_line, end = type(traceback).code_addr2location(code, instruction)
-        return Place(code.co_filename, line, column, end if last_line == line else 0)
-    return None
-
-  @staticmethod
-  def of_error(error: BaseException) -> "Place | None":
-    """The equation that JAX was lowering, or else the author's line that raised."""
-    found, entry = None, error.__traceback__
-    while entry:
-      frame = entry.tb_frame
-      if _is_authors(frame.f_code.co_filename):
-        found = Place(frame.f_code.co_filename, entry.tb_lineno)
-      elif source := getattr(frame.f_locals.get("eqn"), "source_info", None):
-        found = Place.of_traceback(source.traceback) or found
-      entry = entry.tb_next
-    return found
-
   @property
   def source(self) -> str:
     return linecache.getline(self.file, self.line).rstrip()
@@ -84,12 +56,6 @@ class Place:
     start, stop = (len(raw[:n].decode(errors="ignore")) for n in (self.column, self.end or None))
     start = max(start, len(self.source) - len(self.source.lstrip()))
     return start, max(stop, start + 1)
-
-
-def _is_authors(file: str) -> bool:
-  folder, name = os.path.split(file)
-  is_ours = folder == os.path.dirname(__file__) and "_test" not in name
-  return not (is_ours or locations.is_library(file) or file.startswith(_MOSAIC))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,12 +85,3 @@ class Diagnostic:
 
 def severity(certain: bool) -> Severity:
   return "error" if certain else "warning"
-
-
-def size_text(count: float) -> str:
-  """A number of bytes, as people write it."""
-  for unit in "B", "KiB", "MiB":
-    if count < 1024:
-      return f"{round(count, 2):g} {unit}"
-    count /= 1024
-  return f"{round(count, 2):g} GiB"

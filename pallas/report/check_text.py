@@ -1,28 +1,19 @@
-"""A report as text for a terminal."""
+"""The report of `check` as text for a terminal."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-import re
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from smalti.pallas.check.budget import Budget
-from smalti.pallas.check.diagnostics import Diagnostic, Place, size_text
-from smalti.pallas.check.explanation import Explanation, Line
+from smalti.pallas.report import terminal
+from smalti.pallas.report.budget import Budget
+from smalti.pallas.report.diagnostics import Diagnostic, Place
+from smalti.pallas.report.explanation import Explanation, Line
+from smalti.pallas.report.words import counted, size_text
 
 if TYPE_CHECKING:
-  from smalti.pallas.check.report import Kernel, Report
-
-_WIDTH = 100
-_STYLES = {"bold": "1", "dim": "2", "error": "1;31", "warning": "1;33", "ok": "1;32", "note": "36"}
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def counted(count: int, noun: str) -> str:
-  return f"{count} {noun}{'s' * (count != 1)}"
+  from smalti.pallas.report.check_report import Kernel, Report
 
 
 def summary(report: Report) -> str:
@@ -45,31 +36,7 @@ def render(report: Report, *, explain: bool = False, colour: bool = False) -> st
   return "\n\n".join(filter(None, [*map("\n".join, parts), last]))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Writer:
-  colour: bool
-
-  def paint(self, text: str, style: str | None = None) -> str:
-    """Source text and names pass through here, so that they cannot drive the terminal."""
-    text = _CONTROLS.sub("?", text)
-    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.colour and style else text
-
-  def labelled(self, label: str, style: str, text: str) -> str:
-    lines = textwrap.wrap(
-      self.paint(text), _WIDTH - 8, break_long_words=False, break_on_hyphens=False
-    )
-    return f"  {self.paint(label + ':', style)} " + f"\n{' ' * (len(label) + 4)}".join(lines)
-
-  def table(self, rows: Sequence[Sequence[str]], indent: int, right: int) -> Iterator[str]:
-    """Column `right` holds numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-      cells = (
-        cell.rjust(n) if i == right else cell.ljust(n)
-        for i, (cell, n) in enumerate(zip(row, widths))
-      )
-      yield self.paint(" " * indent + "  ".join(cells).rstrip())
-
+class _Writer(terminal.Writer):
   def diagnostic(self, diagnostic: Diagnostic) -> Iterator[str]:
     label = f"{diagnostic.severity}[{diagnostic.code}]"
     yield from self.marked(diagnostic.place, label, diagnostic.severity, diagnostic.message)
