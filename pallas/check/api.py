@@ -18,6 +18,7 @@ from smalti.pallas.check import (
   libtpu,
   tpu_alignment,
   tpu_blocks,
+  tpu_bounds,
   tpu_memory,
   tpu_values,
 )
@@ -138,6 +139,7 @@ def _rules(call: calls.Call, chip: chips.Chip) -> tuple[list[Budget], list[Diagn
     *tpu_blocks.diagnose(call, body),
     *tpu_memory.diagnose(call, body, chip, budgets),
     *tpu_alignment.diagnose(body, chip),
+    *tpu_bounds.diagnose(body),
     *tpu_values.diagnose(body, chip),
   ]
 

@@ -25,13 +25,21 @@ class _Span:
 
 def diagnose(body: Body, chip: Chip) -> Iterator[Diagnostic]:
   for step in body.steps:
-    if step.name == "dma_start":
-      for end in step.params["tree"].unflatten(step.operands)[:2]:
-        if isinstance(end, state_types.TransformedRef):
-          if spans := _spans(end.ref, end.transforms):
-            yield from _copy(step, end.ref, spans, chip)
-    elif access := _access(step):
-      yield from _load_or_store(step, *access)
+    for ref, transforms in windows(step):
+      if step.name != "dma_start":
+        yield from _load_or_store(step, ref, transforms)
+      elif spans := _spans(ref, transforms):
+        yield from _copy(step, ref, spans, chip)
+
+
+def windows(step: Step) -> Iterator[tuple[Any, Sequence[Any]]]:
+  """Each ref that a load, store or copy takes a part of, with the transforms that say which."""
+  if step.name == "dma_start":
+    for end in step.params["tree"].unflatten(step.operands)[:2]:
+      if isinstance(end, state_types.TransformedRef):
+        yield end.ref, end.transforms
+  elif access := _access(step):
+    yield access
 
 
 def _load_or_store(step: Step, ref: Any, transforms: Sequence[Any]) -> Iterator[Diagnostic]:
@@ -40,10 +48,10 @@ def _load_or_store(step: Step, ref: Any, transforms: Sequence[Any]) -> Iterator[
     return
   yield from _strides(step, ref, spans)
   # `ref.at[...]` of a tiled dimension gives a window with tiles, and rules, of its own.
-  windows = [_spans(ref, transforms[:n]) or [] for n in range(1, len(transforms))]
-  if all(span.start.value is not None for window in windows for span in window[-2:]):
+  views = [_spans(ref, transforms[:n]) or [] for n in range(1, len(transforms))]
+  if all(span.start.value is not None for view in views for span in view[-2:]):
     yield from _dynamic_starts(step, ref, spans)
-  elif len(spans) > 1 and (rows := windows[0][-2]).start.value is None:
+  elif len(spans) > 1 and (rows := views[0][-2]).start.value is None:
     unit, _ = _row_units(ref.aval.shape, ref.aval.dtype, rows)
     if not rows.start.may_be_multiple_of(unit):
       yield _unproven(step, "slice-alignment", ref, rows, unit, "take an aligned window")

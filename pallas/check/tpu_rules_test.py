@@ -5,6 +5,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
@@ -181,6 +182,20 @@ class AlignmentTest(util.TestCase):
     report = check_indexed(kernel, f32(8, 1024), f32(8, 128))
     if found := self.assertFinds(report, None if proven else "slice-alignment", at="pl.ds("):
       self.assertIn("pl.multiple_of(start, 128)", found.hint)
+
+  @parameterized.parameters(
+    (np.s_[-1], "Write 3."),
+    (np.s_[3, pl.ds(-8, 8)], "Write 0."),
+    (np.s_[-5], "in range"),
+    (np.s_[3, -8:], None),
+  )
+  def test_negative_index(self, index, hint):
+    def kernel(i_ref, x_ref, o_ref):
+      o_ref[...] = x_ref[index]
+
+    report = check_indexed(kernel, f32(4, 8, 128), f32(8, 128))
+    if found := self.assertFinds(report, hint and "negative-index", at="x_ref[index]"):
+      self.assertIn(hint, found.hint)
 
   @parameterized.parameters(
     (jnp.float32, 128, 8, 1, True),

@@ -8,7 +8,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend import refs
-from smalti.pallas.frontend.refs import packed_refs
+from smalti.pallas.frontend.refs import clipped, packed_refs
 
 
 def byte_count(b: Builder, ref: refs.Ref) -> ir.Value:
@@ -70,7 +70,7 @@ def _check_sizes(b: Builder, dst: refs.Ref, src: refs.Ref) -> None:
 
 
 def _transfer(b: Builder, dst: refs.Ref, src: refs.Ref, sizes: Sequence[Index], add: bool) -> None:
-  if not add:
+  if not (add or isinstance(dst, clipped.Clipped) or isinstance(src, clipped.Clipped)):
     if isinstance(dst, refs.Strided) and isinstance(src, refs.Strided):
       # Types narrower than a byte differ in how they fill it.
       if dst.value.dtype is src.value.dtype or dst.dtype.bits >= 8:

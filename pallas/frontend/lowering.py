@@ -36,7 +36,7 @@ COMPLEX = "complex"  # An equation that touches complex numbers may use no other
 RULES: dict[str, dict[str, Rule]] = collections.defaultdict(dict)
 # By dialect: what applies JAX's transforms to a ref. A dialect may have transforms of its own.
 RESOLVERS: dict[str, Callable[[Context, Any, Sequence[Any]], refs.Ref]] = {
-  COMMON: lambda ctx, ref, applied: transforms.resolve(ctx.b, ref, applied)
+  COMMON: transforms.resolve
 }
 
 _NO_RULE = "Smalti has no rule for this primitive on these types"

@@ -46,10 +46,16 @@ class Semantics:
   backend: Backend | None = None
   chip: Chip | None = None  # The virtual chip, which an interpreted call may have too.
   interpreter_params: Any = None  # Of the TPU or GPU interpreter, when that is the target.
+  sanitize: bool = False
 
   @property
   def on_chip(self) -> bool:
     return self.target in _CHIPS.values()
+
+  @property
+  def clamps(self) -> bool:
+    """Whether an index out of range is moved into it. The sanitizer is there to report those."""
+    return self.target is Target.HLO_INTERPRETER and not self.sanitize
 
   @staticmethod
   def of_call(params: Mapping[str, Any], chip: Chip | None) -> Semantics:

@@ -20,7 +20,7 @@ class Settings:
 
   def semantics(self, params: Mapping[str, Any]) -> Semantics:
     """What a call with these parameters behaves as."""
-    return Semantics.of_call(params, self.chip)
+    return dataclasses.replace(Semantics.of_call(params, self.chip), sanitize=self.sanitize)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ RULES = {
   "jax-lowering": "JAX must be able to lower the kernel for the chip's platform.",
   "layout-conflict": "A value has one layout, unless a warp's shuffles can change it.",
   "libtpu": "The chip's own compiler must accept the kernel.",
+  "negative-index": "An index into a ref is not negative.",
   "platform": "A kernel runs on the platform that it is written for.",
   "reshape": "A reshape that changes the last dimension needs it to fill whole registers.",
   "slice-alignment": "A dynamic index into a tiled dimension is provably a multiple of the tile.",

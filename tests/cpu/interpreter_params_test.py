@@ -75,6 +75,31 @@ def beyond_a_view(params):
   return run(pl.pallas_call(kernel, like(X[:8]), grid=(1,), interpret=params), X)
 
 
+def write_beyond_a_view(params):
+  def kernel(x_ref, o_ref):
+    o_ref[...] = x_ref[...]
+    o_ref.at[pl.ds(0, 8)][pl.ds(4 + pl.program_id(0), 8)] = x_ref[:8]
+
+  return run(pl.pallas_call(kernel, like(X), grid=(1,), interpret=params), X)
+
+
+def into_the_padding(params, start, copy=False):
+  """`X` has 20 rows, and its buffer 24."""
+
+  def kernel(x_ref, o_ref, seen):
+    window = pl.ds(start + pl.program_id(0), 8)
+    o_ref[...] = x_ref[...]
+    if copy:
+      pltpu.sync_copy(x_ref.at[:8], o_ref.at[window])
+    else:
+      o_ref[window] = x_ref[:8]
+    seen[...] = o_ref[window]
+
+  device = jax.sharding.AbstractDevice(device_kind="TPU v5e", num_cores=1, platform="tpu")
+  with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+    return run(pl.pallas_call(kernel, like([X, X[:8]]), grid=(1,), interpret=params), X)
+
+
 def race(params):
   def kernel(x_ref, o_ref, scratch, sem):
     copy = pltpu.async_copy(x_ref, scratch, sem)
@@ -124,6 +149,7 @@ def outcome(program, params, **options):
 
 
 ZERO, LENIENT = {"uninitialized_memory": "zero"}, {"out_of_bounds_reads": "uninitialized"}
+PADDED = {"buffer_bounds": "padded"}
 STRAYS = stray_load, stray_copy, stray_block, stray_discarded
 
 
@@ -136,6 +162,12 @@ class AgainstJaxTest(parameterized.TestCase):
     *((program, LENIENT, False) for program in STRAYS),
     (stray_load, LENIENT | ZERO, False),
     (beyond_a_view, {}, False),
+    (write_beyond_a_view, {}, False),
+    (into_the_padding, {}, True, {"start": 16}),
+    (into_the_padding, PADDED, False, {"start": 16}),
+    (into_the_padding, PADDED, False, {"start": 16, "copy": True}),
+    (into_the_padding, PADDED, True, {"start": 17}),
+    (into_the_padding, PADDED | LENIENT, True, {"start": 17}),
     (race, {}, False),
     (race, {"detect_races": True}, True),
     (false_claims, {"detect_races": True}, False),

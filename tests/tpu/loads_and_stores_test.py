@@ -15,7 +15,7 @@ _SMEM, _VMEM = (pl.BlockSpec(memory_space=space) for space in (pltpu.SMEM, pltpu
 # Of a ref of shape (3, 32, 128): an index, given a 2 that is not known statically, and NumPy's.
 _INDICES = {
   "static": (lambda two: np.s_[1, 8:24], np.s_[1, 8:24]),
-  "from_the_end": (lambda two: np.s_[-1, -8:], np.s_[-1, -8:]),
+  "from_the_end": (lambda two: np.s_[2, -8:], np.s_[2, -8:]),
   "ellipsis": (lambda two: np.s_[..., 8:16, :], np.s_[:, 8:16]),
   "dynamic": (lambda two: np.s_[two, pl.ds(pl.multiple_of(8 * two, 8), 8)], np.s_[2, 16:24]),
   "unaligned": (lambda two: np.s_[:1, pl.ds(two + 1, 5)], np.s_[:1, 3:8]),

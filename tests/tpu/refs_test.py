@@ -154,7 +154,6 @@ class TransformTest(harness.TpuTestCase):
     ("apart", lambda i: (i, slice(1, 3), i)),
     ("outer_product", lambda i: (i[:, None], i[None])),
     ("with_scalar", lambda i: (2, slice(None), i)),
-    ("from_the_end", lambda i: (-1, slice(None), -2)),
   )
   @harness.virtual_only
   def test_indexes_as_numpy(self, index):

@@ -105,7 +105,7 @@ class _Phase:
     self.ctx, self.cell = ctx, cell(ctx, barriers, applied)
     # The read comes first, since it checks the barrier's index.
     ended = b.apply("div", semaphores.read(b, self.cell), barriers.period)
-    self._parities = _single(b, transforms.resolve(b, barriers.parities, applied))
+    self._parities = _single(b, transforms.resolve(ctx, barriers.parities, applied))
     self._awaited = b.load(self._parities)
     self._mine = b.index(_ALL_WARPS) if warp is None else b.apply("shl", 1, warp)
     current = b.mul(b.apply("and", ended, 1), _ALL_WARPS)

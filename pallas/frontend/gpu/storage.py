@@ -120,7 +120,7 @@ def resolve(
     elif isinstance(transform, gpu_core.Im2ColTransform):
       ref = _windows(b, ref, transform)
     else:
-      ref = transforms.resolve(b, ref, [transform])
+      ref = transforms.resolve(ctx, ref, [transform])
   return ref
 
 

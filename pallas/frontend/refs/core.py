@@ -1,7 +1,8 @@
 """Refs while a kernel is lowered. Each transform gives another ref, which can load and store.
 
 `Strided` is a ref of the IR, and covers whatever strides can say. `Mapped` covers the rest by
-computing each element's index. `packed_refs.py` has the refs that are bitcast to another width.
+computing each element's index. `packed_refs.py` has the refs that are bitcast to another width, and
+`clipped.py` those that may be indexed out of range.
 """
 
 from __future__ import annotations
@@ -71,12 +72,12 @@ class Ref(abc.ABC):
   ) -> None: ...
 
   def load(self, b: Builder) -> ir.Value:
-    return self.gather(b, self._iotas(b), self.shape)
+    return self.gather(b, self.iotas(b), self.shape)
 
   def store(self, b: Builder, x: ir.Value, mask: ir.Value | None = None) -> None:
-    self.scatter(b, self._iotas(b), x, mask)
+    self.scatter(b, self.iotas(b), x, mask)
 
-  def _iotas(self, b: Builder) -> list[ir.Value]:
+  def iotas(self, b: Builder) -> list[ir.Value]:
     return [b.iota(self.shape, d, dtypes.I64) for d in range(len(self.shape))]
 
   def index(self, b: Builder, indexers: Sequence[Indexer]) -> Ref:
@@ -160,8 +161,12 @@ class Strided(Ref):
     self.extents = self.sizes if extents is None else tuple(extents)
     self.may_repeat = any(n > 1 and s == 0 for n, s in zip(self.shape, memory.strides(value)))
 
+  def with_view(self, view: Strided) -> Strided:
+    """What a transform returns, once it has made `view` of this ref."""
+    return view
+
   def rebased(self, rebase: Rebase) -> Ref:
-    return Strided(rebase(self.value), self.dtype, self.sizes, self.extents)
+    return self.with_view(Strided(rebase(self.value), self.dtype, self.sizes, self.extents))
 
   def gather(self, b: Builder, indices: Sequence[ir.Value], shape: ir.Shape) -> ir.Value:
     return b.bitcast(b.gather(self.value, indices, shape), self.dtype)
@@ -186,24 +191,25 @@ class Strided(Ref):
     shape = [self.bound(d, span) for d, span in spans]
     view = b.slice(self.value, starts, shape, tuple((d, span.step) for d, span in spans))
     extents = [self.extent(b, d, span) for d, span in spans]
-    return Strided(view, self.dtype, [span.size for _, span in spans], extents)
+    return self.with_view(Strided(view, self.dtype, [span.size for _, span in spans], extents))
 
   def transpose(self, b: Builder, order: Sequence[int]) -> Ref:
     shape = [self.shape[d] for d in order]
     view = b.slice(self.value, [0] * len(order), shape, tuple((d, 1) for d in order))
     sizes, extents = ([each[d] for d in order] for each in (self.sizes, self.extents))
-    return Strided(view, self.dtype, sizes, extents)
+    return self.with_view(Strided(view, self.dtype, sizes, extents))
 
   def reshape(self, b: Builder, shape: Sequence[int]) -> Ref:
     if (axes := split_axes(self.shape, shape)) is not None:
-      return Strided(b.slice(self.value, [0] * len(self.shape), shape, axes), self.dtype)
+      view = b.slice(self.value, [0] * len(self.shape), shape, axes)
+      return self.with_view(Strided(view, self.dtype))
     if memory.regrouped(self.shape, memory.strides(self.value), shape) is None:
       return super().reshape(b, shape)
-    return Strided(b.regroup(self.value, shape), self.dtype)
+    return self.with_view(Strided(b.regroup(self.value, shape), self.dtype))
 
   def bitcast(self, b: Builder, dtype: dtypes.DType) -> Ref:
     if dtype.bits == self.dtype.bits:
-      return Strided(self.value, dtype, self.sizes, self.extents)
+      return self.with_view(Strided(self.value, dtype, self.sizes, self.extents))
     return super().bitcast(b, dtype)
 
 

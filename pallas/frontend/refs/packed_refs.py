@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis.affine import Linear
@@ -21,6 +22,8 @@ from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend import bit_fields
 from smalti.pallas.frontend.avals import Unsupported
 from smalti.pallas.frontend.refs.core import Indexer, Rebase, Ref, Span, Strided, as_index
+
+_T = TypeVar("_T")
 
 
 def bitcast(b: Builder, ref: Ref, dtype: dtypes.DType) -> Ref:
@@ -133,7 +136,7 @@ class Unpacked(Ref):
     self.sizes = self._with_rows(words.sizes, rows)
     self.extents = self._with_rows(words.extents, rows)
 
-  def _with_rows[T](self, items: Sequence[T], *rows: T) -> tuple[T, ...]:
+  def _with_rows(self, items: Sequence[_T], *rows: _T) -> tuple[_T, ...]:
     return (*items[: self.dim], *rows, *items[self.dim + 1 :])
 
   def _divide(self, b: Builder, row: Index) -> tuple[ir.Value, ir.Value]:

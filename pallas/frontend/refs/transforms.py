@@ -1,14 +1,19 @@
 """Applies JAX's ref transforms, whose leaves have been lowered, to a lowered ref."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import indexing, pallas_core, state_types, tpu_core
 from smalti.pallas.frontend import arguments, avals, refs
-from smalti.pallas.frontend.refs import packed_refs
+from smalti.pallas.frontend.refs import indexers, packed_refs
+
+if TYPE_CHECKING:
+  from smalti.pallas.frontend.lowering import Context
 
 
 def _span(b: Builder, piece: Any) -> refs.Span:
@@ -24,48 +29,52 @@ def _span(b: Builder, piece: Any) -> refs.Span:
   return refs.Span(start, refs.as_index(b, piece.size), int(piece.stride), granule)
 
 
-def _indexer(b: Builder, index: Any, size: Any) -> refs.Indexer:
+def _indexer(ctx: Context, index: Any) -> refs.Indexer:
   if is_ref(index):
-    indices = resolve(b, index)
+    indices = resolve(ctx, index)
     if indices.sizes != indices.shape:
       raise avals.Unsupported("a ref of indices must have a static size")
-    return indices.load(b)
-  if isinstance(index, indexing.Slice):
-    return _span(b, index)
-  constant = index.known if isinstance(index, ir.Value) and not index.rank else index
-  from_end = isinstance(constant, int) and isinstance(size, int) and -size <= constant < 0
-  return constant + size if from_end else index
+    return indices.load(ctx.b)
+  return _span(ctx.b, index) if isinstance(index, indexing.Slice) else index
 
 
-def _index(b: Builder, ref: refs.Ref, indexer: Any) -> refs.Ref:
-  return ref.index(b, [_indexer(b, i, n) for i, n in zip(indexer.indices, ref.sizes)])
+def _index(ctx: Context, ref: refs.Ref, indexer: Any) -> refs.Ref:
+  return indexers.index(ctx.b, ref, [_indexer(ctx, i) for i in indexer.indices], ctx.semantics)
+
+
+def masked_window(ctx: Context, ref: Any, applied: Sequence[Any] | None) -> refs.Ref:
+  """As `Context.window`, for a load or store that takes a mask."""
+  if not (ctx.semantics.clamps and applied and isinstance(applied[-1], indexing.NDIndexer)):
+    return ctx.window(ref, applied)
+  outer, last = ctx.window(ref, applied[:-1]), [_indexer(ctx, i) for i in applied[-1].indices]
+  return ctx.window(indexers.index_for_masked_access(ctx.b, outer, last, ctx.semantics), ())
 
 
 # A key's words make trailing dimensions, of which JAX's transforms know nothing.
 
 
-def _reshape(b: Builder, ref: refs.Ref, transform: Any) -> refs.Ref:
+def _reshape(ctx: Context, ref: refs.Ref, transform: Any) -> refs.Ref:
   shape, rank = tuple(map(int, transform.shape)), len(ref.shape)
   while rank and math.prod(ref.shape[rank:]) * math.prod(shape) < math.prod(ref.shape):
     rank -= 1
-  return ref.reshape(b, (*shape, *ref.shape[rank:]))
+  return ref.reshape(ctx.b, (*shape, *ref.shape[rank:]))
 
 
-def _transpose(b: Builder, ref: refs.Ref, transform: Any) -> refs.Ref:
+def _transpose(ctx: Context, ref: refs.Ref, transform: Any) -> refs.Ref:
   order = transform.permutation
-  return ref.transpose(b, (*order, *range(len(order), len(ref.shape))))
+  return ref.transpose(ctx.b, (*order, *range(len(order), len(ref.shape))))
 
 
-TRANSFORMS: dict[type, Callable[[Builder, refs.Ref, Any], refs.Ref]] = {
+TRANSFORMS: dict[type, Callable[[Context, refs.Ref, Any], refs.Ref]] = {
   indexing.NDIndexer: _index,
   state_types.ReshapeTransform: _reshape,
   state_types.TransposeTransform: _transpose,
-  state_types.BitcastTransform: lambda b, ref, t: packed_refs.bitcast(
-    b, ref, avals.element_type(t.dtype)
+  state_types.BitcastTransform: lambda ctx, ref, t: packed_refs.bitcast(
+    ctx.b, ref, avals.element_type(t.dtype)
   ),
-  pallas_core.PadTransform: lambda b, ref, t: refs.Padded(ref, tuple(map(int, t.shape))),
-  state_types.MemorySpaceCastTransform: lambda b, ref, t: ref,
-  tpu_core.AccessAssumptionTransform: lambda b, ref, t: ref,
+  pallas_core.PadTransform: lambda ctx, ref, t: refs.Padded(ref, tuple(map(int, t.shape))),
+  state_types.MemorySpaceCastTransform: lambda ctx, ref, t: ref,
+  tpu_core.AccessAssumptionTransform: lambda ctx, ref, t: ref,
 }
 
 
@@ -73,7 +82,7 @@ def is_ref(x: object) -> bool:
   return isinstance(x, (refs.Ref, state_types.TransformedRef))
 
 
-def resolve(b: Builder, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
+def resolve(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
   """`ref`, which may be a TransformedRef of a lowered ref, after `transforms`."""
   if isinstance(ref, state_types.TransformedRef):
     ref, transforms = ref.ref, (*ref.transforms, *transforms)
@@ -81,24 +90,25 @@ def resolve(b: Builder, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
     apply = TRANSFORMS.get(type(transform))
     if apply is None:
       raise avals.Unsupported(f"the ref transform {type(transform).__name__} is not supported")
-    ref = apply(b, ref, transform)
+    ref = apply(ctx, ref, transform)
   return ref
 
 
-def alternatives(b: Builder, ref: Any, transforms: Sequence[Any] = ()) -> Iterator[refs.Ref]:
+def alternatives(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> Iterator[refs.Ref]:
   """As `resolve`, for a ref that may be one of several.
 
-  Yields each in turn, with `b` inside a branch that is taken when it is the one selected.
+  Yields each in turn, with the builder inside a branch that is taken when it is the one selected.
   """
   if isinstance(ref, state_types.TransformedRef):
     ref, transforms = ref.ref, (*ref.transforms, *transforms)
   if not transforms or type(transforms[0]) is not state_types.SelectTransform:
-    yield resolve(b, ref, transforms)
+    yield resolve(ctx, ref, transforms)
     return
   select: Any = transforms[0]
+  b = ctx.b
   index, last = b.index(select.idx), len(ref) - 1
   for i, option in enumerate(ref):
     # As on a chip, an index that is out of range selects the last.
     others = [b.apply("ne", index, j) for j in range(last)]
     with b.when(b.apply("eq", index, i) if i < last else b.all(others)):
-      yield from alternatives(b, option, transforms[1:])
+      yield from alternatives(ctx, option, transforms[1:])

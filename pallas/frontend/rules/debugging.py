@@ -113,7 +113,7 @@ def _print_array(b: Builder, ref: ir.Value, spec: str, depth: int) -> None:
   _print(b, "]")
 
 
-@rule("debug_print")
+@rule("debug_print", ignores="logging_record np_printoptions ordered partitioned")
 def _debug_print(
   ctx: Context,
   *values: ir.Value,
@@ -121,7 +121,6 @@ def _debug_print(
   in_tree: Any,
   static_args: Any,
   has_placeholders: bool,
-  **_: Any,
 ) -> list[ir.Value]:
   args, kwargs = jax_debugging.merge_callback_args(in_tree, values, static_args)
   if has_placeholders:
@@ -151,8 +150,8 @@ def _check(ctx: Context, *leaves: ir.Value, err_tree: Any, debug: bool) -> list[
   return []
 
 
-@rule("debug_callback")
-def _debug_callback(ctx: Context, *_: ir.Value, **__: Any) -> list[ir.Value]:
+@rule("debug_callback", ignores="callback effect partitioned")
+def _debug_callback(ctx: Context, *_: ir.Value) -> list[ir.Value]:
   chip = ctx.semantics.chip
   if chip is None or chip.platform != "tpu":
     raise avals.Unsupported("compiled code cannot call Python; `pl.debug_print` shows values")
@@ -160,6 +159,6 @@ def _debug_callback(ctx: Context, *_: ir.Value, **__: Any) -> list[ir.Value]:
   return []
 
 
-@rule("trace_value", "dce_sink")
-def _for_tools_only(ctx: Context, *_: ir.Value, **__: Any) -> list[ir.Value]:
+@rule("trace_value", "dce_sink", ignores="label prevent_mlir_dce")
+def _for_tools_only(ctx: Context, *_: ir.Value) -> list[ir.Value]:
   return []

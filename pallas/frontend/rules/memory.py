@@ -6,6 +6,7 @@ from typing import Any
 from smalti.mosaic import ir
 from smalti.pallas.frontend import arguments, copies, names, refs
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
+from smalti.pallas.frontend.refs import transforms
 from smalti.pallas.frontend.scratch import allocate
 
 
@@ -28,10 +29,10 @@ def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree:
   return []
 
 
-@rule("masked_load")
-def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
+@rule("masked_load", ignores="cache_modifier eviction_policy is_volatile")
+def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any) -> ir.Value:
   ref, applied, mask, other = args_tree.unflatten(leaves)
-  x = ctx.window(ref, applied).load(ctx.b)
+  x = transforms.masked_window(ctx, ref, applied).load(ctx.b)
   b, chosen = ctx.b, arguments.mask(ctx.b, mask, x.shape)
   if chosen is None:
     return x
@@ -39,18 +40,18 @@ def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir
   return b.select(chosen, x, other or 0)
 
 
-@rule("masked_swap")
-def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
+@rule("masked_swap", ignores="eviction_policy")
+def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any) -> ir.Value:
   ref, applied, x, mask = args_tree.unflatten(leaves)
-  b, target = ctx.b, ctx.window(ref, applied)
+  b, target = ctx.b, transforms.masked_window(ctx, ref, applied)
   old = target.load(b)
   mask = arguments.mask(b, mask, old.shape)
   target.store(b, b.broadcast(x, old.shape), mask)
   return old if mask is None else b.select(mask, old, x)
 
 
-@rule("run_scoped")
-def _run_scoped(ctx: Context, *consts: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
+@rule("run_scoped", ignores="ref_transforms", assumes={"collective_axes": ()})
+def _run_scoped(ctx: Context, *consts: Lowered, jaxpr: Any) -> Sequence[Lowered]:
   count = len(jaxpr.constvars) + len(jaxpr.invars) - len(consts)
   scoped = list(zip(jaxpr.invars, names.of_refs(jaxpr)))[len(jaxpr.invars) - count :]
   return ctx.lower(jaxpr, *consts, *(allocate(ctx.b, v.aval, n) for v, n in scoped))

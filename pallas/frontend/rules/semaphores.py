@@ -17,7 +17,7 @@ def _signal(
   ref, applied, amount, device_id, core_index = args_tree.unflatten(leaves)
   arguments.require_scalars(ctx.b, inc=amount)
   there = peers.address(ctx, device_id, device_id_type, core_index)
-  for semaphore in transforms.alternatives(ctx.b, ref, applied):
+  for semaphore in transforms.alternatives(ctx, ref, applied):
     semaphores.signal(ctx.b, there(semaphores.cell(semaphore)), amount)
   return []
 
@@ -26,14 +26,14 @@ def _signal(
 def _wait(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> list[Any]:
   ref, applied, amount, decrements = args_tree.unflatten(leaves)
   arguments.require_scalars(ctx.b, value=amount)
-  for semaphore in transforms.alternatives(ctx.b, ref, applied):
+  for semaphore in transforms.alternatives(ctx, ref, applied):
     peers.wait(ctx, semaphore, amount, ctx.b.select(decrements, amount, 0))
   return []
 
 
 @rule("semaphore_read")
 def _read(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
-  semaphore = transforms.resolve(ctx.b, *args_tree.unflatten(leaves))
+  semaphore = transforms.resolve(ctx, *args_tree.unflatten(leaves))
   return ctx.b.convert(semaphores.read(ctx.b, semaphores.cell(semaphore)), dtypes.I32)
 
 

@@ -13,13 +13,13 @@ from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
 
 
-def _cases(b: Builder, *operands: Any) -> Iterator[tuple[Any, ...]]:
+def _cases(ctx: Context, *operands: Any) -> Iterator[tuple[Any, ...]]:
   """Each combination of the refs that `operands` may select, under its condition."""
   if not operands:
     yield ()
     return
-  for first in [None] if operands[0] is None else transforms.alternatives(b, operands[0]):
-    yield from ((first, *rest) for rest in _cases(b, *operands[1:]))
+  for first in [None] if operands[0] is None else transforms.alternatives(ctx, operands[0]):
+    yield from ((first, *rest) for rest in _cases(ctx, *operands[1:]))
 
 
 def _unless_empty(b: Builder, *amounts: Index) -> AbstractContextManager[None]:
@@ -33,7 +33,7 @@ def _start(
 ) -> list[Any]:
   b, (*operands, device_id) = ctx.b, tree.unflatten(leaves)
   there = peers.address(ctx, device_id, device_id_type)
-  for src, dst, arrival, departure in _cases(b, *operands):
+  for src, dst, arrival, departure in _cases(ctx, *operands):
     dst = dst.rebased(there)
     written = arrival and there(semaphores.cell(arrival))
     read = departure and semaphores.cell(departure)
@@ -52,7 +52,7 @@ def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool, **_: An
   ref, semaphore = tree.unflatten(leaves)[1:3]
   if semaphore is not None:
     purpose = f" for the bytes of a copy to {'leave' if is_wait_send else 'arrive'}"
-    for side, chosen in _cases(ctx.b, ref, semaphore):
+    for side, chosen in _cases(ctx, ref, semaphore):
       amount = copies.byte_count(ctx.b, side)
       with _unless_empty(ctx.b, amount):
         peers.wait(ctx, chosen, amount, amount, purpose)

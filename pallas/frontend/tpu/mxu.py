@@ -48,7 +48,7 @@ def _accumulate(
   load_staged_rhs: int | None,
 ) -> Sequence[ir.Value]:
   b, space = ctx.b, ctx.in_avals[0].memory_space
-  total = transforms.resolve(b, ref, acc_transforms_tree.unflatten(leaves))
+  total = transforms.resolve(ctx, ref, acc_transforms_tree.unflatten(leaves))
   product = _multiply(
     ctx, lhs, getattr(space, "memory_space", space).mxu_id, load_staged_rhs, total.shape[1]
   )
@@ -58,7 +58,7 @@ def _accumulate(
 
 @rule("matmul_pop")
 def _pop(ctx: Context, ref: refs.Ref, *leaves: Lowered, acc_transforms_tree: Any) -> ir.Value:
-  b, total = ctx.b, transforms.resolve(ctx.b, ref, acc_transforms_tree.unflatten(leaves))
+  b, total = ctx.b, transforms.resolve(ctx, ref, acc_transforms_tree.unflatten(leaves))
   result = total.load(b)
   total.store(b, b.const(0, total.dtype, total.shape))
   return result

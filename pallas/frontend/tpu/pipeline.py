@@ -21,5 +21,5 @@ def _pipeline(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
 @rule("pipeline_body")
 def _body(ctx: Context, *leaves: Lowered, jaxpr: Any, in_tree: Any, **_: Any) -> Sequence[Lowered]:
   step, consts, windows = in_tree.unflatten(leaves)
-  resolved = [transforms.resolve(ctx.b, window) for window in windows]
+  resolved = [transforms.resolve(ctx, window) for window in windows]
   return ctx.replace(synthetic=False).lower(jaxpr, *consts, *jax.tree.leaves(step), *resolved)
