@@ -1,8 +1,13 @@
 load("//tools:wheel.bzl", "wheel")
 
-exports_files(["docs/primitives.md"])
+exports_files([
+    "BUILD",
+    "docs/primitives.md",
+])
 
 # The runfiles root is the package `smalti`, so the package's own files are copied there.
+_OWN_MODULES = [path.removeprefix("src/smalti/") for path in glob(["src/smalti/*.py"])]
+
 [
     genrule(
         name = "copy_" + file,
@@ -10,10 +15,7 @@ exports_files(["docs/primitives.md"])
         outs = [file],
         cmd = "cp $< $@",
     )
-    for file in [
-        "__init__.py",
-        "py.typed",
-    ]
+    for file in _OWN_MODULES + ["py.typed"]
 ]
 
 py_library(
@@ -26,11 +28,12 @@ py_library(
 
 py_library(
     name = "components",
+    srcs = _OWN_MODULES,
     deps = [
         "//cli",
         "//jaxlib_ext",
-        "//mosaic",
-        "//pallas",
+        "//pallas/check",
+        "//pallas/integration",
         "//xla_spmd",
     ],
 )
@@ -52,13 +55,7 @@ genrule(
 py_library(
     name = "smalti",
     data = [":entry_points"],
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//cli:__pkg__",
-        "//examples:__pkg__",
-        "//tests:__pkg__",
-        "//tools:__pkg__",
-    ],
+    visibility = ["//:__subpackages__"],
     deps = [":components"],
 )
 

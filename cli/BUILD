@@ -1,21 +1,23 @@
-load("//tools:defs.bzl", "component")
+load("//tools:defs.bzl", "smalti_package")
 
-component(
+smalti_package(
     name = "cli",
     test_deps = ["//:smalti"],
     visibility = ["//:__pkg__"],
     deps = [
+        "//jaxlib_ext",
+        "//mosaic/cpu/llvm",
         "//pallas",
-        "//xla_spmd",
+        "//pallas/check",
+        "//pallas/compat",
+        "//pallas/integration",
+        "//pallas/report",
     ],
 )
 
-[
-    py_binary(
-        name = "smalti",
-        srcs = [main],
-        main = main,
-        deps = ["//:smalti"],
-    )
-    for main in glob(["main.py"])
-]
+py_binary(
+    name = "smalti",
+    srcs = ["main.py"],
+    main = "main.py",
+    deps = ["//:smalti"],
+)

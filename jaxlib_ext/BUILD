@@ -1,13 +1,12 @@
-load("//tools:defs.bzl", "component")
+load("//tools:defs.bzl", "smalti_package")
 
-component(
+smalti_package(
     name = "jaxlib_ext",
     cc_deps = ["@python//:xla_ffi"],
     visibility = [
         "//:__pkg__",
         "//cli:__pkg__",
-        "//pallas:__pkg__",
-        "//tests:__pkg__",
-        "//xla_spmd:__pkg__",
+        "//pallas:__subpackages__",
+        "//xla_spmd:__subpackages__",
     ],
 )

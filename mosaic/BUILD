@@ -1,11 +1,10 @@
-load("//tools:defs.bzl", "component")
+load("//tools:defs.bzl", "smalti_package")
 
-component(
+smalti_package(
     name = "mosaic",
+    test_deps = ["//mosaic/cpu:pipeline"],
     visibility = [
         "//:__pkg__",
-        "//cli:__pkg__",
-        "//pallas:__pkg__",
-        "//tests:__pkg__",
+        "//pallas/integration:__pkg__",
     ],
 )

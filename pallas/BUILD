@@ -1,19 +1,10 @@
-load("//tools:defs.bzl", "component")
+load("//tools:defs.bzl", "smalti_package")
 
-component(
+smalti_package(
     name = "pallas",
-    test_deps = [
-        "//jaxlib_ext:test_util",
-        "//mosaic:test_util",
-    ],
+    test_deps = ["//:smalti"],
     visibility = [
-        "//:__pkg__",
         "//cli:__pkg__",
-        "//tests:__pkg__",
-        "//xla_spmd:__pkg__",
-    ],
-    deps = [
-        "//jaxlib_ext",
-        "//mosaic",
+        "//pallas:__subpackages__",
     ],
 )

@@ -1,4 +1,6 @@
-load("//tools:defs.bzl", "suite")
+load("//tools:defs.bzl", "sources", "suite")
+
+sources()
 
 py_library(
     name = "harness",
@@ -11,7 +13,7 @@ py_library(
         "//:smalti",
         "//jaxlib_ext:test_util",
         "//mosaic:test_util",
-        "//pallas:test_util",
+        "//pallas/check:test_util",
         "//xla_spmd:test_util",
     ],
 )

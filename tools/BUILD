@@ -63,6 +63,26 @@ py_test(
     deps = ["@python//:packages"],
 )
 
+py_test(
+    name = "imports_test",
+    size = "small",
+    srcs = [
+        "build_graph.py",
+        "imports_test.py",
+    ],
+    data = [
+        "defs.bzl",
+        "//:BUILD",
+        "//cli:sources",
+        "//jaxlib_ext:sources",
+        "//mosaic:sources",
+        "//pallas:sources",
+        "//tests:sources",
+        "//xla_spmd:sources",
+    ],
+    deps = ["@python//:packages"],
+)
+
 py_binary(
     name = "primitive_table",
     srcs = ["primitive_table.py"],

@@ -72,30 +72,62 @@ def _cc_targets(deps):
         )
     return list(extensions)
 
-def component(name, visibility, deps = [], cc_deps = [], test_deps = []):
-    """A component: its Python library, its extensions, and a test for each `*_test.{py,cc}`.
+def sources():
+    """Every file at or below this package, for the test of imports."""
+    below = native.subpackages(include = ["**"], allow_empty = True)
+    native.filegroup(
+        name = "sources",
+        srcs = _glob(["BUILD", "**/*.py", "**/*.pyi"]) +
+               ["//%s/%s:sources" % (native.package_name(), folder) for folder in below],
+        visibility = ["//:__subpackages__"],
+    )
+
+def smalti_library(name, srcs, visibility, deps = []):
+    """Some modules of a package, set apart because they lie above or below the rest.
 
     Args:
       name: the library's name.
-      visibility: who may import it.
-      deps: the components that it imports.
-      cc_deps: the headers that its C++ may include, beyond its own.
-      test_deps: what its Python tests import, beyond the library.
+      srcs: the modules, which `smalti_package` then excludes.
+      visibility: who may import them.
+      deps: every library that they import.
     """
+    native.py_library(name = name, srcs = srcs, visibility = visibility, deps = deps + [":init"])
+
+def smalti_package(name, visibility, deps = [], exclude = [], cc_deps = [], test_deps = []):
+    """A folder's Python library, its extensions, and a test for each `*_test.{py,cc}`.
+
+    Args:
+      name: the library's name, which is the folder's.
+      visibility: who may import it.
+      deps: every library that it imports.
+      exclude: the modules that are in a `smalti_library`.
+      cc_deps: the headers that its C++ may include, beyond its own.
+      test_deps: what its Python tests import, beyond the library and what that needs.
+    """
+
+    # Python runs the `__init__.py` of each folder on the way to a module.
+    parent = _folder(native.package_name()).removesuffix("/")
+    native.py_library(
+        name = "init",
+        srcs = ["__init__.py"],
+        visibility = [":__subpackages__"],
+        deps = ["//%s:init" % parent if parent else "//:package"],
+    )
     native.py_library(
         name = name,
-        srcs = _glob(["**/*.py"], exclude = ["**/*_test.py", "**/*_test_util.py"]),
+        srcs = _glob(["**/*.py"], exclude = exclude + ["**/*_test.py", "**/*_test_util.py"]),
         data = _glob(_DATA) + _cc_targets(cc_deps),
         visibility = visibility,
-        deps = deps + ["//:package"],
+        deps = deps + [":init"],
     )
     native.py_library(
         name = "test_util",
         srcs = _glob(["**/*_test_util.py"]),
-        visibility = visibility,
+        visibility = ["//:__subpackages__"],
         deps = [name] + test_deps,
     )
     _py_tests("**/*_test.py", ["test_util"])
+    sources()
 
 def suite(name, deps, hardware = None, tags = []):
     """The tests in the folder `name`, and a test suite of that name.

@@ -1,15 +1,14 @@
-load("//tools:defs.bzl", "component")
+load("//tools:defs.bzl", "smalti_package")
 
-component(
+smalti_package(
     name = "xla_spmd",
-    test_deps = ["//jaxlib_ext:test_util"],
+    test_deps = ["//:smalti"],
     visibility = [
         "//:__pkg__",
         "//cli:__pkg__",
-        "//tests:__pkg__",
     ],
     deps = [
         "//jaxlib_ext",
-        "//pallas",
+        "//pallas/compat",
     ],
 )

@@ -1,0 +1,11 @@
+load("//tools:defs.bzl", "smalti_package")
+
+smalti_package(
+    name = "analysis",
+    test_deps = ["//mosaic:test_util"],
+    visibility = [
+        "//mosaic:__subpackages__",
+        "//pallas:__subpackages__",
+    ],
+    deps = ["//mosaic/ir"],
+)

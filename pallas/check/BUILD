@@ -1,0 +1,23 @@
+load("//tools:defs.bzl", "smalti_package")
+
+smalti_package(
+    name = "check",
+    test_deps = ["//:smalti"],
+    visibility = [
+        "//:__pkg__",
+        "//cli:__pkg__",
+    ],
+    deps = [
+        "//mosaic/analysis",
+        "//mosaic/cpu/passes",
+        "//mosaic/ir",
+        "//mosaic/layout",
+        "//mosaic/passes",
+        "//pallas",
+        "//pallas/compat",
+        "//pallas/frontend:base",
+        "//pallas/frontend/gpu",
+        "//pallas/integration",
+        "//pallas/report",
+    ],
+)

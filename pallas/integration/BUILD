@@ -1,0 +1,30 @@
+load("//tools:defs.bzl", "smalti_package")
+
+smalti_package(
+    name = "integration",
+    test_deps = [
+        "//:smalti",
+        "//jaxlib_ext:test_util",
+        "//mosaic:test_util",
+    ],
+    visibility = [
+        "//:__pkg__",
+        "//cli:__pkg__",
+        "//pallas/check:__pkg__",
+    ],
+    deps = [
+        "//jaxlib_ext",
+        "//mosaic",
+        "//mosaic/analysis",
+        "//mosaic/cpu:pipeline",
+        "//mosaic/cpu/llvm",
+        "//mosaic/cpu/passes",
+        "//mosaic/ir",
+        "//mosaic/sanitize",
+        "//pallas",
+        "//pallas/compat",
+        "//pallas/frontend",
+        "//pallas/frontend:base",
+        "//pallas/frontend:calls",
+    ],
+)
