@@ -7,8 +7,8 @@ import functools
 from collections.abc import Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import intervals
-from smalti.mosaic.ir.builder import Axes, Builder, unit_axes
+from smalti.mosaic.ir import Axes, intervals, ops
+from smalti.mosaic.ir.builder import Builder, unit_axes
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -23,16 +23,18 @@ class Linear:
     """Looks through sums, constant factors and conversions that cannot wrap, `limit` deep."""
     if value.known is not None:
       return Linear(value.known)
-    if (op := value.op) is not None and value.bounds is not None and limit:
+    if value.bounds is not None and limit:
       inner = functools.partial(Linear.of, limit=limit - 1)
-      if op.name in ("convert", "annotate"):
-        return inner(op.operands[0]) if op.operands[0].dtype.is_integer else Linear.atom(value)
-      if op.name in ("add", "sub") and _is_shallow(value, 8):
-        return inner(op.operands[0]) + inner(op.operands[1]) * (-1) ** (op.name == "sub")
-      if op.name == "mul":
-        for x, y in op.operands, op.operands[::-1]:
+      match value.op:
+        case ops.Annotate(source=x) | ops.Elementwise(kind="convert", args=[x]):
+          return inner(x) if x.dtype.is_integer else Linear.atom(value)
+        case ops.Elementwise(kind="add" | "sub" as kind, args=[x, y]) if _is_shallow(value, 8):
+          return inner(x) + inner(y) * (-1 if kind == "sub" else 1)
+        case ops.Elementwise(kind="mul", args=[x, y]):
           if y.known is not None:
             return inner(x) * y.known
+          if x.known is not None:
+            return inner(y) * x.known
     return Linear.atom(value)
 
   @staticmethod
@@ -78,7 +80,7 @@ class Linear:
 
 def _is_shallow(value: ir.Value, limit: int) -> bool:
   """Whether the sums under `value` nest less than `limit` deep, so that expanding them is cheap."""
-  op = value.made_by("add", "sub", "mul", "convert", "annotate")
+  op = ops.computing(value, "add", "sub", "mul", "convert") or value.made_by(ops.Annotate)
   return op is None or (limit > 0 and all(_is_shallow(x, limit - 1) for x in op.operands))
 
 
@@ -105,19 +107,23 @@ class IndexMap:
     return IndexMap.make(shape, [Linear()] * len(shape), unit_axes(len(shape)))
 
   @staticmethod
+  def of_window(op: ops.Window) -> IndexMap:
+    return IndexMap.make(op.result.shape, [Linear.of(start) for start in op.starts], op.axes)
+
+  @staticmethod
   def of(op: ir.Op) -> IndexMap | None:
-    """The map from `op`'s result to its first operand, if all that it does is move elements so."""
-    if op.name not in ("view", "block", "slice", "broadcast", "transpose", "reshape"):
+    """The map from `op`'s result to its source, if all that it does is move elements so."""
+    if isinstance(op, ops.Window):
+      return IndexMap.of_window(op)
+    if not isinstance(op, (ops.Broadcast, ops.Transpose, ops.Reshape)):
       return None
-    source, shape = op.operands[0], op.result.shape
-    if op.name in ("view", "block", "slice"):
-      return IndexMap.make(shape, [Linear.of(start) for start in op.operands[1:]], op["axes"])
+    source, shape = op.source, op.result.shape
     axes: Axes | None
-    if op.name == "broadcast":
-      sources = {to: d for d, to in enumerate(op["dims"]) if source.shape[d] != 1}
+    if isinstance(op, ops.Broadcast):
+      sources = {to: d for d, to in enumerate(op.dims) if source.shape[d] != 1}
       axes = tuple((sources.get(d), 1) for d in range(len(shape)))
-    elif op.name == "transpose":
-      axes = tuple((d, 1) for d in op["order"])
+    elif isinstance(op, ops.Transpose):
+      axes = tuple((d, 1) for d in op.order)
     else:
       axes = split_axes(source.shape, shape)
     return None if axes is None else IndexMap.make(shape, [Linear()] * source.rank, axes)

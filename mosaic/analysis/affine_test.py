@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap, Linear, split_axes
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 
@@ -42,7 +42,7 @@ def _random_move(rng, b, x, array):
     case _:
       shape = [n for size in x.shape for n in _random_shape(rng, size)[:: rng.choice((1, -1))]]
       shape = [n for n in shape if n > 1] or [1]
-      return b.value("reshape", [x], ir.Tile(tuple(shape), x.dtype)), array.reshape(shape)
+      return b.value(ops.Reshape(x), ir.Tile(tuple(shape), x.dtype)), array.reshape(shape)
 
 
 def _source_indices(where):

@@ -38,10 +38,10 @@ def _levels(b: Builder, ref: ir.Value, sizes: Sequence[Linear] | None = None) ->
   ends = [(Linear(), size + -1) for size in sizes or map(Linear, ref.shape)]
   while True:
     yield _Level(ref, ends)
-    op = ref.made_by("view", "regroup", "peer")
+    op = ref.made_by(ops.View, ops.Regroup, ops.Peer)
     if op is None:
       return
-    source = op.operands[0]
+    source = op.source
     if where := IndexMap.of(op):
       outer = [(start, start) for start in where.starts]
       for (first, last), (dim, step) in zip(ends, where.axes):
@@ -49,7 +49,7 @@ def _levels(b: Builder, ref: ir.Value, sizes: Sequence[Linear] | None = None) ->
           low, high = (first, last) if step > 0 else (last, first)
           outer[dim] = outer[dim][0] + low * step, outer[dim][1] + high * step
       ends = outer
-    elif op.name == "regroup":
+    elif isinstance(op, ops.Regroup):
       ends = _regrouped_ends(b, ends, ref.shape, source.shape)
     ref = source
 
@@ -79,9 +79,28 @@ def is_inside(b: Builder, ref: ir.Value, sizes: Sequence[Linear] | None = None) 
   return b.all([c for level in _levels(b, ref, sizes) for c in level.conditions(b)])
 
 
+def is_whole(b: Builder, block: ops.Block) -> ir.Value:
+  """Whether `block` does not overhang its array."""
+  array, starts = block.source, block.starts
+  if array.size == 0:
+    return b.const(0, dtypes.BOOL)
+  where = IndexMap.of_window(block)
+  conditions = []
+  for dim, (n, (before, after)) in enumerate(zip(array.shape, block.padding)):
+    size = where.reach(dim)[1] + 1
+    # The block is already known to start inside the padded array.
+    if before or after or n % size or not where.starts[dim].is_multiple_of(size):
+      conditions += [b.apply("ge", starts[dim], 0), b.apply("le", starts[dim], n - size)]
+  return b.all(conditions)
+
+
+def may_overhang(block: ops.Block) -> bool:
+  return is_whole(Builder(ir.Region()), block).known != 1
+
+
 def describe(ref: ir.Value) -> str:
   (root,) = memory.roots(ref)
-  name = f"`{ops.escape(memory.definition(root).attrs.get('name', 'a constant'))}`"
+  name = "a constant" if root.made_by(ops.Table) else f"`{ops.escape(memory.buffer(root).name)}`"
   return name if ref is root else f"a view of {name}"
 
 
@@ -113,10 +132,10 @@ def check_elements(
   indices = [b.index(i) for i in indices]
   while True:
     check_indices(b, ref.shape, indices, mask, f"{action} {describe(ref)}")
-    op = ref.made_by("view", "regroup", "peer")
+    op = ref.made_by(ops.View, ops.Regroup, ops.Peer)
     if op is None or is_inside(b, ref).known == 1:
       return
-    indices, ref = source_indices(b, op, indices), op.operands[0]
+    indices, ref = source_indices(b, op, indices), op.source
 
 
 def check_indices(
@@ -133,14 +152,14 @@ def check_indices(
       b.check(b.apply("eq", worst, none), message, [worst])
 
 
-def source_indices(b: Builder, op: ir.Op, indices: Sequence[ir.Value]) -> list[ir.Value]:
+def source_indices(b: Builder, op: ops.Derived, indices: Sequence[ir.Value]) -> list[ir.Value]:
   """Takes i64 indices of the ref that `op` makes to indices of the ref that it is made from."""
-  source, *starts = op.operands
-  if op.name == "regroup":
-    return b.unravel(b.ravel(indices, op.result.shape), source.shape)
-  if op.name == "peer":
+  if isinstance(op, ops.Regroup):
+    return b.unravel(b.ravel(indices, op.result.shape), op.source.shape)
+  if not isinstance(op, ops.Window):
     return list(indices)
-  for i, (dim, step) in zip(indices, op["axes"]):
+  starts = list(op.starts)
+  for i, (dim, step) in zip(indices, op.axes):
     if dim is not None:
       starts[dim] = b.add(starts[dim], b.mul(i, step))
   return starts

@@ -4,13 +4,12 @@ Scratch carries nothing across an axis if, at the step where all the axes inside
 every element that any step reads is written before it is read.
 """
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis import memory, ranges
 from smalti.mosaic.analysis.affine import Linear
-from smalti.mosaic.ir import elementwise, intervals
+from smalti.mosaic.ir import intervals, ops
 
 Box = tuple[tuple[int, int], ...]  # A half-open range for each dimension.
 Coverage = dict[ir.Value, frozenset[Box]]  # What each buffer is sure to have had written.
@@ -18,27 +17,11 @@ Coverage = dict[ir.Value, frozenset[Box]]  # What each buffer is sure to have ha
 
 def carriers(step: ir.Region, axis: int, scratch: Collection[ir.Value]) -> list[ir.Value]:
   """Those of `scratch` that a step may read before this run of the inner axes wrote it."""
-  first = _Scan(scratch, _assuming_zero(step.args[axis + 1 :]))
+  first = _Scan(scratch, ranges.Ranges(dict.fromkeys(step.args[axis + 1 :], (0, 0))))
   written = first.region(step, dict.fromkeys(scratch, frozenset()))
   later = _Scan(scratch, intervals.of)
   later.region(step, written)
   return [ref for ref in scratch if ref in first.stale or ref in later.stale]
-
-
-def _assuming_zero(zeros: Sequence[ir.Value]) -> Callable[[ir.Value], intervals.Interval]:
-  @functools.cache
-  def bounds(value: ir.Value, depth: int = 0) -> intervals.Interval:
-    op = value.op
-    if value in zeros:
-      return 0, 0
-    if op is None or op.name not in elementwise.OPS or depth > 32:
-      return intervals.of(value)
-    if any(x.dtype.is_float for x in op.operands):
-      return intervals.of(value)
-    operands = [bounds(x, depth + 1) for x in op.operands]
-    return intervals.infer(op.name, operands, value.dtype) or intervals.of(value)
-
-  return bounds
 
 
 def _whole(ref: ir.Value) -> Box:
@@ -77,9 +60,9 @@ def _may_read(ref: ir.Value, root: ir.Value) -> Box:
 def _must_write(ref: ir.Value, root: ir.Value, loops: Collection[ir.Value]) -> Box | None:
   """What a store to `ref` has filled once the `loops` around it, given by counter, have run."""
   base, where = memory.locate(ref)
-  if base is not root and (op := base.made_by("regroup")):
+  if base is not root and (op := base.made_by(ops.Regroup)):
     filled = _must_write(ref, base, loops) == _whole(base)
-    return _must_write(op.operands[0], root, loops) if filled else None
+    return _must_write(op.source, root, loops) if filled else None
   counters = [value for start in where.starts for value, _ in start.terms]
   if base is not root or len(set(counters)) < len(counters):
     return None
@@ -115,14 +98,16 @@ class _Scan:
   def region(self, region: ir.Region, written: Coverage) -> Coverage:
     written = dict(written)
     for op in region.ops:
-      if op.name == "if":
-        low, high = self.bounds(op.operands[0])
-        ends = [self.region(op.regions[1 - taken], written) for taken in range(low, high + 1)]
+      if isinstance(op, ops.If):
+        low, high = self.bounds(op.condition)
+        ends = [
+          self.region(op.then if taken else op.otherwise, written) for taken in range(low, high + 1)
+        ]
         written = {ref: ends[0][ref] & ends[-1][ref] for ref in written}
         continue
       for inner in op.regions:
         self.region(inner, written)
-      for ref in memory.refs_read(op):
+      for ref in op.reads:
         for root in memory.roots(ref).intersection(self.scratch):
           if not _covers(sorted(written[root]), _may_read(ref, root)):
             self.stale.add(root)
@@ -130,15 +115,16 @@ class _Scan:
     return written
 
   def _note_writes(self, op: ir.Op, written: Coverage, loops: tuple[ir.Value, ...]) -> None:
-    if op.name == "for":
-      start, stop = (x.known for x in op.operands[:2])
+    if isinstance(op, ops.For):
+      start, stop = op.start.known, op.stop.known
       if start is not None and stop is not None and start < stop:
-        for inner in op.regions[0].ops:
-          self._note_writes(inner, written, (*loops, op.regions[0].args[0]))
-    whole_copy = op.name == "copy" and all(
-      Linear.of(size) == Linear(n) for size, n in zip(op.operands[2:], op.operands[0].shape)
+        for inner in op.body.ops:
+          self._note_writes(inner, written, (*loops, op.counter))
+    whole_copy = isinstance(op, ops.Copy) and all(
+      Linear.of(size) == Linear(n) for size, n in zip(op.sizes, op.dst.shape)
     )
-    if whole_copy or (op.name == "store" and len(op.operands) == 2):
-      for root in memory.roots(op.operands[0]).intersection(self.scratch):
-        if (box := _must_write(op.operands[0], root, loops)) is not None:
+    if whole_copy or (isinstance(op, ops.Store) and op.mask is None):
+      (ref,) = op.writes
+      for root in memory.roots(ref).intersection(self.scratch):
+        if (box := _must_write(ref, root, loops)) is not None:
           written[root] |= {box}

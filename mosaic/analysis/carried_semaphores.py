@@ -10,15 +10,15 @@ from collections.abc import Hashable
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import Linear
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 
 Path = tuple[Hashable, ...]  # The branches and loops around an operation, outermost first.
 Ledger = dict[tuple[Path, tuple[Linear, ...]], Linear]
 
 
 def is_balanced(step: ir.Region, semaphore: ir.Value) -> bool:
-  definition = memory.definition(semaphore)
-  if definition["space"] != "semaphore" or definition.attrs.get("outlives_call"):
+  alloc = semaphore.made_by(ops.Alloc)
+  if alloc is None or alloc.space is not ir.Space.SEMAPHORE or alloc.outlives_call:
     return False
   ledger = _Accountant(semaphore).ledger(step, 0)
   return ledger == {}
@@ -50,28 +50,29 @@ class _Accountant:
     return {key: amount for key, amount in total.items() if amount != Linear()}
 
   def _own(self, op: ir.Op) -> Ledger | None:
-    touched = (*memory.refs_read(op), *memory.refs_written(op))
+    touched = (*op.reads, *op.writes)
     if not any(self.semaphore in memory.roots(ref) for ref in touched):
       return {}
-    base, where = memory.locate(op.operands[0])
-    function = op.attrs.get("function") if base is self.semaphore else None
-    if function == "smalti_signal":
-      return {((), where.starts): Linear.of(op.operands[1])}
-    if function == "smalti_wait":
-      return {((), where.starts): Linear.of(op.operands[2]) * -1}
-    return None
+    if not isinstance(op, (ops.SemaphoreSignal, ops.SemaphoreWait)):
+      return None
+    base, where = memory.locate(op.cell)
+    if base is not self.semaphore:
+      return None
+    if isinstance(op, ops.SemaphoreSignal):
+      return {((), where.starts): Linear.of(op.amount)}
+    return {((), where.starts): Linear.of(op.decrement) * -1}
 
   def _nested(self, op: ir.Op, index: int, depth: int) -> Ledger | None:
     region = op.regions[index]
-    inner = self.ledger(region, depth + (op.name == "for"))
+    inner = self.ledger(region, depth + (isinstance(op, ops.For)))
     if not inner:
       return inner
-    if op.name == "if":
-      return {(((op.operands[0], index), *path), cell): n for (path, cell), n in inner.items()}
-    if op.name != "for":
+    if isinstance(op, ops.If):
+      return {(((op.condition, index), *path), cell): n for (path, cell), n in inner.items()}
+    if not isinstance(op, ops.For):
       return None
-    start, stop = map(Linear.of, op.operands[:2])
-    trips, own, shared = stop + start * -1, region.args[0], self.counters[depth]
+    start, stop = Linear.of(op.start), Linear.of(op.stop)
+    trips, own, shared = stop + start * -1, op.counter, self.counters[depth]
     defined = {*region.args, *(v for nested in region.walk() for v in nested.results)}
     outer: Ledger = collections.defaultdict(Linear)
     for (path, cell), amount in inner.items():

@@ -3,7 +3,7 @@
 from absl.testing import absltest, parameterized
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes, errors
+from smalti.mosaic.ir import dtypes, errors, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.passes import schedule_grid
 
@@ -21,18 +21,18 @@ class _Step:
     for name, *arguments in actions:
       getattr(self, name)(*arguments)
 
-  def _call(self, function, cell, *amounts):
+  def _add(self, kind, cell, *amounts):
     operands = [self.b.at(self.semaphores, self.value(cell)), *map(self.value, amounts)]
-    self.b.op("call", operands, function=function)
+    self.b.op(kind(*operands))
 
   def signal(self, cell, amount):
-    self._call("smalti_signal", cell, amount)
+    self._add(ops.SemaphoreSignal, cell, amount)
 
   def wait(self, cell, amount):
-    self._call("smalti_wait", cell, amount, amount)
+    self._add(ops.SemaphoreWait, cell, amount, amount)
 
   def read(self, cell):
-    self._call("smalti_read", cell)
+    self._add(ops.SemaphoreRead, cell)
 
   def when(self, condition, *actions):
     with self.b.when(self.value(condition)):
@@ -46,13 +46,15 @@ class _Step:
 def _is_independent(*actions, **attrs):
   kernel = ir.Kernel("kernel", errors.UNKNOWN)
   b = Builder(kernel.body)
-  semaphores = b.alloc((4,), dtypes.I64, "sems", "semaphore", **attrs)
+  semaphores = b.value(
+    ops.Alloc(name="sems", space=ir.Space.SEMAPHORE, **attrs), ir.Ref((4,), dtypes.I64)
+  )
   n, m = (b.load(b.alloc((), dtypes.I64)) for _ in range(2))
   with b.grid([4]) as (i,):
     names = {"i": i, "n": n, "m": m, "first": b.apply("eq", i, 0), "last": b.apply("eq", i, 3)}
     _Step(b, semaphores, names).run(*actions)
   schedule_grid.run(kernel)
-  return kernel.body.ops[-1]["independent"] == (True,)
+  return kernel.body.ops[-1].independent == (True,)
 
 
 class CarriedSemaphoresTest(parameterized.TestCase):

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis.affine import IndexMap
-from smalti.mosaic.ir import errors, ops
-from smalti.mosaic.ir.builder import Axes
+from smalti.mosaic.ir import Axes, errors, ops
 
 Strides = tuple[int | None, ...]  # In elements; None where only known at run time.
 
-NEST_ACCESSES = ("read", "write", "accumulate")  # Their refs have the shape of their nest.
-_DERIVED = ("view", "regroup", "reinterpret", "guard", "peer")
+# These make a ref to the memory of their source.
+_ALIASES = (ops.View, ops.Regroup, ops.Reinterpret, ops.Guard, ops.Peer)
 
 
 def definition(ref: ir.Value) -> ir.Op:
@@ -22,29 +21,35 @@ def definition(ref: ir.Value) -> ir.Op:
 
 def roots(ref: ir.Value) -> frozenset[ir.Value]:
   """The operands, allocations, tables and blocks that `ref` may point into."""
-  while op := ref.made_by(*_DERIVED):
-    ref = op.operands[0]
-  if op := ref.made_by("choose"):
-    return roots(op.operands[1]) | roots(op.operands[2])
+  while isinstance(ref.op, _ALIASES):
+    ref = ref.op.source
+  if op := ref.made_by(ops.Choose):
+    return roots(op.if_true) | roots(op.if_false)
   return frozenset({ref})
 
 
+def buffer(ref: ir.Value) -> ops.Buffer:
+  """What makes the root of `ref`, which must have only one."""
+  (root,) = roots(ref)
+  if not isinstance(root.op, ops.Buffer):
+    raise errors.CompilerBug(f"a {root.type} is the root of a ref, but no buffer")
+  return root.op
+
+
 def is_temporary(ref: ir.Value) -> bool:
-  return all(definition(root).attrs.get("space") == "temp" for root in roots(ref))
+  return all(buffer(root).space is ir.Space.TEMP for root in roots(ref))
 
 
 def is_operand(ref: ir.Value) -> bool:
   """Whether `ref` may point into the call's own buffers, which are seldom in the cache."""
-  return any(root.made_by("operand") for root in roots(ref))
+  return any(root.made_by(ops.Operand) for root in roots(ref))
 
 
 def locate(ref: ir.Value) -> tuple[ir.Value, IndexMap]:
   """Folds a chain of views: the ref beneath them all, and the map into it."""
   where = IndexMap.identity(ref.shape)
-  while op := ref.made_by("view"):
-    outer = IndexMap.of(op)
-    assert outer is not None
-    ref, where = op.operands[0], where.then(outer)
+  while op := ref.made_by(ops.View):
+    ref, where = op.source, where.then(IndexMap.of_window(op))
   return ref, where
 
 
@@ -93,20 +98,21 @@ def strides(ref: ir.Value, assume: Mapping[ir.Value, Strides] | None = None) -> 
   """A root is dense unless its operation, or `assume`, says otherwise."""
   if assume and ref in assume:
     return assume[ref]
-  op = definition(ref)
-  if op.name == "view":
-    return strides_along(op["axes"], strides(op.operands[0], assume))
-  if op.name == "regroup" and op.operands[0].dtype is ref.dtype:
-    (source_ref,) = op.operands
-    return regrouped(source_ref.shape, strides(source_ref, assume), ref.shape) or (None,) * ref.rank
-  if op.name == "peer":
-    return strides(op.operands[0], assume)
-  if op.name == "choose":
-    return _common(ref.shape, *(strides(x, assume) for x in op.operands[1:]))
-  if op.name == "guard":
-    source = strides(op.operands[0], assume)
-    return _common(ref.shape, source, guard_strides(ref.shape, source))
-  return op.attrs.get("strides") or dense_strides(ref.shape)
+  match op := definition(ref):
+    case ops.View():
+      return strides_along(op.axes, strides(op.source, assume))
+    case ops.Buffer() | ops.Reinterpret() if op.strides:
+      return op.strides
+    case ops.Regroup() if op.source.dtype is ref.dtype:
+      return regrouped(op.source.shape, strides(op.source, assume), ref.shape) or (None,) * ref.rank
+    case ops.Peer():
+      return strides(op.source, assume)
+    case ops.Choose():
+      return _common(ref.shape, strides(op.if_true, assume), strides(op.if_false, assume))
+    case ops.Guard():
+      source = strides(op.source, assume)
+      return _common(ref.shape, source, guard_strides(ref.shape, source))
+  return dense_strides(ref.shape)
 
 
 def _common(shape: Sequence[int], a: Strides, b: Strides) -> Strides:
@@ -119,35 +125,16 @@ def guard_strides(shape: Sequence[int], source: Strides) -> tuple[int, ...]:
   return tuple(0 if s == 0 else d for s, d in zip(source, dense))
 
 
-def refs_read(op: ir.Op) -> list[ir.Value]:
-  """The refs that `op` itself reads. The runtime may do anything to those that it is given."""
-  if op.name == "call":
-    return [x for x in op.operands if x.is_ref]
-  accumulated = op.operands[:1] if op.attrs.get("accumulate") else []
-  return [op.operands[i] for i in ops.SPECS[op.name].reads if op.operands[i].is_ref] + accumulated
-
-
-def refs_written(op: ir.Op) -> list[ir.Value]:
-  if op.name in ("call", "async"):
-    return [x for x in op.operands if x.is_ref]
-  return [op.operands[i] for i in ops.SPECS[op.name].writes]
-
-
 def written_roots(walk: Iterable[ir.Op]) -> set[ir.Value]:
-  return {root for op in walk for ref in refs_written(op) for root in roots(ref)}
+  return {root for op in walk for ref in op.writes for root in roots(ref)}
 
 
 def read_roots(walk: Iterable[ir.Op]) -> set[ir.Value]:
-  return {root for op in walk for ref in refs_read(op) for root in roots(ref)}
-
-
-def accesses(nest: ir.Op) -> list[ir.Op]:
-  return [op for op in nest.regions[0].ops if op.name in NEST_ACCESSES]
+  return {root for op in walk for ref in op.reads for root in roots(ref)}
 
 
 def has_effect(op: ir.Op) -> bool:
   """Whether `op` must run even if nothing uses its results."""
-  spec = ops.SPECS[op.name]
-  if spec.visible or spec.writes:
+  if op.has_side_effect or op.writes:
     return True
   return bool(op.regions) and any(has_effect(inner) for r in op.regions for inner in r.ops)

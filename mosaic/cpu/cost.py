@@ -1,7 +1,8 @@
 """Rough estimates of how long code takes, in vector instructions."""
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import elementwise, intervals
+from smalti.mosaic.cpu.ops import Nest
+from smalti.mosaic.ir import intervals, ops
 
 _LANES = 8
 _ASSUMED_TRIPS = 64  # Of a loop whose count is only known at run time.
@@ -14,30 +15,31 @@ def trips(count: ir.Value) -> int:
 
 
 def work(region: ir.Region) -> int:
-  total = 0
-  for op in region.ops:
-    inner = [work(r) for r in op.regions]
-    if op.name in ("for", "fork"):
-      total += inner[0] * max(1, trips(op.operands[op.name == "for"]))
-    elif op.name == "while":
-      total += sum(inner) * _ASSUMED_TRIPS
-    elif op.regions:
-      total += max(inner)
-    elif op.name == "dot":
-      total += op.result.size * op.operands[0].shape[-1] // _LANES
-    elif op.name in elementwise.OPS:
-      total += 1 + op.result.size * elementwise.OPS[op.name].cost // _LANES
-    elif op.name in ("load", "store", "copy", "reduce"):
-      total += 1 + 2 * op.operands[0].size // _LANES
-    elif op.name in ("gather", "scatter"):
-      total += 1 + op.operands[-1].size
-  return total
+  return sum(map(_work, region.ops))
 
 
-def of_element(nest: ir.Op) -> int:
+def _work(op: ir.Op) -> int:
+  match op:
+    case ops.Elementwise():
+      return 1 + op.result.size * op.cost // _LANES
+    case ops.For(stop=count) | ops.Fork(count=count):
+      return work(op.body) * max(1, trips(count))
+    case ops.While():
+      return (work(op.test) + work(op.body)) * _ASSUMED_TRIPS
+    case ops.Dot():
+      return op.result.size * op.lhs.shape[-1] // _LANES
+    case ops.Load(ref=x) | ops.Store(ref=x) | ops.Copy(dst=x) | ops.Reduce(source=x):
+      return 1 + 2 * x.size // _LANES
+    case ops.Gather():
+      return 1 + op.result.size
+    case ops.Scatter():
+      return 1 + op.value.size
+  return max(map(work, op.regions), default=0)
+
+
+def of_element(nest: Nest) -> int:
   """The work of a nest for one register of elements."""
-  costs = {"constant": 0, "gather": _LANES, "scatter": _LANES}
+  costs: dict[type[ir.Op], int] = {ops.Constant: 0, ops.Gather: _LANES, ops.Scatter: _LANES}
   return sum(
-    elementwise.OPS[op.name].cost if op.name in elementwise.OPS else costs.get(op.name, 1)
-    for op in nest.regions[0].ops
+    op.cost if isinstance(op, ops.Elementwise) else costs.get(type(op), 1) for op in nest.body.ops
   )

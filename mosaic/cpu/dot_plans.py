@@ -8,7 +8,7 @@ from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
 from smalti.mosaic.cpu.llvm import dot_products
 from smalti.mosaic.cpu.llvm.target import Target
-from smalti.mosaic.ir import elementwise
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.dtypes import BOOL, DType
 
 # Two multiply-adds start in each cycle and take four, so fewer accumulators than this stall.
@@ -34,13 +34,13 @@ class Source:
 def source_of(x: ir.Value) -> Source | None:
   where, verbatim = IndexMap.identity(x.shape), True
   while (op := x.op) is not None and x.is_array:
-    if op.name == "load":
-      return Source(op.operands[0], where, verbatim)
-    if move := IndexMap.of(op):
-      x, where = op.operands[0], where.then(move)
-    elif op.name in elementwise.OPS:
-      operands = op.operands[1:] if op.name == "select" else op.operands
-      x, verbatim = min(operands, key=lambda v: bool(v.made_by("broadcast", "iota"))), False
+    if isinstance(op, ops.Load):
+      return Source(op.ref, where, verbatim)
+    if isinstance(op, ops.Derived) and (move := IndexMap.of(op)):
+      x, where = op.source, where.then(move)
+    elif isinstance(op, ops.Elementwise):
+      operands = op.args[1:] if op.kind == "select" else op.args
+      x, verbatim = min(operands, key=lambda v: bool(v.made_by(ops.Broadcast, ops.Iota))), False
     else:
       break
   return None
@@ -60,7 +60,7 @@ def is_masked(x: ir.Value, limit: int = 64) -> bool:
   for x in itertools.islice(found, limit):
     if x.dtype is BOOL:
       return True
-    if op := x.made_by(*elementwise.OPS, "transpose", "reshape", "slice"):
+    if op := x.made_by(ops.Elementwise, ops.Transpose, ops.Reshape, ops.Slice):
       found += (operand for operand in op.operands if operand.is_array and operand not in found)
   return False
 
@@ -69,8 +69,8 @@ def grain(x: ir.Value) -> int:
   """The dimension along which `x` is cheapest to produce."""
   if (source := source_of(x)) and 1 in source.strides:
     return source.strides.index(1)
-  op = x.made_by("transpose")
-  return op["order"].index(grain(op.operands[0])) if op else x.rank - 1
+  op = x.made_by(ops.Transpose)
+  return op.order.index(grain(op.source)) if op else x.rank - 1
 
 
 @dataclasses.dataclass(frozen=True)

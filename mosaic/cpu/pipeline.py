@@ -13,6 +13,7 @@ from smalti.mosaic.cpu.llvm.target import Target
 from smalti.mosaic.cpu.passes import (
   allocate,
   buffer_carries,
+  call_runtime,
   expose_buffers,
   fuse,
   infer_layouts,
@@ -39,6 +40,20 @@ from smalti.mosaic.sanitize import claims, emulation, probes, races, shadows, st
 Pass = Callable[[ir.Kernel], None]
 
 
+# They settle which grid axes are independent, whatever the target.
+_SCHEDULING: tuple[tuple[str, Pass], ...] = (
+  ("issue_copies", issue_copies.run),
+  ("simplify", simplify.run),
+  ("schedule_grid", schedule_grid.run),
+)
+
+
+def schedule(kernel: ir.Kernel) -> None:
+  """Runs the passes as far as the proof of independent steps, for tools that show or use it."""
+  for _, run in _SCHEDULING:
+    run(kernel)
+
+
 def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
   def if_sanitized(*named: tuple[str, Pass]) -> tuple[tuple[str, Pass], ...]:
     return named if sanitized else ()
@@ -50,9 +65,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
       ("simplify", simplify.run),  # A load that nothing uses is no access.
       ("sanitize_races", races.run),
     ),
-    ("issue_copies", issue_copies.run),
-    ("simplify", simplify.run),
-    ("schedule_grid", schedule_grid.run),  # Before checks and staging add effects of their own.
+    *_SCHEDULING,  # Before checks and staging add effects of their own.
     *if_sanitized(
       ("sanitize_values", shadows.run),  # First, to see the kernel's own operations alone.
       ("sanitize_steps", steps.run),
@@ -87,6 +100,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("tile_nests", tile_nests.run),
     ("share_loops", share_loops.run),
     ("overlap_copies", overlap_copies.run),
+    ("call_runtime", call_runtime.run),
     ("allocate", allocate.run),
   ]
 
@@ -101,7 +115,7 @@ def to_llvm(kernel: ir.Kernel, target: Target, label: str = "", *, verify: bool 
   careful = dump.folder is not None or verify
   verifier.verify(kernel)
   dump.write("frontend.ir", lambda: printer.to_text(kernel, locations=True))
-  for name, run in passes(target, "checks" in kernel.attrs):
+  for name, run in passes(target, kernel.checks is not None):
     run(kernel)
     dump.write(f"{name}.ir", lambda: printer.to_text(kernel, locations=True))
     try:

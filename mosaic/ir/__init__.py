@@ -1,5 +1,29 @@
 """The tile IR: SSA values, and operations with nested regions. `ops` lists the operations."""
 
-from smalti.mosaic.ir.core import Kernel, Op, Ref, Region, Shape, Tile, Type, Value
+from smalti.mosaic.ir.core import (
+  Axes,
+  Kernel,
+  Op,
+  Ref,
+  Region,
+  Shape,
+  Space,
+  Stage,
+  Tile,
+  Type,
+  Value,
+)
 
-__all__ = ["Kernel", "Op", "Ref", "Region", "Shape", "Tile", "Type", "Value"]
+__all__ = [
+  "Axes",
+  "Kernel",
+  "Op",
+  "Ref",
+  "Region",
+  "Shape",
+  "Space",
+  "Stage",
+  "Tile",
+  "Type",
+  "Value",
+]

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes, errors, intervals, ops
+from smalti.mosaic.ir import Axes, dtypes, errors, intervals, ops
 from smalti.mosaic.ir.dtypes import BOOL, I64, DType
 
 Operand = ir.Value | int | float  # A number takes the type of the operands beside it.
 Index = ir.Value | int
-Axes = tuple[tuple[int | None, int], ...]
 Values = Sequence[ir.Value]
+_SomeOp = TypeVar("_SomeOp", bound=ir.Op)
 
 _PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite"})
 _COMMUTATIVE = frozenset(ops.REDUCTIONS)
@@ -30,8 +30,8 @@ def splat_source(value: ir.Value) -> ir.Value | None:
   """The scalar that every element of `value` is, if it is plain to see."""
   if value.rank == 0:
     return value
-  op = value.made_by("broadcast")
-  return op.operands[0] if op and op.operands[0].rank == 0 and "layout" not in op.attrs else None
+  op = value.made_by(ops.Broadcast)
+  return op.source if op and op.source.rank == 0 and op.layout is None else None
 
 
 class Builder:
@@ -41,22 +41,14 @@ class Builder:
     self.region, self.loc = region, loc
     self._integers: dict[tuple[ir.Region, int, DType], ir.Value] = {}
 
-  def op(
-    self,
-    name: str,
-    operands: Values = (),
-    types: Sequence[ir.Type] = (),
-    regions: Sequence[ir.Region] = (),
-    /,
-    **attrs: Any,
-  ) -> ir.Op:
-    op = ir.Op(name, list(operands), attrs, self.loc, list(regions))
-    op.results = [ir.Value(t, op) for t in types]
+  def op(self, op: _SomeOp, *types: ir.Type) -> _SomeOp:
+    """Appends `op`, with results of these types."""
+    op.loc, op.results = self.loc, [ir.Value(t, op) for t in types]
     self.region.ops.append(op)
     return op
 
-  def value(self, name: str, operands: Values, type: ir.Type, /, **attrs: Any) -> ir.Value:
-    return self.op(name, operands, [type], **attrs).result
+  def value(self, op: ir.Op, type: ir.Type) -> ir.Value:
+    return self.op(op, type).results[0]
 
   @contextlib.contextmanager
   def inside(self, region: ir.Region) -> Iterator[ir.Region]:
@@ -72,7 +64,7 @@ class Builder:
     if dtype.is_float:
       with np.errstate(all="ignore"):
         number = np.asarray(value).astype(dtype.numpy)[()]
-      scalar = self.value("constant", [], ir.Tile((), dtype), value=number)
+      scalar = self.value(ops.Constant(number), ir.Tile((), dtype))
     else:
       low, high = dtype.limits
       whole = int(bool(value)) if dtype is BOOL else (int(value) - low) % (high - low + 1) + low
@@ -83,7 +75,7 @@ class Builder:
     """Made once in each region, or half of all operations would be copies of a few constants."""
     key = self.region, whole, dtype
     if key not in self._integers:
-      self._integers[key] = self.value("constant", [], ir.Tile((), dtype), value=whole)
+      self._integers[key] = self.value(ops.Constant(whole), ir.Tile((), dtype))
       self._integers[key].bounds = whole, whole
     return self._integers[key]
 
@@ -111,7 +103,7 @@ class Builder:
         return self.const(bounds[0], dtype, shape)
     if len(shapes) > 1:
       xs = [self.broadcast(x, shape) for x in xs]
-    result = self.value(name, xs, ir.Tile(shape, dtype))
+    result = self.value(ops.Elementwise(name, xs), ir.Tile(shape, dtype))
     result.bounds = bounds
     return result
 
@@ -157,37 +149,37 @@ class Builder:
 
   # Operations that move elements.
 
-  def _moved(self, name: str, operands: Values, shape: Sequence[int], /, **attrs: Any) -> ir.Value:
-    x = operands[0]
-    if x.rank and "layout" not in attrs and (scalar := splat_source(x)):
+  def _moved(self, op: ops.Derived, shape: Sequence[int]) -> ir.Value:
+    x = op.source
+    if x.rank and (scalar := splat_source(x)):
       return self.broadcast(scalar, shape)
-    result = self.value(name, operands, ir.Tile(tuple(shape), x.dtype), **attrs)
+    result = self.value(op, ir.Tile(tuple(shape), x.dtype))
     result.bounds = x.bounds
     return result
 
   def iota(self, shape: Sequence[int], dim: int, dtype: DType = dtypes.I32) -> ir.Value:
-    result = self.value("iota", [], ir.Tile(tuple(shape), dtype), dim=dim)
+    result = self.value(ops.Iota(dim), ir.Tile(tuple(shape), dtype))
     result.bounds = (0, shape[dim] - 1) if 0 < shape[dim] <= dtype.limits[1] else None
     return result
 
   def broadcast(
-    self, x: ir.Value, shape: Sequence[int], dims: Sequence[int] | None = None, **attrs: Any
+    self, x: ir.Value, shape: Sequence[int], dims: Sequence[int] | None = None
   ) -> ir.Value:
     """Dimension i of `x` becomes dims[i]; by default they line up on the right, as in NumPy."""
     dims = tuple(range(len(shape) - x.rank, len(shape)) if dims is None else dims)
-    if x.shape == tuple(shape) and dims == tuple(range(x.rank)) and not attrs:
+    if x.shape == tuple(shape) and dims == tuple(range(x.rank)):
       return x
-    return self._moved("broadcast", [x], shape, dims=dims, **attrs)
+    return self._moved(ops.Broadcast(x, dims), shape)
 
   def transpose(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
     if list(order) == sorted(order):
       return x
-    return self._moved("transpose", [x], [x.shape[d] for d in order], order=tuple(order))
+    return self._moved(ops.Transpose(x, tuple(order)), [x.shape[d] for d in order])
 
   def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
-    if op := x.made_by("reshape"):
-      x = op.operands[0]
-    return x if x.shape == tuple(shape) else self._moved("reshape", [x], shape)
+    if op := x.made_by(ops.Reshape):
+      x = op.source
+    return x if x.shape == tuple(shape) else self._moved(ops.Reshape(x), shape)
 
   def slice(
     self, x: ir.Value, starts: Sequence[Index], shape: Sequence[int], axes: Axes | None = None
@@ -200,10 +192,10 @@ class Builder:
     unmoved = all((s.known if isinstance(s, ir.Value) else s) == 0 for s in starts)
     if unmoved and x.shape == tuple(shape) and axes == unit_axes(x.rank):
       return x
-    operands = [x, *map(self.index, starts)]
+    origin = [self.index(start) for start in starts]
     if x.is_ref:
-      return self.value("view", operands, ir.Ref(tuple(shape), x.dtype), axes=axes)
-    return self._moved("slice", operands, shape, axes=axes)
+      return self.value(ops.View(x, origin, axes), ir.Ref(tuple(shape), x.dtype))
+    return self._moved(ops.Slice(x, origin, axes), shape)
 
   def slice_dim(self, x: ir.Value, dim: int, start: Index, size: int) -> ir.Value:
     starts = [start if d == dim else 0 for d in range(x.rank)]
@@ -220,7 +212,7 @@ class Builder:
     if len(xs) == 1:
       return xs[0]
     shape = (*xs[0].shape[:dim], sum(x.shape[dim] for x in xs), *xs[0].shape[dim + 1 :])
-    return self.value("concatenate", xs, ir.Tile(shape, xs[0].dtype), dim=dim)
+    return self.value(ops.Concatenate(xs, dim), ir.Tile(shape, xs[0].dtype))
 
   def reduce(self, kind: str, x: ir.Value, dims: Sequence[int]) -> ir.Value:
     shape = tuple(n for d, n in enumerate(x.shape) if d not in dims)
@@ -228,73 +220,74 @@ class Builder:
       return self.const(ops.identity(kind, x.dtype), x.dtype, shape)
     if all(x.shape[d] == 1 for d in dims):
       return self.reshape(x, shape)
-    return self.value("reduce", [x], ir.Tile(shape, x.dtype), kind=kind, dims=tuple(sorted(dims)))
+    return self.value(ops.Reduce(x, kind, tuple(sorted(dims))), ir.Tile(shape, x.dtype))
 
   def dot(self, lhs: ir.Value, rhs: ir.Value, dtype: DType) -> ir.Value:
     shape = (*lhs.shape[:-1], rhs.shape[-1])
     if lhs.size == 0 or rhs.size == 0:
       return self.const(0, dtype, shape)
-    return self.value("dot", [lhs, rhs], ir.Tile(shape, dtype))
+    return self.value(ops.Dot(lhs, rhs), ir.Tile(shape, dtype))
 
   # Memory.
 
   def alloc(
-    self, shape: Sequence[int], dtype: DType, name: str = "", space: str = "temp", **attrs: Any
+    self, shape: Sequence[int], dtype: DType, name: str = "", space: ir.Space = ir.Space.TEMP
   ) -> ir.Value:
-    """The space 'temp' is the compiler's own: never shared, and never accessed out of range."""
-    return self.value("alloc", [], ir.Ref(tuple(shape), dtype), name=name, space=space, **attrs)
+    return self.value(ops.Alloc(name=name, space=space), ir.Ref(tuple(shape), dtype))
 
-  def spill(self, x: ir.Value, **attrs: Any) -> ir.Value:
+  def spill(self, x: ir.Value) -> ir.Value:
     """A new temporary that holds `x`."""
-    ref = self.alloc(x.shape, x.dtype, **attrs)
+    ref = self.alloc(x.shape, x.dtype)
     self.store(ref, x)
     return ref
 
   def table(self, array: np.ndarray, dtype: DType) -> ir.Value:
     """A read-only ref that holds `array`."""
     stored = array.astype(np.int8) if dtype.kind == "int" and dtype.bits < 8 else array
-    return self.value("table", [], ir.Ref(array.shape, dtype), data=stored.tobytes())
+    return self.value(ops.Table(stored.tobytes()), ir.Ref(array.shape, dtype))
 
   def regroup(self, ref: ir.Value, shape: Sequence[int], dtype: DType | None = None) -> ir.Value:
-    return self.value("regroup", [ref], ir.Ref(tuple(shape), dtype or ref.dtype))
+    return self.value(ops.Regroup(ref), ir.Ref(tuple(shape), dtype or ref.dtype))
 
   def load(self, ref: ir.Value) -> ir.Value:
     if ref.size == 0:
       return self.const(0, ref.dtype, ref.shape)
-    return self.value("load", [ref], ir.Tile(ref.shape, ref.dtype))
+    return self.value(ops.Load(ref), ir.Tile(ref.shape, ref.dtype))
 
   def store(self, ref: ir.Value, x: ir.Value, mask: ir.Value | None = None) -> None:
     if ref.size and (mask is None or mask.known != 0):
-      self.op("store", [ref, x] if mask is None or mask.known == 1 else [ref, x, mask])
+      self.op(ops.Store(ref, x, None if mask is None or mask.known == 1 else mask))
 
   def gather(self, ref: ir.Value, indices: Values, shape: Sequence[int]) -> ir.Value:
     if ref.size == 0:
       return self.const(0, ref.dtype, shape)
     indices = [self.broadcast(i, shape) for i in indices]
-    return self.value("gather", [ref, *indices], ir.Tile(tuple(shape), ref.dtype))
+    return self.value(ops.Gather(ref, indices), ir.Tile(tuple(shape), ref.dtype))
 
   def scatter(
     self, ref: ir.Value, indices: Values, x: ir.Value, mask: ir.Value | None = None
   ) -> None:
-    rest = [self.broadcast(v, x.shape) for v in (mask or self.const(1, BOOL), *indices)]
-    self.op("scatter", [ref, x, *rest])
+    mask, *indices = [self.broadcast(v, x.shape) for v in (mask or self.const(1, BOOL), *indices)]
+    self.op(ops.Scatter(ref, x, mask, indices))
 
-  def copy(self, dst: ir.Value, src: ir.Value, sizes: Sequence[Index], **attrs: Any) -> None:
-    self.op("copy", [dst, src, *map(self.index, sizes)], **attrs)
+  def copy(self, dst: ir.Value, src: ir.Value, sizes: Sequence[Index]) -> None:
+    self.op(ops.Copy(dst, src, [self.index(size) for size in sizes]))
 
   # Control.
 
-  def check(self, condition: ir.Value, message: str, values: Sequence[Index] = ()) -> None:
+  def check(
+    self, condition: ir.Value, message: str, values: Sequence[Index] = (), hint: str = ""
+  ) -> None:
     if condition.known != 1:
-      self.op("check", [condition, *map(self.index, values)], message=message)
+      self.op(ops.Check(condition, message=message, values=[*map(self.index, values)], hint=hint))
 
   def if_(
     self, condition: ir.Value, then: Callable[[], Values], otherwise: Callable[[], Values]
   ) -> Values:
     if condition.known is not None:
       return then() if condition.known else otherwise()
-    regions = [self._region([], then), self._region([], otherwise)]
-    return self.op("if", [condition], [v.type for v in regions[0].yields], regions).results
+    op = ops.If(condition, self._region([], then), self._region([], otherwise))
+    return self.op(op, *(v.type for v in op.then.yields)).results
 
   @contextlib.contextmanager
   def when(self, condition: ir.Value) -> Iterator[None]:
@@ -303,37 +296,44 @@ class Builder:
     if condition.known == 1:
       self.region.ops += then.ops
     elif condition.known is None:
-      self.op("if", [condition], [], [then, ir.Region()])
+      self.op(ops.If(condition, then, ir.Region()))
 
   def for_(self, start: Index, stop: Index, inits: Values, body: Callable[..., Values]) -> Values:
     """`body(i, *carried)` gives the next carried values."""
     first, end = self.index(start), self.index(stop)
     region = self._region([counter(first, end), *(ir.Value(v.type) for v in inits)], body)
-    return self.op("for", [first, end, *inits], [v.type for v in inits], [region]).results
+    return self.op(ops.For(first, end, list(inits), region), *(v.type for v in inits)).results
 
   @contextlib.contextmanager
-  def loop(self, count: Index, kind: str = "for", **attrs: Any) -> Iterator[ir.Value]:
-    """The body runs for each index below `count`, as a `for`, `tasks` or `fork`."""
+  def loop(self, count: Index) -> Iterator[ir.Value]:
+    """The body runs for each index below `count`."""
     zero, end = self.index(0), self.index(count)
-    if kind == "for" and end.known == 1:
+    if end.known == 1:
       yield zero
       return
     with self.inside(ir.Region([counter(zero, end)])) as body:
       yield body.args[0]
-    self.op(kind, [zero, end] if kind == "for" else [end], [], [body], **attrs)
+    self.op(ops.For(zero, end, (), body))
+
+  @contextlib.contextmanager
+  def fork(self, count: int, member: str = "core") -> Iterator[ir.Value]:
+    """The body runs as each of `count` members, which may wait on each other."""
+    with self.inside(ir.Region([counter(self.index(0), self.index(count))])) as body:
+      yield body.args[0]
+    self.op(ops.Fork(self.index(count), body, member))
 
   def while_(
     self, inits: Values, test: Callable[..., Values], body: Callable[..., Values]
   ) -> Values:
-    regions = [self._region([ir.Value(v.type) for v in inits], f) for f in (test, body)]
-    return self.op("while", inits, [v.type for v in inits], regions).results
+    first, second = (self._region([ir.Value(v.type) for v in inits], f) for f in (test, body))
+    return self.op(ops.While(list(inits), first, second), *(v.type for v in inits)).results
 
   @contextlib.contextmanager
-  def grid(self, sizes: Sequence[Index], **attrs: Any) -> Iterator[Values]:
+  def grid(self, sizes: Sequence[Index], declared: Sequence[str | None] = ()) -> Iterator[Values]:
     zero, ends = self.index(0), [self.index(size) for size in sizes]
     with self.inside(ir.Region([counter(zero, end) for end in ends])) as step:
       yield step.args
-    self.op("grid", ends, [], [step], **attrs)
+    self.op(ops.Grid(ends, step, declared=tuple(declared)))
 
   def _region(self, args: list[ir.Value], body: Callable[..., Values]) -> ir.Region:
     with self.inside(ir.Region(args)) as region:
@@ -350,15 +350,15 @@ def counter(start: ir.Value, stop: ir.Value) -> ir.Value:
 def _unchanged(name: str, xs: Values, dtype: DType) -> ir.Value | None:
   """The operand that an elementwise operation is bound to return."""
   if name in ("convert", "bitcast"):
-    inner = xs[0].made_by("bitcast") if name == "bitcast" else None
-    source = inner.operands[0] if inner and xs[0].dtype is not dtype else xs[0]
+    inner = ops.computing(xs[0], "bitcast") if name == "bitcast" else None
+    source = inner.args[0] if inner and xs[0].dtype is not dtype else xs[0]
     return source if source.dtype is dtype else None
   if name == "select":
     return None if xs[0].known is None else xs[2 - xs[0].known]
   if dtype.is_float or len(xs) != 2:
     return None
-  if name == "ne" and xs[1].known == 0 and (op := xs[0].made_by("convert")):
-    return op.operands[0] if op.operands[0].dtype is BOOL else None
+  if name == "ne" and xs[1].known == 0 and (op := ops.computing(xs[0], "convert")):
+    return op.args[0] if op.args[0].dtype is BOOL else None
   if name in ("min", "max"):
     for small, large in xs, xs[::-1]:
       if intervals.of(small)[1] <= intervals.of(large)[0]:

@@ -1,316 +1,659 @@
-"""The operations of the tile IR: what each means, touches, and must look like.
+"""The operations of the tile IR: what each means, holds and touches, and what it must look like.
 
-Elementwise operations are in `elementwise.py`. Indices and sizes are i64 scalars. An operation
-with a `message` attribute formats it with its last operands, one for each `{}`.
-
-A semaphore is a cell: a scalar i64 ref in the space 'semaphore', perhaps behind a `peer`. A cell in
-the space 'barrier' is zeroed by a store and only counts up: its waits take nothing from it. All
-synchronisation is `fork`, `async`, and a `call` of `smalti_signal(cell, amount)`,
-`smalti_wait(cell, at_least, decrement)`, `smalti_read(cell)` or `smalti_meet()`. A `load` or
-`gather` with the attribute `checked` is part of a copy, and must be in range.
+`ir.Op` says how a class declares these. `mosaic/cpu/ops.py` has those that only the CPU's passes
+make. Indices and sizes are i64 scalars, and a semaphore is a *cell*: a scalar i64 ref.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes, elementwise
+from smalti.mosaic.ir.core import Axes, Op, Region, Space, Stage, Tile, Type, Value
+
+if TYPE_CHECKING:
+  from smalti.mosaic.layout import Layout
 
 REDUCTIONS = ("add", "mul", "min", "max", "and", "or", "xor")
 
 
-@dataclasses.dataclass(frozen=True)
-class Spec:
-  meaning: str
-  # Whether operands, results and attributes fit together.
-  well_formed: Callable[[ir.Op], bool]
-  reads: tuple[int, ...] = ()  # The operands whose memory it reads.
-  writes: tuple[int, ...] = ()
-  visible: bool = False  # It acts beyond memory, so it stays even if nothing uses it.
-  syncs: bool = False  # Others may read or write shared memory while it runs.
-  repeats: bool = False  # Its regions may run many times.
-  unique: bool = False  # Two alike are still different things.
-
-
-def _types(values: Sequence[ir.Value]) -> list[ir.Type]:
+def _types(values: Sequence[Value]) -> list[Type]:
   return [v.type for v in values]
 
 
-def _indices(values: Sequence[ir.Value], count: int | None = None) -> bool:
-  return count in (None, len(values)) and all(v.type == ir.Tile((), dtypes.I64) for v in values)
+def are_indices(values: Sequence[Value], count: int | None = None) -> bool:
+  return count in (None, len(values)) and all(is_tile(v, (), dtypes.I64) for v in values)
 
 
-def _is(value: ir.Value, shape: Sequence[int], dtype: dtypes.DType) -> bool:
-  return value.type == ir.Tile(tuple(shape), dtype)
+def is_tile(value: Value, shape: Sequence[int], dtype: dtypes.DType) -> bool:
+  return not value.is_ref and value.dtype is dtype and value.shape == tuple(shape)
 
 
-def _makes_ref(op: ir.Op) -> bool:
-  return op.result.is_ref
+def is_reduction(kind: str, dims: Sequence[int], x: Value, result: Value) -> bool:
+  kept = tuple(n for d, n in enumerate(x.shape) if d not in dims)
+  return kind in REDUCTIONS and (result.shape, result.dtype) == (kept, x.dtype)
 
 
-def _window(op: ir.Op) -> bool:
-  source, *starts = op.operands
-  return (
-    source.is_ref == op.result.is_ref
-    and source.dtype is op.result.dtype
-    and _indices(starts, source.rank)
-    and len(op["axes"]) == op.result.rank
-    and all(dim is None or 0 <= dim < source.rank for dim, _ in op["axes"])
-  )
+def _is_cell(ref: Value) -> bool:
+  return ref.is_ref and ref.dtype is dtypes.I64 and not ref.shape
 
 
-def _same_elements(op: ir.Op) -> bool:
-  (source,) = op.operands
-  return (source.size, source.dtype) == (op.result.size, op.result.dtype)
+# Families.
 
 
-def _broadcast(op: ir.Op) -> bool:
-  (x,), shape = op.operands, op.result.shape
-  return len(op["dims"]) == x.rank and all(n in (1, shape[d]) for n, d in zip(x.shape, op["dims"]))
+class Derived(Op):
+  """Makes a ref or a tile of another."""
+
+  source: Value
 
 
-def _concatenate(op: ir.Op) -> bool:
-  d, shape = op["dim"], op.result.shape
-  pieces = [(*shape[:d], x.shape[d], *shape[d + 1 :]) for x in op.operands]
-  fit = all(_is(x, piece, op.result.dtype) for x, piece in zip(op.operands, pieces))
-  return fit and sum(piece[d] for piece in pieces) == shape[d]
+class Window(Derived):
+  """The part of `source` that begins at `starts` and walks `axes`."""
+
+  starts: Sequence[Value]
+  axes: Axes
+
+  def is_well_formed(self) -> bool:
+    source, result = self.source, self.result
+    return (
+      (source.is_ref, source.dtype) == (result.is_ref, result.dtype)
+      and are_indices(self.starts, source.rank)
+      and len(self.axes) == result.rank
+      and all(dim is None or 0 <= dim < source.rank for dim, _ in self.axes)
+    )
 
 
-def _reduces(op: ir.Op, x: ir.Value, result: ir.Value) -> bool:
-  kept = tuple(n for d, n in enumerate(x.shape) if d not in op["dims"])
-  return op["kind"] in REDUCTIONS and (result.shape, result.dtype) == (kept, x.dtype)
+class Reporting(Op):
+  """May fail the call with `message`, in which each `{}` takes the next of `values`."""
+
+  _: dataclasses.KW_ONLY
+  message: str = ""
+  values: Sequence[Value] = ()
+  hint: str = ""  # What to do about it. It goes after the kernel, line and grid position.
 
 
-def _dot(op: ir.Op) -> bool:
-  lhs, rhs = op.operands
-  *batch, m, k = lhs.shape
-  return rhs.shape[:-1] == (*batch, k) and op.result.shape == (*batch, m, rhs.shape[-1])
+# Memory.
 
 
-def _matmul(op: ir.Op) -> bool:
-  out, lhs, rhs = op.operands[:3]
-  panels, k, width = rhs.shape[:3]
-  return lhs.shape[:2] == (out.shape[0], k) and panels == math.ceil(out.shape[1] / width)
+class Buffer(Op):
+  """Makes a root: a ref to memory of its own, which is dense unless it has `strides`."""
+
+  is_unique = True
+
+  _: dataclasses.KW_ONLY
+  name: str = ""
+  space: Space = Space.TEMP
+  strides: tuple[int, ...] | None = None
+  number: int | None = None  # What the sanitizer's runtime knows it by.
+
+  def is_well_formed(self) -> bool:
+    return self.result.is_ref and isinstance(self.space, Space)
 
 
-def _store(op: ir.Op, shape: Sequence[int] | None = None) -> bool:
-  ref, value, *mask = op.operands
-  shape = ref.shape if shape is None else shape
-  masked = all(_is(m, shape, dtypes.BOOL) for m in mask)
-  return ref.is_ref and _is(value, shape, ref.dtype) and len(mask) < 2 and masked
+class Operand(Buffer, mnemonic="operand"):
+  """A buffer of the call."""
+
+  index: int
+  role: Literal["input", "output"] = "input"
+  aliased: bool = False  # An input that is an output too.
 
 
-def _addresses(ref: ir.Value, indices: Sequence[ir.Value], x: ir.Value) -> bool:
+class Alloc(Buffer, mnemonic="alloc"):
+  """Uninitialized memory, which lasts until the end of its region."""
+
+  outlives_call: bool = False  # A semaphore whose count the next kernel gets.
+  # On a GPU:
+  chip_bytes: int | None = None
+  tiled: bool = False
+  accumulator: bool = False
+  offset: int | None = None  # In the arena, once it is allocated.
+
+
+class Table(Buffer, mnemonic="table"):
+  """Read-only bytes."""
+
+  is_unique = False
+
+  data: bytes
+  space: Space = dataclasses.field(default=Space.CONSTANT, kw_only=True)
+
+
+class Block(Window, Buffer, mnemonic="block"):
+  """This grid step's copy of a window of the array `source`."""
+
+  last_stage = Stage.GRID
+  has_side_effect = True
+
+  output: bool
+  padding: tuple[tuple[int, int], ...]  # How far before and after the array it may start.
+  fill: float = 0  # What it holds where it overhangs.
+
+
+class View(Window, mnemonic="view"):
+  """A window of a ref, which need not lie inside it."""
+
+
+class Regroup(Derived, mnemonic="regroup"):
+  """A reshape of a ref that merges dimensions as the strides allow, or retypes a dense one."""
+
+  def is_well_formed(self) -> bool:
+    return len({x.size * x.dtype.itemsize for x in (self.source, self.result)}) == 1
+
+
+class Reinterpret(Derived, mnemonic="reinterpret"):
+  """The bytes of a ref as other elements, all of which lie inside it."""
+
+  strides: tuple[int, ...] | None = None
+
+  def is_well_formed(self) -> bool:
+    return self.source.is_ref and self.result.is_ref
+
+
+class Choose(Op, mnemonic="choose"):
+  """One of two refs."""
+
+  condition: Value
+  if_true: Value
+  if_false: Value
+
+  def is_well_formed(self) -> bool:
+    return self.if_true.type == self.if_false.type == self.result.type
+
+
+class Guard(Derived, mnemonic="guard"):
+  """The ref `source`, or where that overhangs `root` a copy of it that is safe to read."""
+
+  root: Value
+  offset: int | None = None  # Of the copy in the arena, once it is allocated.
+
+  @property
+  def reads(self) -> Sequence[Value]:
+    return (self.source,)
+
+  def is_well_formed(self) -> bool:
+    return self.source.type == self.result.type
+
+
+class Peer(Derived):
+  """The same ref as `source`, on another core or device."""
+
+  def is_well_formed(self) -> bool:
+    return self.source.type == self.result.type and are_indices(self.operands[1:])
+
+
+class MemberRef(Peer, mnemonic="member_ref"):
+  """`source` in the member that is `distance` further on in the fork that allocates it, if any."""
+
+  distance: Value
+  frame_bytes: int = 0  # Between neighbouring members, once they are allocated.
+
+
+class RemoteRef(Peer, Reporting, mnemonic="remote_ref"):
+  """`source` on the device with this logical id."""
+
+  orders_steps = "it reaches another device"
+
+  device: Value
+
+
+# Tiles.
+
+
+class Constant(Op, mnemonic="constant"):
+  """A scalar."""
+
+  value: Any
+
+  def is_well_formed(self) -> bool:
+    return self.result.rank == 0
+
+
+class Elementwise(Op, mnemonic="elementwise"):
+  """One of `elementwise.OPS`, on operands of one shape."""
+
+  kind: str
+  args: Sequence[Value]
+
+  @property
+  def cost(self) -> int:
+    return elementwise.OPS[self.kind].cost
+
+  def is_well_formed(self) -> bool:
+    complaint = elementwise.check(self.kind, [x.dtype for x in self.args], self.result.dtype)
+    shape = self.result.shape
+    return complaint is None and all(x.shape == shape and not x.is_ref for x in self.args)
+
+
+class TileOp(Op):
+  """Moves or combines the elements of tiles, and so is gone once only scalars are left."""
+
+  last_stage = Stage.TILES
+
+
+class Iota(TileOp, mnemonic="iota"):
+  """Each element's index along `dim`."""
+
+  dim: int
+
+  def is_well_formed(self) -> bool:
+    return self.dim < self.result.rank and self.result.dtype.is_integer
+
+
+class Broadcast(Derived, TileOp, mnemonic="broadcast"):
+  """Dimension i of `source` becomes dims[i]."""
+
+  dims: tuple[int, ...]
+  layout: Layout | None = None  # Of the result, which the source's does not determine.
+
+  def is_well_formed(self) -> bool:
+    sizes = zip(self.source.shape, self.dims, strict=True)
+    return all(n in (1, self.result.shape[d]) for n, d in sizes)
+
+
+class Transpose(Derived, TileOp, mnemonic="transpose"):
+  """Dimension i is order[i] of `source`."""
+
+  order: tuple[int, ...]
+
+  def is_well_formed(self) -> bool:
+    return self.result.shape == tuple(self.source.shape[d] for d in self.order)
+
+
+class Slice(Window, TileOp, mnemonic="slice"):
+  """A window of a tile, which lies inside it."""
+
+
+class Reshape(Derived, TileOp, mnemonic="reshape"):
+  """The same elements in row-major order."""
+
+  def is_well_formed(self) -> bool:
+    return (self.source.size, self.source.dtype) == (self.result.size, self.result.dtype)
+
+
+class Concatenate(TileOp, mnemonic="concatenate"):
+  """The pieces one after another along `dim`."""
+
+  pieces: Sequence[Value]
+  dim: int
+
+  def is_well_formed(self) -> bool:
+    d, shape = self.dim, self.result.shape
+    shapes = [(*shape[:d], x.shape[d], *shape[d + 1 :]) for x in self.pieces]
+    fit = all(is_tile(x, own, self.result.dtype) for x, own in zip(self.pieces, shapes))
+    return fit and sum(own[d] for own in shapes) == shape[d]
+
+
+class Reduce(Derived, TileOp, mnemonic="reduce"):
+  """Combines the elements along `dims` by one of `REDUCTIONS`."""
+
+  kind: str
+  dims: tuple[int, ...]
+
+  def is_well_formed(self) -> bool:
+    return is_reduction(self.kind, self.dims, self.source, self.result)
+
+
+class Dot(TileOp, mnemonic="dot"):
+  """lhs[..., m, k] times rhs[..., k, n], accumulated in the result's type."""
+
+  lhs: Value
+  rhs: Value
+  unit: str = ""  # The GPU instruction that the kernel asked for.
+
+  def is_well_formed(self) -> bool:
+    (*batch, m, k), n = self.lhs.shape, self.rhs.shape[-1]
+    return self.rhs.shape == (*batch, k, n) and self.result.shape == (*batch, m, n)
+
+
+class Annotate(Derived, TileOp, mnemonic="annotate"):
+  """`source`, with a claim about it that changes no result."""
+
+  multiple_of: tuple[int, ...] = ()
+  layout: Layout | None = None  # A cast to this layout.
+  in_memory: bool = False  # An operand that a tensor core reads from memory, not from registers.
+
+  def is_well_formed(self) -> bool:
+    return self.source.type == self.result.type
+
+
+# Accesses.
+
+
+class Access(Op):
+  """Reads or writes elements of `ref`."""
+
+  ref: Value
+  _: dataclasses.KW_ONLY
+  atomic: bool = False  # It does not race with other atomic accesses.
+
+
+class Reading(Access):
+  """Gives what `ref` holds now."""
+
+  _: dataclasses.KW_ONLY
+  checked: str = ""  # If it must be in range: what an error calls it, such as 'copy from'.
+
+  @property
+  def reads(self) -> Sequence[Value]:
+    return (self.ref,)
+
+
+class Writing(Access):
+  """Puts `value` in `ref`, where `mask` is set or there is none."""
+
+  value: Value
+  mask: Value | None = None
+
+  @property
+  def writes(self) -> Sequence[Value]:
+    return (self.ref,)
+
+  def is_well_formed(self) -> bool:
+    masked = self.mask is None or is_tile(self.mask, self.value.shape, dtypes.BOOL)
+    return self.ref.is_ref and self.value.dtype is self.ref.dtype and masked
+
+
+def _addresses(ref: Value, indices: Sequence[Value], x: Value) -> bool:
   fit = all(i.shape == x.shape and i.dtype.is_integer for i in indices)
   return ref.is_ref and x.dtype is ref.dtype and len(indices) == ref.rank and fit
 
 
-def _scatter(op: ir.Op) -> bool:
-  ref, value, mask, *indices = op.operands
-  return _addresses(ref, indices, value) and _is(mask, value.shape, dtypes.BOOL)
+class Load(Reading, mnemonic="load"):
+  """All of `ref`."""
+
+  indices: ClassVar[Sequence[Value]] = ()
+
+  def is_well_formed(self) -> bool:
+    return self.ref.is_ref and is_tile(self.result, self.ref.shape, self.ref.dtype)
 
 
-def _copy(op: ir.Op) -> bool:
-  dst, src, *sizes = op.operands
-  return dst.dtype.bits == src.dtype.bits and dst.rank == src.rank and _indices(sizes, dst.rank)
+class Gather(Reading, mnemonic="gather"):
+  """The elements of `ref` at `indices`, of which there is one for each dimension."""
+
+  indices: Sequence[Value]
+
+  def is_well_formed(self) -> bool:
+    return _addresses(self.ref, self.indices, self.result)
 
 
-def _if(op: ir.Op) -> bool:
-  yields = all(_types(r.yields) == _types(op.results) for r in op.regions)
-  return _is(op.operands[0], (), dtypes.BOOL) and len(op.regions) == 2 and yields
+class Store(Writing, mnemonic="store"):
+  """To all of `ref`."""
+
+  indices: ClassVar[Sequence[Value]] = ()
+
+  def is_well_formed(self) -> bool:
+    return super().is_well_formed() and is_tile(self.value, self.ref.shape, self.ref.dtype)
 
 
-def _for(op: ir.Op) -> bool:
-  (body,), carried = op.regions, _types(op.operands[2:])
-  agree = carried == _types(body.args[1:]) == _types(body.yields) == _types(op.results)
-  return _indices([*op.operands[:2], body.args[0]]) and agree
+class Scatter(Writing, mnemonic="scatter"):
+  """To the elements of `ref` at `indices`, in row-major order. It always has a mask."""
+
+  mask: Value = dataclasses.field()
+  indices: Sequence[Value]
+
+  def is_well_formed(self) -> bool:
+    return super().is_well_formed() and _addresses(self.ref, self.indices, self.value)
 
 
-def _while(op: ir.Op) -> bool:
-  test, body = op.regions
-  lists = op.operands, test.args, body.args, body.yields
-  agree = all(_types(values) == _types(op.results) for values in lists)
-  return agree and _types(test.yields) == [ir.Tile((), dtypes.BOOL)]
+class Copy(Op, mnemonic="copy"):
+  """Copies the bits of the first `sizes` elements along each dimension."""
+
+  dst: Value
+  src: Value
+  sizes: Sequence[Value]
+  asynchronous: bool = False  # It was, as the kernel wrote it.
+  queued: bool = False  # Another thread may do it later.
+
+  @property
+  def reads(self) -> Sequence[Value]:
+    return (self.src,)
+
+  @property
+  def writes(self) -> Sequence[Value]:
+    return (self.dst,)
+
+  def is_well_formed(self) -> bool:
+    dst, src = self.dst, self.src
+    return (
+      dst.dtype.bits == src.dtype.bits
+      and are_indices(self.sizes, dst.rank)
+      and dst.rank == src.rank
+    )
 
 
-def _space(op: ir.Op) -> bool:
-  return _indices(op.operands) and _indices(op.regions[0].args, len(op.operands))
+# Control.
 
 
-def _scalars(op: ir.Op) -> bool:
-  return not any(v.is_array for v in (*op.operands, *op.results))
+class If(Op, mnemonic="if"):
+  """Gives what the region that runs yields."""
+
+  condition: Value
+  then: Region
+  otherwise: Region
+
+  def is_well_formed(self) -> bool:
+    agree = _types(self.then.yields) == _types(self.otherwise.yields) == _types(self.results)
+    return is_tile(self.condition, (), dtypes.BOOL) and agree
 
 
-SPECS: dict[str, Spec] = {
-  # Memory.
-  "operand": Spec("{index, name, space, strides?}: a buffer of the call", _makes_ref, unique=True),
-  "alloc": Spec(
-    "{name, space, strides?}: uninitialized memory; zeroed once if the space is 'semaphore'",
-    _makes_ref,
-    unique=True,
-  ),
-  "table": Spec("{data}: read-only bytes", _makes_ref),
-  "block": Spec(
-    "(array, *starts) {axes, name, space, output, padding}: this grid step's copy of a window",
-    _window,
-    visible=True,
-  ),
-  "view": Spec(
-    "(ref, *starts) {axes}: dimension i walks `step` along `dim`, where axes[i] = (dim, step)",
-    _window,
-  ),
-  "regroup": Spec(
-    "(ref): a reshape that merges dimensions as the strides allow, or retypes a dense temporary",
-    lambda op: len({x.size * x.dtype.itemsize for x in (op.operands[0], op.result)}) == 1,
-  ),
-  "reinterpret": Spec(
-    "(ref) {strides?}: its bytes as other elements, all of which lie inside it", _makes_ref
-  ),
-  "choose": Spec(
-    "(condition, ref, ref): one of two refs",
-    lambda op: _types(op.operands[1:]) == [op.result.type] * 2,
-  ),
-  "guard": Spec(
-    "(ref, root): ref, or where it overhangs root a copy that is safe to read",
-    lambda op: op.operands[0].type == op.result.type,
-    reads=(0,),
-  ),
-  "peer": Spec(
-    "(ref, *ids) {function?}: the same ref on another device, as the runtime finds it; with no "
-    "function, in the member that is ids[0] further on in the fork that allocates it, if any does",
-    lambda op: op.operands[0].type == op.result.type and _indices(op.operands[1:]),
-  ),
-  # Tiles.
-  "constant": Spec("{value}: a scalar", lambda op: op.result.rank == 0),
-  "iota": Spec(
-    "{dim}: each element's index",
-    lambda op: op["dim"] < op.result.rank and op.result.dtype.is_integer,
-  ),
-  "broadcast": Spec("(x) {dims, layout?}: dimension i of x becomes dims[i]", _broadcast),
-  "transpose": Spec(
-    "(x) {order}: dimension i is order[i] of x",
-    lambda op: op.result.shape == tuple(op.operands[0].shape[d] for d in op["order"]),
-  ),
-  "slice": Spec("(x, *starts) {axes}: as view, of a tile, and always in range", _window),
-  "reshape": Spec("(x): the same elements in row-major order", _same_elements),
-  "concatenate": Spec("(*xs) {dim}", _concatenate),
-  "reduce": Spec("(x) {kind, dims}", lambda op: _reduces(op, op.operands[0], op.result)),
-  "dot": Spec("(lhs[..., m, k], rhs[..., k, n]): accumulates in the result's type", _dot),
-  "annotate": Spec(
-    "(x) {...}: x, with a claim about it (multiple_of, layout) that only tools read",
-    lambda op: op.operands[0].type == op.result.type,
-  ),
-  # Accesses.
-  "load": Spec(
-    "(ref): what it holds now",
-    lambda op: op.operands[0].is_ref and _is(op.result, op.operands[0].shape, op.operands[0].dtype),
-    reads=(0,),
-  ),
-  "store": Spec("(ref, x, mask?)", _store, writes=(0,)),
-  "gather": Spec(
-    "(ref, *indices)",
-    lambda op: _addresses(op.operands[0], op.operands[1:], op.result),
-    reads=(0,),
-  ),
-  "scatter": Spec("(ref, x, mask, *indices): in row-major order", _scatter, writes=(0,)),
-  "copy": Spec(
-    "(dst, src, *sizes) {asynchronous?, queued?}: the bits of the first `sizes` elements",
-    _copy,
-    reads=(1,),
-    writes=(0,),
-  ),
-  "async": Spec(
-    "(amount, *cells) [accesses] {events}: one copy, in flight until it is waited for. Each cell "
-    "is signalled at its event: once the source is 'read', or once the destination is 'written'. "
-    "A cell whose event is 'queue' only names a queue, whose operations end in order",
-    lambda op: _indices(op.operands[:1]) and len(op["events"]) == len(op.operands) - 1,
-    visible=True,
-    syncs=True,
-  ),
-  # Control.
-  "if": Spec("(condition) [then, else]", _if),
-  "for": Spec("(start, stop, *carried) [body(i, *carried)]", _for, repeats=True),
-  "while": Spec(
-    "(*carried) [test(*carried), body(*carried)]: it may spin until another member has written",
-    _while,
-    visible=True,
-    syncs=True,
-    repeats=True,
-  ),
-  "grid": Spec(
-    "(*sizes) [step(*ids)] {independent?, unordered?}: every step, in row-major order unless the "
-    "kernel may count on none",
-    _space,
-    repeats=True,
-  ),
-  "fork": Spec(
-    "(count) [member(i)] {member?}: members, cores by default, that may wait on each other",
-    lambda op: _space(op) and op.operands[0].known is not None,
-    syncs=True,
-    repeats=True,
-  ),
-  "check": Spec(
-    "(condition, *values) {message, hint?}: fails the call unless the condition holds",
-    lambda op: _scalars(op) and op.operands[0].dtype is dtypes.BOOL,
-    visible=True,
-  ),
-  "call": Spec(
-    "(*arguments, *values) {function, fallible?, message?}: a function of the runtime",
-    _scalars,
-    visible=True,
-    syncs=True,
-  ),
-  "drain": Spec(
-    "(queue, count): waits until at most `count` of the queue's operations are in flight",
-    lambda op: op.operands[0].is_ref and _indices(op.operands[1:], 1),
-    visible=True,
-  ),
-  "probe": Spec(
-    "(*arguments, *values) {function, message?}: a call of the sanitizer, which may fail. It takes "
-    "refs for their addresses, and may give a ref to memory of its own",
-    _scalars,
-    visible=True,
-  ),
-  # Made by passes, in place of the grid and of every tile but scalars.
-  "tasks": Spec("(count) [task(i)]: spread over threads, in any order", _space, repeats=True),
-  "store_reduced": Spec(
-    "(ref, x) {kind, dims}", lambda op: _reduces(op, op.operands[1], op.operands[0]), writes=(0,)
-  ),
-  "matmul": Spec(
-    "(out[m, n], lhs[m, k], rhs[panels, k, width], *to_prefetch) {accumulate, layout, product, "
-    "masked?}: if masked, the rows of lhs may well start or end with many zeros",
-    _matmul,
-    reads=(1, 2),
-    writes=(0,),
-  ),
-  "nest": Spec(
-    "{shape, layout?, order?, strips?} [element]: scalar code, run for each element of the shape",
-    lambda op: all(map(_scalars, op.regions[0].ops)),
-    repeats=True,
-  ),
-  # Only in a nest. Their refs have the nest's shape.
-  "position": Spec("{dim}: this element's index", lambda op: op.result.dtype.is_integer),
-  "read": Spec("(ref)", lambda op: _is(op.result, (), op.operands[0].dtype), reads=(0,)),
-  "write": Spec("(ref, x, mask?)", lambda op: _store(op, ()), writes=(0,)),
-  "accumulate": Spec(
-    "(ref, x) {kind, dims}: writes the reduction over dims", lambda op: _store(op, ()), writes=(0,)
-  ),
-}
+class For(Op, mnemonic="for"):
+  """Runs `body(i, *carried)` for each i from `start` to below `stop`."""
+
+  repeats = True
+
+  start: Value
+  stop: Value
+  inits: Sequence[Value]
+  body: Region
+
+  @property
+  def counter(self) -> Value:
+    return self.body.args[0]
+
+  def is_well_formed(self) -> bool:
+    lists = self.inits, self.body.args[1:], self.body.yields
+    agree = all(_types(values) == _types(self.results) for values in lists)
+    return are_indices([self.start, self.stop, self.counter]) and agree
 
 
-def _elementwise(op: ir.Op) -> bool:
-  complaint = elementwise.check(op.name, [x.dtype for x in op.operands], op.result.dtype)
-  return complaint is None and all(_is(x, op.result.shape, x.dtype) for x in op.operands)
+class While(Op, mnemonic="while"):
+  """Runs `body(*carried)` while `test(*carried)`. It may spin until another member has written."""
+
+  has_side_effect = synchronizes = repeats = True
+
+  inits: Sequence[Value]
+  test: Region
+  body: Region
+
+  def is_well_formed(self) -> bool:
+    lists = self.inits, self.test.args, self.body.args, self.body.yields
+    agree = all(_types(values) == _types(self.results) for values in lists)
+    return agree and _types(self.test.yields) == [Tile((), dtypes.BOOL)]
 
 
-SPECS.update({name: Spec("elementwise", _elementwise) for name in elementwise.OPS})
+class Grid(Op, mnemonic="grid"):
+  """Runs `step(*ids)` at each position, in row-major order unless it is `unordered`."""
+
+  last_stage = Stage.GRID
+  repeats = True
+
+  sizes: Sequence[Value]
+  step: Region
+  unordered: bool = False  # The kernel may count on no order.
+  declared: tuple[str | None, ...] = ()  # What the kernel claims of each axis, if anything.
+  # What `schedule_grid` has proved of each axis.
+  independent: tuple[bool, ...] = ()
+  ordered_because: tuple[str | None, ...] = ()
+
+  def is_well_formed(self) -> bool:
+    return are_indices(self.sizes) and are_indices(self.step.args, len(self.sizes))
 
 
-def message_values(op: ir.Op) -> list[ir.Value]:
-  """The operands that fill in the op's message."""
-  count = op.attrs.get("message", "").replace("{{", "").count("{")
-  return op.operands[len(op.operands) - count :]
+class Fork(Op, mnemonic="fork"):
+  """Runs `body(i)` as each of `count` members, which may wait on each other."""
+
+  synchronizes = repeats = True
+
+  count: Value
+  body: Region
+  member: str = "core"  # What messages call one.
+  # In the arena, once the members' frames are allocated.
+  offset: int | None = None
+  frame_bytes: int = 0
+
+  def is_well_formed(self) -> bool:
+    return are_indices([self.count, *self.body.args], 2) and self.count.known is not None
+
+
+class Check(Reporting, mnemonic="check"):
+  """Fails the call unless `condition` holds."""
+
+  has_side_effect = True
+
+  condition: Value
+
+  def is_well_formed(self) -> bool:
+    return is_tile(self.condition, (), dtypes.BOOL)
+
+
+# Synchronisation, and all else that takes the runtime.
+
+
+class Async(Op, mnemonic="async"):
+  """One copy or tensor-core instruction, whose `accesses` are in flight until it is waited for.
+
+  It adds `amount` to the cell `read` once it has read its source, and to the cells `written` once
+  it has written its destination. The operations of one `queue` end in order.
+  """
+
+  last_stage = Stage.GRID
+  has_side_effect = synchronizes = True
+
+  amount: Value
+  accesses: Region
+  read: Value | None = None
+  written: Sequence[Value] = ()
+  queue: Value | None = None
+
+  @property
+  def signalled(self) -> list[Value]:
+    return [*filter(None, [self.read]), *self.written]
+
+  @property
+  def writes(self) -> Sequence[Value]:
+    return [*filter(None, [self.queue]), *self.signalled]
+
+  def is_well_formed(self) -> bool:
+    return are_indices([self.amount]) and all(map(_is_cell, self.writes))
+
+
+class Drain(Op, mnemonic="drain"):
+  """Waits until at most `count` of the queue's operations are in flight."""
+
+  last_stage = Stage.GRID
+  has_side_effect = True
+
+  queue: Value
+  count: Value
+
+  def is_well_formed(self) -> bool:
+    return _is_cell(self.queue) and are_indices([self.count])
+
+
+class RuntimeOp(Op):
+  """Is carried out by the runtime, and becomes a call of it at the last stage."""
+
+  last_stage = Stage.NESTS
+  has_side_effect = synchronizes = True
+
+
+class SemaphoreOp(RuntimeOp):
+  """Acts on the semaphore or barrier `cell`."""
+
+  cell: Value
+
+  @property
+  def reads(self) -> Sequence[Value]:
+    return (self.cell,)
+
+  @property
+  def writes(self) -> Sequence[Value]:
+    return (self.cell,)
+
+  def is_well_formed(self) -> bool:
+    counts = [x for x in self.operands if x is not self.cell]
+    return _is_cell(self.cell) and are_indices([*counts, *self.results])
+
+
+class SemaphoreSignal(SemaphoreOp, mnemonic="semaphore_signal"):
+  """Adds `amount` to the cell."""
+
+  amount: Value
+
+
+class SemaphoreWait(SemaphoreOp, Reporting, mnemonic="semaphore_wait"):
+  """Waits until the cell holds `at_least`, and takes `decrement` from it.
+
+  The message says who waits on what, for the report of a deadlock.
+  """
+
+  at_least: Value
+  decrement: Value
+
+
+class SemaphoreRead(SemaphoreOp, mnemonic="semaphore_read"):
+  """What the cell holds."""
+
+
+class BindBarrier(SemaphoreOp, mnemonic="bind_barrier"):
+  """Makes the cell a core's barrier semaphore, whose count passes from one kernel to the next."""
+
+  collective_id: Value
+  core: Value
+
+
+class DeviceBarrier(RuntimeOp, mnemonic="device_barrier"):
+  """Waits until every device of a collective call has passed as many."""
+
+
+class Yield(RuntimeOp, mnemonic="yield_thread"):
+  """Lets the other members run."""
+
+
+class Print(RuntimeOp, mnemonic="print"):
+  """Prints `text`, which is a format as `runtime/abi.h` describes."""
+
+  orders_steps = "it prints"
+
+  text: str
+  values: Sequence[Value]
+
+  def is_well_formed(self) -> bool:
+    return not any(x.rank for x in self.values)
+
+
+class Probe(Reporting, mnemonic="probe"):
+  """A call of the sanitizer, which may fail. A ref among the arguments stands for its address."""
+
+  has_side_effect = True
+
+  function: str
+  arguments: Sequence[Value]
+
+  def is_well_formed(self) -> bool:
+    return not any(x.is_array for x in self.arguments)
+
+
+class ProbeBuffer(Probe, Buffer, mnemonic="probe_buffer"):
+  """A probe that gives a ref to the sanitizer's own memory."""
+
+
+def computing(x: Value, *kinds: str) -> Elementwise | None:
+  """The operation that makes `x`, if it is an elementwise one of these kinds."""
+  return x.op if isinstance(x.op, Elementwise) and x.op.kind in kinds else None
 
 
 def escape(text: str) -> str:

@@ -29,7 +29,7 @@ class PrinterTest(absltest.TestCase):
   def test_text(self):
     want = """\
       kernel example:
-        %0: ref<f32[4,8]> = operand() {name='x', space='vmem', index=0}
+        %0: ref<f32[4,8]> = operand() {index=0, name='x', space=vmem}
         %1: f32[8] = broadcast(0.5:f32) {dims=()}
         %2: f32[8] = for(1:i64, 4:i64, %1)
         ^(%3: i64, %4: f32[8]):

@@ -18,11 +18,11 @@ def rewrite(
   old, region.ops = region.ops, []
   b = Builder(region)
   for op in old:
-    op.operands = [replaced.get(v, v) for v in op.operands]
+    op.replace_operands(replaced)
     for inner in op.regions:
       rewrite(inner, visit, replaced)
     b.loc = op.loc
-    results = list(op.results)
+    results = op.results
     replacements = visit(b, op)
     if replacements is None:
       region.ops.append(op)

@@ -3,8 +3,9 @@
 from absl.testing import absltest, parameterized
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import errors, verifier
-from smalti.mosaic.ir.dtypes import BOOL, F32, I32
+from smalti.mosaic.cpu.ops import Nest, Read, Tasks
+from smalti.mosaic.ir import errors, ops, verifier
+from smalti.mosaic.ir.dtypes import BOOL, F32, I32, I64
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 _TILE = ir.Tile((4, 8), F32)
@@ -26,31 +27,73 @@ def _yield_from_the_other_branch(b, ref, x):
   b.if_(b.unknown(BOOL), lambda: loaded.append(b.load(ref)) or loaded, lambda: loaded)
 
 
+def _misspell_an_attribute(b, ref, x):
+  x.op.chekced = "copy from"
+
+
+def _grid_inside_tasks(stage):
+  def build(b, ref, x):
+    with b.inside(ir.Region([ir.Value(ir.Tile((), I64))])) as task, b.grid([2]):
+      pass
+    b.op(Tasks(b.index(4), task))
+    b.kernel.stage = stage
+
+  return build
+
+
+def _only_scalars(b):
+  b.region.ops.pop()
+  b.kernel.stage = ir.Stage.NESTS
+
+
+def _read_outside_a_nest(b, ref, x):
+  _only_scalars(b)
+  b.value(Read(ref), ir.Tile((), F32))
+
+
 def _read_of_another_shape(b, ref, x):
+  _only_scalars(b)
   with b.inside(ir.Region()) as body:
-    b.value("read", [ref], ir.Tile((), F32))
-  b.op("nest", [], [], [body], shape=(8, 4))
+    b.value(Read(ref), ir.Tile((), F32))
+  b.op(Nest((8, 4), body))
+
+
+def _keep_a_tile(b, ref, x):
+  b.kernel.stage = ir.Stage.NESTS
 
 
 # Each gets a builder, a ref like `_TILE`, and what that holds.
 _FAULTS = {
-  "unknown_op": (lambda b, ref, x: b.op("frobnicate"), "frobnicate.* is no operation"),
+  "unknown_op": (lambda b, ref, x: b.op(ops.Access(ref)), "Access.* is no operation"),
+  "misspelt_attribute": (_misspell_an_attribute, "load.* `chekced`, which it does not declare"),
+  "wait_without_operands": (
+    lambda b, ref, x: b.op(ops.SemaphoreWait(None, None, None)),
+    "semaphore_wait.* lacks an operand",
+  ),
+  "grid_inside_tasks": (_grid_inside_tasks(ir.Stage.TILES), "grid.* not legal at the stage TILES"),
+  "tasks_around_a_grid": (_grid_inside_tasks(ir.Stage.GRID), "tasks.* not legal at the stage GRID"),
+  "late_tile": (_keep_a_tile, "load.* makes a tile at the stage NESTS"),
+  "message_without_values": (
+    lambda b, ref, x: b.check(b.unknown(BOOL), "index {}"),
+    "check.* not one value for each field",
+  ),
   "escaped_value": (_escape_from_a_loop, "store.* not defined before it"),
   "early_use": (_use_before_definition, "store.* not defined before it"),
   "foreign_yield": (_yield_from_the_other_branch, "if.* out of scope"),
   "defined_twice": (lambda b, ref, x: b.region.ops.append(x.op), "load.* defined elsewhere"),
-  "read_outside": (lambda b, ref, x: b.value("read", [ref], ir.Tile((), F32)), "outside a nest"),
-  "read_of_another_shape": (_read_of_another_shape, r"nest's shape \(8, 4\)"),
+  "read_outside": (_read_outside_a_nest, "read.* cannot stand in the kernel itself"),
+  "read_of_another_shape": (_read_of_another_shape, r"read.* cannot stand in nest.*shape=\(8, 4\)"),
 }
 _MISFITS = {
-  "add": lambda b, ref, x: b.value("add", [x, b.const(1, F32)], _TILE),
-  "mul": lambda b, ref, x: b.value("mul", [x, b.convert(x, I32)], _TILE),
-  "neg": lambda b, ref, x: b.value("neg", [], _TILE),
-  "load": lambda b, ref, x: b.value("load", [x], _TILE),
+  "add": lambda b, ref, x: b.value(ops.Elementwise("add", [x, b.const(1, F32)]), _TILE),
+  "mul": lambda b, ref, x: b.value(ops.Elementwise("mul", [x, b.convert(x, I32)]), _TILE),
+  "neg": lambda b, ref, x: b.value(ops.Elementwise("neg", []), _TILE),
+  "load": lambda b, ref, x: b.value(ops.Load(x), _TILE),
   "store": lambda b, ref, x: b.store(ref, x, b.apply("lt", b.at(x, 0), 0.0)),
   "broadcast": lambda b, ref, x: b.broadcast(x, (8, 8)),
   "reshape": lambda b, ref, x: b.reshape(x, (5, 6)),
-  "transpose": lambda b, ref, x: b.value("transpose", [x], _TILE),
+  "transpose": lambda b, ref, x: b.value(ops.Transpose(x, (1, 0)), _TILE),
+  "semaphore_signal": lambda b, ref, x: b.op(ops.SemaphoreSignal(ref, b.index(1))),
   "concatenate": lambda b, ref, x: b.concatenate([x, b.transpose(x, (1, 0))], 0),
   "reduce": lambda b, ref, x: b.reduce("mean", x, [0]),
   "dot": lambda b, ref, x: b.dot(x, x, F32),
@@ -73,6 +116,12 @@ class VerifierTest(parameterized.TestCase):
       b.store(ref, *b.for_(0, 3, [x], lambda i, total: [b.add(total, x)]))
 
     self.assertIsNone(verifier.verify(_kernel(build)))
+
+  def test_an_operation_cannot_be_made_without_its_operands_or_with_other_attributes(self):
+    with self.assertRaisesRegex(TypeError, "missing 3 required"):
+      ops.SemaphoreWait()
+    with self.assertRaisesRegex(TypeError, "spcae"):
+      ops.Alloc(spcae=ir.Space.VMEM)
 
   @parameterized.named_parameters((name, *case) for name, case in _FAULTS.items())
   def test_names_the_fault(self, build, complaint):

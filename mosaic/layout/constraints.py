@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from smalti.mosaic import ir, layout
-from smalti.mosaic.ir import builder, elementwise, errors
+from smalti.mosaic.ir import builder, errors, ops
 from smalti.mosaic.layout import Layout, Relation
 
 
@@ -77,10 +77,10 @@ def infer(kernel: ir.Kernel, chip: Chip) -> Layouts:
     if not refused:
       break
     # With the rest made rigid too, the solver traces the clash to the two lines that cause it.
-    breakable = {e for e in breakable if e in paid or e.op.name == "annotate"} - refused
+    breakable = {e for e in breakable if e in paid or isinstance(e.op, ops.Annotate)} - refused
   for op in kernel.body.walk():
-    if op.name == "broadcast" and op.operands[0].is_array and op.result in layouts:
-      op.attrs["layout"] = layouts[op.result]
+    if isinstance(op, ops.Broadcast) and op.source.is_array and op.result in layouts:
+      op.layout = layouts[op.result]
   return Layouts(layouts, tuple(paid.values()))
 
 
@@ -94,10 +94,11 @@ class _Problem:
     edges = []
     for op in kernel.body.walk():
       demands = list(chip.demands(op))
-      if op.name == "annotate" and "layout" in op.attrs:
-        demands.append((op.result, op["layout"]))
+      if isinstance(op, ops.Annotate) and op.layout is not None:
+        demands.append((op.result, op.layout))
       self.pins.update((x, wanted) for x, wanted in demands if x.op is op)
-      stays_in_memory = op.attrs.get("in_memory") or not in_memory.isdisjoint(op.operands)
+      stays_in_memory = isinstance(op, ops.Annotate) and op.in_memory
+      stays_in_memory = stays_in_memory or not in_memory.isdisjoint(op.operands)
       for x in (*op.results, *(arg for region in op.regions for arg in region.args)):
         if not x.rank or not x.size or (x.is_ref and not _is_variable(x)):
           continue
@@ -116,8 +117,8 @@ class _Problem:
     ]
 
   def _is_splat(self, x: ir.Value) -> bool:
-    op = x.made_by("annotate")
-    return op.operands[0] in self.splats if op else builder.splat_source(x) is not None
+    op = x.made_by(ops.Annotate)
+    return op.source in self.splats if op else builder.splat_source(x) is not None
 
   def solve(
     self, breakable: Collection[_Edge]
@@ -153,37 +154,38 @@ def _moved(edge: _Edge) -> ir.Value:
 
 def _is_variable(ref: ir.Value) -> bool:
   """Whether `ref` is what on a chip is a value that stays in registers."""
-  alloc = ref.made_by("alloc")
-  return alloc is not None and alloc["space"] in ("temp", "regs")
+  alloc = ref.made_by(ops.Alloc)
+  return alloc is not None and alloc.space in (ir.Space.TEMP, ir.Space.REGS)
 
 
 def _edges(op: ir.Op) -> Iterator[_Edge]:
   def same(sources: Iterable[ir.Value], targets: Iterable[ir.Value]) -> Iterator[_Edge]:
     return (_Edge(x, y, _SAME, op) for x, y in zip(sources, targets))
 
-  operands, count = op.operands, len(op.results)
-  if op.name in elementwise.OPS or op.name in ("annotate", "concatenate", "load"):
-    yield from same(operands, op.results * len(operands))
-  elif op.name == "gather":
-    yield from same(operands[1:], op.results * len(operands))
-  elif op.name in ("store", "scatter"):
-    ref, x, *rest = operands
-    yield from same(rest, [x] * len(rest))
-    yield from same([x], [ref] * (op.name == "store"))
-  elif op.name == "broadcast":
-    x, shape = operands[0], op.result.shape
-    dims = [d if n == shape[d] else None for n, d in zip(x.shape, op["dims"])]
-    yield _Edge(x, op.result, Relation.broadcast(dims), op)
-  elif op.name == "transpose":
-    yield _Edge(operands[0], op.result, Relation.transposed(op["order"]), op)
-  elif op.name == "reshape":
-    yield _Edge(operands[0], op.result, Relation.reshaped(operands[0].shape, op.result.shape), op)
-  elif op.name == "reduce":
-    yield _Edge(operands[0], op.result, Relation.reduced(op["dims"]), op, moves_target=True)
-  elif op.name == "slice" and op["axes"] == builder.unit_axes(operands[0].rank):
-    yield from same(operands[:1], op.results)
-  elif op.name in ("if", "for", "while") and count:
-    yield from same(operands[-count:] if op.name != "if" else (), op.results)
-    for region in op.regions:
-      yield from same(op.results, region.args[-count:])
-      yield from same(region.yields, op.results)
+  def like(sources: Sequence[ir.Value], target: ir.Value) -> Iterator[_Edge]:
+    return same(sources, [target] * len(sources))
+
+  match op:
+    case ops.Elementwise() | ops.Annotate() | ops.Concatenate() | ops.Load():
+      yield from like(op.operands, op.result)
+    case ops.Gather():
+      yield from like(op.indices, op.result)
+    case ops.Store() | ops.Scatter():
+      yield from like([*filter(None, [op.mask]), *op.indices], op.value)
+      yield from same([op.value], [op.ref] * isinstance(op, ops.Store))
+    case ops.Broadcast(source=x):
+      dims = [d if n == op.result.shape[d] else None for n, d in zip(x.shape, op.dims)]
+      yield _Edge(x, op.result, Relation.broadcast(dims), op)
+    case ops.Transpose(source=x):
+      yield _Edge(x, op.result, Relation.transposed(op.order), op)
+    case ops.Reshape(source=x):
+      yield _Edge(x, op.result, Relation.reshaped(x.shape, op.result.shape), op)
+    case ops.Reduce(source=x):
+      yield _Edge(x, op.result, Relation.reduced(op.dims), op, moves_target=True)
+    case ops.Slice(source=x) if op.axes == builder.unit_axes(x.rank):
+      yield from like([x], op.result)
+    case ops.If() | ops.For() | ops.While() if count := len(op.results):
+      yield from same(() if isinstance(op, ops.If) else op.inits, op.results)
+      for region in op.regions:
+        yield from same(op.results, region.args[-count:])
+        yield from same(region.yields, op.results)

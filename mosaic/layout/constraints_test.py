@@ -3,7 +3,7 @@
 from absl.testing import absltest, parameterized
 
 from smalti.mosaic import ir, layout
-from smalti.mosaic.ir import dtypes, errors
+from smalti.mosaic.ir import dtypes, errors, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.layout import constraints
 
@@ -23,7 +23,7 @@ class Chip(constraints.Chip):
     return layout.tpu(x.rank, offsets=(None, None))
 
   def demands(self, op):
-    return [(x, ROWS) for x in (*op.operands, op.result)] if op.name == "dot" else []
+    return [(x, ROWS) for x in (*op.operands, op.result)] if isinstance(op, ops.Dot) else []
 
   def can_relayout(self, old, new):
     return self.transposes
@@ -38,11 +38,11 @@ class InferTest(parameterized.TestCase):
     super().setUp()
     self.kernel = ir.Kernel("kernel", line(1))
     self.b = Builder(self.kernel.body, line(1))
-    self.x = self.b.load(self.b.alloc(SHAPE, dtypes.F32, "x", "vmem"))
+    self.x = self.b.load(self.b.alloc(SHAPE, dtypes.F32, "x", ir.Space.VMEM))
 
   def cast(self, x, to, at):
     self.b.loc = line(at)
-    return self.b.value("annotate", [x], x.type, layout=to)
+    return self.b.value(ops.Annotate(x, layout=to), x.type)
 
   def infer(self, **options):
     return constraints.infer(self.kernel, Chip(**options))

@@ -4,6 +4,8 @@ A write, copy or block index that is not provably in range gets a check. A read 
 because working kernels read past the end and discard what they find.
 """
 
+import dataclasses
+
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds, memory
 from smalti.mosaic.analysis.affine import Linear
@@ -15,49 +17,44 @@ def run(kernel: ir.Kernel) -> None:
   stored_later = _loads_of_what_is_stored_later(kernel.body)
 
   def visit(b: Builder, op: ir.Op) -> None:
-    if op.name == "block":
-      _check_block(b, op)
-    elif op.name == "copy":
-      _check_copy(b, op)
-    elif op.name == "call":
-      for ref in memory.refs_written(op):
-        bounds.check_window(b, ref, "use of")
-    elif op.name == "load" and "checked" in op.attrs:
-      bounds.check_window(b, op.operands[0], op["checked"])
-    elif op.name == "gather" and "checked" in op.attrs:
-      bounds.check_elements(
-        b, op.operands[0], op.operands[1:], b.const(1, dtypes.BOOL), op["checked"]
-      )
-    elif op.name == "gather":
-      ref, *indices = op.operands
-      clamped = [b.clamp(i, 0, min(n - 1, i.dtype.limits[1])) for i, n in zip(indices, ref.shape)]
-      op.operands = [_guarded(b, ref), *clamped]
-    elif op.name == "load" and op not in stored_later:
-      op.operands[0] = _guarded(b, op.operands[0])
-    elif op.name == "store" and len(op.operands) == 3:
-      ref, _, mask = op.operands
-      with b.when(b.apply("not", bounds.is_inside(b, ref))):
-        bounds.check_elements(
-          b, ref, [b.iota(ref.shape, d) for d in range(ref.rank)], mask, "write to"
-        )
-    elif op.name in ("load", "store"):
-      bounds.check_window(b, op.operands[0], "write to")
-    elif ops.SPECS[op.name].writes:  # A scatter, or its like.
-      ref, _, mask, *indices = op.operands
-      bounds.check_elements(b, ref, indices, mask, "write to")
+    match op:
+      case ops.Block():
+        _check_block(b, op)
+      case ops.Copy():
+        _check_copy(b, op)
+      case ops.SemaphoreOp():
+        bounds.check_window(b, op.cell, "use of")
+      case ops.Load() if op.checked:
+        bounds.check_window(b, op.ref, op.checked)
+      case ops.Gather() if op.checked:
+        bounds.check_elements(b, op.ref, op.indices, b.const(1, dtypes.BOOL), op.checked)
+      case ops.Gather():
+        sized = zip(op.indices, op.ref.shape)
+        op.indices = [b.clamp(i, 0, min(n - 1, i.dtype.limits[1])) for i, n in sized]
+        op.ref = _guarded(b, op.ref)
+      case ops.Load() if op not in stored_later:
+        op.ref = _guarded(b, op.ref)
+      case ops.Store(ref=ref, mask=ir.Value() as mask):
+        with b.when(b.apply("not", bounds.is_inside(b, ref))):
+          everywhere = [b.iota(ref.shape, d) for d in range(ref.rank)]
+          bounds.check_elements(b, ref, everywhere, mask, "write to")
+      case ops.Load() | ops.Store():
+        bounds.check_window(b, op.ref, "write to")
+      case ops.Scatter():
+        bounds.check_elements(b, op.ref, op.indices, op.mask, "write to")
 
   rewrite.rewrite(kernel.body, visit)
 
 
-def _loads_of_what_is_stored_later(body: ir.Region) -> set[ir.Op]:
+def _loads_of_what_is_stored_later(body: ir.Region) -> set[ops.Load]:
   """These can take the store's check for a guard, which lets `ref[i] += x` work in place."""
   loads = set()
   for region in body.regions():
     stored = {}
     for op in reversed(region.ops):
-      if op.name == "store" and len(op.operands) == 2:
-        stored[op.operands[0]] = op.loc
-      elif op.name == "load" and stored.get(op.operands[0]) == op.loc:
+      if isinstance(op, ops.Store) and op.mask is None:
+        stored[op.ref] = op.loc
+      elif isinstance(op, ops.Load) and stored.get(op.ref) == op.loc:
         loads.add(op)
   return loads
 
@@ -65,22 +62,22 @@ def _loads_of_what_is_stored_later(body: ir.Region) -> set[ir.Op]:
 def _guarded(b: Builder, ref: ir.Value) -> ir.Value:
   if bounds.is_surely_inside(b, ref):
     return ref
-  return b.value("guard", [ref, _whole(b, ref)], ref.type)
+  return b.value(ops.Guard(ref, _whole(b, ref)), ref.type)
 
 
 def _whole(b: Builder, ref: ir.Value) -> ir.Value:
   """The root of `ref`, on the device or core where `ref` is."""
   op = memory.definition(ref)
-  if not (op.operands and op.operands[0].is_ref) or op.name == "block":
+  if isinstance(op, ops.Buffer) or not isinstance(op, ops.Derived):
     return ref
-  root = _whole(b, op.operands[0])
-  if op.name != "peer":
+  root = _whole(b, op.source)
+  if not isinstance(op, ops.Peer):
     return root
-  return b.value("peer", [root, *op.operands[1:]], root.type, **op.attrs)
+  return b.value(dataclasses.replace(op, source=root), root.type)
 
 
-def _check_copy(b: Builder, op: ir.Op) -> None:
-  dst, src, *sizes = op.operands
+def _check_copy(b: Builder, op: ops.Copy) -> None:
+  dst, src, sizes = op.dst, op.src, op.sizes
   for size in (size for size in sizes if intervals.of(size)[0] < 0):
     message = f"out of bounds copy to {bounds.describe(dst)}: its size {{}} is negative"
     b.check(b.apply("ge", size, 0), message, [size])
@@ -92,12 +89,12 @@ def _check_copy(b: Builder, op: ir.Op) -> None:
       bounds.check_window(b, ref, action, extents, empty)
 
 
-def _check_block(b: Builder, op: ir.Op) -> None:
+def _check_block(b: Builder, op: ops.Block) -> None:
   """A block may overhang the end of its padded array, but it must start inside."""
-  array, *starts = op.operands
+  array, starts = op.source, op.starts
   conditions = []
-  walked = {dim for dim, _ in op["axes"]}  # Along these, even an empty array has a block.
-  for dim, (start, n, (before, after)) in enumerate(zip(starts, array.shape, op["padding"])):
+  walked = {dim for dim, _ in op.axes}  # Along these, even an empty array has a block.
+  for dim, (start, n, (before, after)) in enumerate(zip(starts, array.shape, op.padding)):
     end = max(int(dim in walked), n + after)
     conditions += [b.apply("ge", start, -before), b.apply("lt", start, end)]
   b.check(

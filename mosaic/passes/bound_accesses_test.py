@@ -34,7 +34,7 @@ class BoundAccessesTest(parameterized.TestCase):
     b.store(window, b.add(b.load(window), 1.0))
     b.run_through("bound_accesses")
     self.assertEmpty(b.find("guard"))
-    self.assertStartsWith(b.find("check")[0]["message"], "out of bounds write to `o`")
+    self.assertStartsWith(b.find("check")[0].message, "out of bounds write to `o`")
 
 
 if __name__ == "__main__":

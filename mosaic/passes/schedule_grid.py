@@ -9,34 +9,37 @@ from collections.abc import Iterator, Sequence
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import carried_scratch, carried_semaphores, memory
 from smalti.mosaic.analysis.affine import IndexMap, Linear
+from smalti.mosaic.ir import ops
 
 
 def run(kernel: ir.Kernel) -> None:
-  for grid in kernel.body.ops:
-    if grid.name == "grid":
+  for grid in kernel.body.walk():
+    if isinstance(grid, ops.Grid):
+      axes = range(len(grid.sizes))
       reasons: dict[int, str] = {}
-      for axis, reason in _dependences(grid):
-        if grid.operands[axis].known != 1:
+      if grid not in kernel.body.ops:
+        reasons = dict.fromkeys(axes, "it runs on cores that may wait for each other")
+      for axis, reason in () if reasons else _dependences(grid):
+        if grid.sizes[axis].known != 1:
           reasons.setdefault(axis, reason)
-      axes = range(len(grid.operands))
-      grid.attrs["independent"] = tuple(axis not in reasons for axis in axes)
-      grid.attrs["ordered_because"] = tuple(reasons.get(axis) for axis in axes)
+      grid.independent = tuple(axis not in reasons for axis in axes)
+      grid.ordered_because = tuple(reasons.get(axis) for axis in axes)
 
 
 def _name(root: ir.Value) -> str:
-  return f"`{memory.definition(root)['name']}`"
+  return f"`{memory.buffer(root).name}`"
 
 
-def _dependences(grid: ir.Op) -> Iterator[tuple[int, str]]:
+def _dependences(grid: ops.Grid) -> Iterator[tuple[int, str]]:
   """Each axis whose steps may depend on each other, with a reason. Axes may come up repeatedly."""
-  (step,) = grid.regions
-  axes = [axis for axis, size in enumerate(grid.operands) if size.known != 1]
+  step = grid.step
+  axes = [axis for axis, size in enumerate(grid.sizes) if size.known != 1]
   if not axes:
     return
   walk = list(step.walk())
   for op in walk:
-    if reason := op.attrs.get("ordered"):
-      yield from ((axis, f"{reason} at {op.loc}") for axis in axes)
+    if op.orders_steps:
+      yield from ((axis, f"{op.orders_steps} at {op.loc}") for axis in axes)
       return
 
   written = memory.written_roots(walk)
@@ -44,20 +47,20 @@ def _dependences(grid: ir.Op) -> Iterator[tuple[int, str]]:
   shared = list(dict.fromkeys(root for ref in outside for root in memory.roots(ref)))
   ordered: set[int] = set()
   refetched = None
-  for array in (root for root in shared if root.made_by("operand")):
-    blocks = [op for op in walk if op.name == "block" and array in memory.roots(op.operands[0])]
-    if array not in written and not any(op["output"] or op.result in written for op in blocks):
+  for array in (root for root in shared if root.made_by(ops.Operand)):
+    blocks = [op for op in walk if isinstance(op, ops.Block) and array in memory.roots(op.source)]
+    if array not in written and not any(op.output or op.result in written for op in blocks):
       continue
-    if grid.attrs.get("unordered") and array not in memory.read_roots(walk):
+    if grid.unordered and array not in memory.read_roots(walk):
       continue  # Steps with no order race on the chip too, if they write the same place.
-    refetched = next((op.result for op in blocks if not op["output"]), refetched)
+    refetched = next((op.result for op in blocks if not op.output), refetched)
     apart = _separating_values(_windows(array, walk), array.rank, step)
     for axis in axes:
       if step.args[axis] not in apart:
         ordered.add(axis)
         yield axis, f"two of its steps may touch the same part of {_name(array)}"
 
-  scratch = [root for root in shared if root.made_by("alloc") and root in written]
+  scratch = [root for root in shared if root.made_by(ops.Alloc) and root in written]
   scratch = [root for root in scratch if not carried_semaphores.is_balanced(step, root)]
   for axis in axes:
     if scratch and axis not in ordered:
@@ -72,20 +75,20 @@ def _dependences(grid: ir.Op) -> Iterator[tuple[int, str]]:
       yield axis, f"the order of steps decides what {_name(refetched)} holds"
 
 
-def touches_apart(grid: ir.Op, array: ir.Value) -> bool:
+def touches_apart(grid: ops.Grid, array: ir.Value) -> bool:
   """Whether no two steps of `grid` can touch the same element of `array`."""
-  (step,) = grid.regions
+  step = grid.step
   apart = _separating_values(_windows(array, list(step.walk())), array.rank, step)
-  return all(index in apart or size.known == 1 for index, size in zip(step.args, grid.operands))
+  return all(index in apart or size.known == 1 for index, size in zip(step.args, grid.sizes))
 
 
 def _windows(array: ir.Value, walk: Sequence[ir.Op]) -> list[IndexMap | None]:
   """Where a step touches `array`; None for a place that is no window of it."""
   windows = []
   for op in walk:
-    if op.name == "block" and array in memory.roots(op.operands[0]):
-      windows.append(IndexMap.of(op) if op.operands[0] is array else None)
-    for ref in (*memory.refs_read(op), *memory.refs_written(op)):
+    if isinstance(op, ops.Block) and array in memory.roots(op.source):
+      windows.append(IndexMap.of(op) if op.source is array else None)
+    for ref in (*op.reads, *op.writes):
       if array in memory.roots(ref):
         base, where = memory.locate(ref)
         windows.append(where if base is array else None)

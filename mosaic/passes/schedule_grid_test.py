@@ -2,6 +2,7 @@
 
 from absl.testing import absltest, parameterized
 
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.dtypes import BOOL
 from smalti.mosaic.ir_test_util import KernelBuilder
 
@@ -65,8 +66,8 @@ class ScheduleGridTest(parameterized.TestCase):
   def assertSchedule(self, b, independent, reason):
     b.run_through("schedule_grid")
     (grid,) = b.find("grid")
-    self.assertEqual(grid["independent"], independent)
-    self.assertEqual(grid["ordered_because"], tuple(None if i else reason for i in independent))
+    self.assertEqual(grid.independent, independent)
+    self.assertEqual(grid.ordered_because, tuple(None if i else reason for i in independent))
 
   @parameterized.named_parameters((name, *case) for name, case in _BLOCK_INDICES.items())
   def test_output_blocks(self, index, independent):
@@ -107,7 +108,7 @@ class ScheduleGridTest(parameterized.TestCase):
   def test_an_ordered_operation_orders_every_axis_that_moves(self):
     b = KernelBuilder()
     with b.grid([4, 1, b.unknown()]):
-      b.op("call", function="print", ordered="it prints")
+      b.op(ops.Print("step", []))
     self.assertSchedule(b, (False, True, False), "it prints at model.py:12")
 
   @parameterized.parameters((8, False), (512, True))
@@ -117,7 +118,7 @@ class ScheduleGridTest(parameterized.TestCase):
     with b.grid([16]) as (i,):
       b.fill(b.block(o, (n, n), i, 0, output=True))
     b.run_through("lower_grid")
-    self.assertEqual(b.kernel.attrs["max_workers"] > 1, threaded)
+    self.assertEqual(b.kernel.max_workers > 1, threaded)
     self.assertLen(b.find("tasks"), int(threaded))
 
 

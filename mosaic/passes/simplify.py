@@ -1,4 +1,9 @@
-"""Folds constants and known branches, merges equal operations, and drops what nothing needs."""
+"""Folds constants and known branches, merges equal operations, and drops what nothing needs.
+
+    %a = add(%i, 0);  %b = mul(%a, 8);  %c = mul(%i, 8);  %unused = exp(%x);  view(%r, %b, %c)
+becomes
+    %b = mul(%i, 8);  view(%r, %b, %b)
+"""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,7 +11,7 @@ import numpy as np
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import elementwise, ops, rewrite
+from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 
 
@@ -17,12 +22,12 @@ def run(kernel: ir.Kernel) -> None:
 
 
 def _fold(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-  if op.name in elementwise.OPS:
-    return [b.apply(op.name, *op.operands, dtype=op.result.dtype)]
-  if op.name == "check" and op.operands[0].known == 1:
+  if isinstance(op, ops.Elementwise):
+    return [b.apply(op.kind, *op.args, dtype=op.result.dtype)]
+  if isinstance(op, ops.Check) and op.condition.known == 1:
     return []
-  if op.name == "if" and op.operands[0].known is not None:
-    taken = op.regions[1 - op.operands[0].known]
+  if isinstance(op, ops.If) and op.condition.known is not None:
+    taken = op.then if op.condition.known else op.otherwise
     b.region.ops += taken.ops
     return taken.yields
   return None
@@ -30,14 +35,14 @@ def _fold(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
 
 def _key(op: ir.Op) -> Hashable | None:
   """What `op` has in common with each later operation that it makes needless, if it makes any."""
-  if op.name == "check":  # A condition that has held once holds again, whatever the message.
-    return op.name, op.operands[0]
-  spec = ops.SPECS[op.name]
-  if len(op.results) != 1 or op.regions or spec.reads or spec.writes or spec.visible or spec.unique:
+  if isinstance(op, ops.Check):  # A condition that has held once holds again, whatever the message.
+    return op.condition
+  if len(op.results) != 1 or op.regions or op.reads or op.has_side_effect or op.is_unique:
     return None
-  # Floats go by their bits, so that zeros of either sign stay apart and NaNs meet.
-  attrs = tuple((k, v.tobytes() if isinstance(v, np.generic) else v) for k, v in op.attrs.items())
-  return op.name, tuple(op.operands), attrs, op.result.type
+  if isinstance(op, ops.Constant) and isinstance(op.value, np.generic):
+    # Floats go by their bits, so that zeros of either sign stay apart and NaNs meet.
+    return op.value.tobytes(), op.result.type
+  return op.mnemonic, op.operands, op.attributes, op.result.type
 
 
 def _merge_equals(
@@ -45,10 +50,9 @@ def _merge_equals(
 ) -> None:
   kept, added = [], []
   for op in region.ops:
-    op.operands = [replaced.get(v, v) for v in op.operands]
+    op.replace_operands(replaced)
     for inner in op.regions:
-      # A nest is compiled apart, and must not depend on its constants' being passed in.
-      _merge_equals(inner, {} if op.name == "nest" else seen, replaced)
+      _merge_equals(inner, {} if op.is_outlined else seen, replaced)
     if (key := _key(op)) is not None:
       if key in seen:
         replaced.update(zip(op.results, seen[key].results))

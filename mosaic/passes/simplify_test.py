@@ -53,7 +53,7 @@ class SimplifyTest(absltest.TestCase):
     with b.loop(4):
       b.check(condition, "in a loop")
     self.assertEqual(self.counts("check"), [2])
-    self.assertEqual([op["message"] for op in b.find("check")], ["in a branch", "after it"])
+    self.assertEqual([op.message for op in b.find("check")], ["in a branch", "after it"])
 
   def test_decides_branches_from_the_range_of_a_counter(self):
     b = self.b

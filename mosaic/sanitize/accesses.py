@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds, memory
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index, Values
 from smalti.mosaic.sanitize import buffers, probes, strays
 
@@ -22,47 +22,42 @@ class Access:
 
 
 def of(op: ir.Op, load_mask: ir.Value | None = None) -> Iterator[Access]:
-  if not op.operands:
-    return
-  ref, *rest = op.operands
-  if op.name in ("load", "gather"):
-    yield Access(ref, False, indices=rest or None, mask=load_mask)
-  elif op.name == "store":
-    yield Access(ref, True, mask=rest[1] if rest[1:] else None)
-  elif op.name == "scatter":
-    yield Access(ref, True, indices=rest[2:], mask=rest[1])
-  elif op.name == "copy":
-    yield Access(rest[0], False, sizes=rest[1:])
-    yield Access(ref, True, sizes=rest[1:])
+  if isinstance(op, (ops.Load, ops.Gather)):
+    yield Access(op.ref, False, indices=op.indices or None, mask=load_mask)
+  elif isinstance(op, (ops.Store, ops.Scatter)):
+    yield Access(op.ref, True, indices=op.indices or None, mask=op.mask)
+  elif isinstance(op, ops.Copy):
+    yield Access(op.src, False, sizes=op.sizes)
+    yield Access(op.dst, True, sizes=op.sizes)
 
 
 def load_masks(body: ir.Region) -> dict[ir.Op, ir.Value]:
   """The mask of each masked load, which a frontend writes as a load and then a select."""
   order = {op: i for i, op in enumerate(body.walk())}
-  masks = {}
+  masks: dict[ir.Op, ir.Value] = {}
   for op in order:
-    if op.name == "select":
-      mask, x, _ = op.operands
-      x = cast.operands[0] if (cast := x.made_by("bitcast")) else x
+    if isinstance(op, ops.Elementwise) and op.kind == "select":
+      mask, x, _ = op.args
+      x = cast.args[0] if (cast := ops.computing(x, "bitcast")) else x
       mask = _before_broadcasting(mask)
-      load = x.made_by("load", "gather")
+      load = x.made_by(ops.Reading)
       if load and load.loc == op.loc and (mask.op is None or order[mask.op] < order[load]):
         masks[load] = mask
   return masks
 
 
 def _before_broadcasting(x: ir.Value) -> ir.Value:
-  op = x.made_by("broadcast")
-  as_numpy_does = op and op["dims"] == tuple(range(x.rank - op.operands[0].rank, x.rank))
-  return op.operands[0] if op and as_numpy_does else x
+  op = x.made_by(ops.Broadcast)
+  as_numpy_does = op and op.dims == tuple(range(x.rank - op.source.rank, x.rank))
+  return op.source if op and as_numpy_does else x
 
 
 def describe(access: Access, enclosing: probes.Enclosing) -> tuple[str, list[ir.Value]]:
   """A part of a message, and its values."""
-  flight = next((op for op in enclosing if op.name == "async"), None)
+  flight = next((op for op in enclosing if isinstance(op, ops.Async)), None)
   if flight is None:
     action = "a write to" if access.write else "a read of"
-  elif "queue" in flight["events"]:
+  elif flight.queue:
     action = f"a tensor core's {'write to' if access.write else 'read of'}"
   else:
     action = "a copy to" if access.write else "a copy from"
@@ -73,7 +68,7 @@ def describe(access: Access, enclosing: probes.Enclosing) -> tuple[str, list[ir.
 def report(b: Builder, op: ir.Op, access: Access, send: Callable[[list[Index]], object]) -> None:
   """Calls `send` with the flags, geometry and footprint of an access that `op` has just made."""
   ref, root = access.ref, buffers.root_of(access.ref)
-  flags = _WRITE * access.write + _ATOMIC * bool(op.attrs.get("atomic"))
+  flags = _WRITE * access.write + _ATOMIC * (isinstance(op, ops.Access) and op.atomic)
   geometry = [root.dtype.itemsize, *probes.listed(root.shape)]
   strides = _byte_strides(ref)
 
@@ -113,7 +108,7 @@ def _offset(b: Builder, ref: ir.Value) -> ir.Value:
   """Of the first element of `ref` in its root, in bytes."""
   offset = b.index(0)
   for op in buffers.derivation(ref):
-    if op.name == "view":
-      for start, stride in zip(op.operands[1:], _byte_strides(op.operands[0])):
+    if isinstance(op, ops.View):
+      for start, stride in zip(op.starts, _byte_strides(op.source)):
         offset = b.add(offset, b.mul(start, stride))
   return offset

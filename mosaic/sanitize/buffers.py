@@ -1,6 +1,6 @@
 """The buffer that a ref points into: its name, the ref's place in it, and whose it is."""
 
-from typing import Any
+import dataclasses
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
@@ -9,7 +9,7 @@ from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
 
 # Memory that only the compiler or the runtime touches.
-INTERNAL_SPACES = ("temp", "semaphore", "barrier")
+INTERNAL_SPACES = (ir.Space.TEMP, ir.Space.SEMAPHORE, ir.Space.BARRIER)
 
 
 def root_of(ref: ir.Value) -> ir.Value:
@@ -17,22 +17,18 @@ def root_of(ref: ir.Value) -> ir.Value:
   return root
 
 
-def attribute(ref: ir.Value, name: str) -> Any:
-  """An attribute of the buffer that `ref` points into, or None."""
-  return memory.definition(root_of(ref)).attrs.get(name)
-
-
 def name_of(ref: ir.Value) -> str:
   """For a message."""
-  return f"`{ops.escape(attribute(ref, 'name'))}`"
+  return f"`{ops.escape(memory.buffer(ref).name)}`"
 
 
-def derivation(ref: ir.Value) -> list[ir.Op]:
+def derivation(ref: ir.Value) -> list[ops.Derived]:
   """The operations that make `ref` from its root, in order."""
-  chain, root = [], root_of(ref)
-  while ref is not root:
-    chain.append(memory.definition(ref))
-    ref = chain[-1].operands[0]
+  chain: list[ops.Derived] = []
+  root = root_of(ref)
+  while ref is not root and (op := ref.made_by(ops.Derived)):
+    chain.append(op)
+    ref = op.source
   return chain[::-1]
 
 
@@ -43,29 +39,34 @@ def indices_of(ref: ir.Value) -> list[ir.Value]:
 
 def extent(ref: ir.Value) -> IndexMap:
   """Where `ref` lies in its root, or all of the root if no window says."""
-  while peer := ref.made_by("peer"):
-    ref = peer.operands[0]
+  while peer := ref.made_by(ops.Peer):
+    ref = peer.source
   (base, where), root = memory.locate(ref), root_of(ref)
   return where if base is root else IndexMap.identity(root.shape)
 
 
 def is_remote(ref: ir.Value) -> bool:
-  return any(op.name == "peer" for op in derivation(ref))
+  return any(isinstance(op, ops.Peer) for op in derivation(ref))
 
 
 def beside(b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
   """`buffer` on the core and device where `ref` is."""
   for op in derivation(ref):
-    if op.name == "peer":
-      buffer = b.value("peer", [buffer, *op.operands[1:]], buffer.type, **op.attrs)
+    if isinstance(op, ops.Peer):
+      buffer = b.value(dataclasses.replace(op, source=buffer), buffer.type)
   return buffer
 
 
 def reached_by_peers(kernel: ir.Kernel) -> set[ir.Value]:
-  return {root_of(op.result) for op in kernel.body.walk() if op.name == "peer"}
+  return {root_of(op.result) for op in kernel.body.walk() if isinstance(op, ops.Peer)}
 
 
 def is_result(root: ir.Value) -> bool:
   """Whether `root` is an array that the caller gets back."""
-  attrs = memory.definition(root).attrs
-  return attrs.get("role") == "output" or bool(attrs.get("aliased"))
+  op = root.made_by(ops.Operand)
+  return op is not None and (op.role == "output" or op.aliased)
+
+
+def is_output(root: ir.Value) -> bool:
+  """Whether `root` is a result that no input aliases."""
+  return isinstance(root.op, ops.Operand) and root.op.role == "output"

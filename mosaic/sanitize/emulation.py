@@ -1,5 +1,6 @@
 """Does as JAX's interpreters do with new memory and with reads that are out of bounds."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -7,18 +8,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import bounds
+from smalti.mosaic.analysis import bounds, memory
 from smalti.mosaic.analysis.affine import Linear
-from smalti.mosaic.ir import dtypes, rewrite
+from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, Values
-from smalti.mosaic.sanitize import accesses, buffers, checks, probes, strays
+from smalti.mosaic.sanitize import accesses, buffers, probes, strays
 
 _ANYWHERE = 1 << 50  # Padding that no block index gets beyond.
 _HINT = "Keep the read in range, or pass `out_of_bounds_reads='uninitialized'`."
 
 
 def run(kernel: ir.Kernel) -> None:
-  wanted = checks.of(kernel)
+  wanted = probes.checks_of(kernel)
   if wanted.stray_reads == "raise":
     _reject_strays(kernel)
   if wanted.fill:
@@ -35,9 +36,9 @@ def _fill_new_memory(kernel: ir.Kernel, fill: str) -> None:
   reached = buffers.reached_by_peers(kernel)
 
   def is_new(buffer: ir.Value) -> bool:
-    if buffer.made_by("alloc"):
-      return buffers.attribute(buffer, "space") not in buffers.INTERNAL_SPACES
-    return buffers.attribute(buffer, "role") == "output"
+    if buffer.made_by(ops.Alloc):
+      return memory.buffer(buffer).space not in buffers.INTERNAL_SPACES
+    return buffers.is_output(buffer)
 
   def fill_once(b: Builder, ref: ir.Value, buffer: ir.Value) -> None:
     """For memory that several workers or peers use, any of whom may get to it first."""
@@ -48,21 +49,21 @@ def _fill_new_memory(kernel: ir.Kernel, fill: str) -> None:
     probes.probe(b, "fill", [*place, buffer.size, buffer.dtype.itemsize, pattern])
 
   def after(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
-    if op.name == "block":
-      op.attrs["fill"] = _filler(fill, op.result.dtype)
-    elif op.name == "peer":
+    if isinstance(op, ops.Block):
+      op.fill = _filler(fill, op.result.dtype)
+    elif isinstance(op, ops.Peer):
       root = buffers.root_of(op.result)
-      buffer = block.operands[0] if (block := root.made_by("block")) else root
+      buffer = block.source if (block := root.made_by(ops.Block)) else root
       if is_new(buffer):
         fill_once(b, op.result, buffer)
-    elif op.name == "alloc" and is_new(op.result):
+    elif isinstance(op, ops.Alloc) and is_new(op.result):
       if op.result in reached:
         fill_once(b, op.result, op.result)
       else:
         dtype, shape = op.result.dtype, op.result.shape
         b.store(op.result, b.const(_filler(fill, dtype), dtype, shape))
-    elif op.attrs.get("function") == "smalti_probe_start":
-      for output in op.operands[2:]:
+    elif probes.is_start(op):
+      for output in op.arguments[2:]:
         fill_once(b, output, output)
 
   probes.instrument(kernel.body, None, after)
@@ -72,12 +73,12 @@ def _reject_strays(kernel: ir.Kernel) -> None:
   masks = accesses.load_masks(kernel.body)
 
   def before(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
-    if strays.may_stray(op) and op not in masks and "atomic" not in op.attrs:
+    if strays.may_stray(op) and op not in masks and not op.atomic:
       first = len(b.region.ops)
-      strays.check(b, strays.as_one_view(b, op.operands[0]), op.operands[1:])
+      strays.check(b, strays.as_one_view(b, op.ref), op.indices)
       for added in b.region.ops[first:]:
-        if added.name == "check":
-          added.attrs["hint"] = _HINT
+        if isinstance(added, ops.Check):
+          added.hint = _HINT
 
   probes.instrument(kernel.body, before, None)
 
@@ -89,20 +90,20 @@ def _fill_strays(kernel: ir.Kernel, fill: str) -> None:
     return b.select(stray, b.const(_filler(fill, x.dtype), x.dtype), x)
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    if op.name == "block" and not op["output"] and _may_start_outside(op):
-      op.attrs["padding"] = ((_ANYWHERE, _ANYWHERE),) * op.operands[0].rank
-    elif op.name == "copy" and bounds.is_inside(b, op.operands[1]).known != 1:
+    if isinstance(op, ops.Block) and not op.output and _may_start_outside(op):
+      op.padding = ((_ANYWHERE, _ANYWHERE),) * op.source.rank
+    elif isinstance(op, ops.Copy) and bounds.is_inside(b, op.src).known != 1:
       return copy(b, op)
-    elif op.name in ("load", "gather"):
-      op.attrs.pop("checked", None)
+    elif isinstance(op, (ops.Load, ops.Gather)):
+      op.checked = ""
       if strays.may_stray(op):
-        x = b.value(op.name, op.operands, op.result.type, **op.attrs)
-        ref, *picked = op.operands
+        x = b.value(dataclasses.replace(op), op.result.type)
+        ref, picked = op.ref, op.indices
         return b.if_(strays.has_strayed(b, op), lambda: [filled(b, ref, picked, x)], lambda: [x])
     return None
 
-  def copy(b: Builder, op: ir.Op) -> Values:
-    dst, src, *sizes = op.operands
+  def copy(b: Builder, op: ops.Copy) -> Values:
+    dst, src, sizes = op.dst, op.src, op.sizes
 
     def as_written() -> Values:
       b.region.ops.append(op)
@@ -121,7 +122,7 @@ def _fill_strays(kernel: ir.Kernel, fill: str) -> None:
   rewrite.rewrite(kernel.body, visit)
 
 
-def _may_start_outside(block: ir.Op) -> bool:
-  array, *starts = block.operands
+def _may_start_outside(block: ops.Block) -> bool:
+  array, starts = block.source, block.starts
   ranges = (Linear.of(start).bounds for start in starts)
   return any(low < 0 or high >= n for (low, high), n in zip(ranges, array.shape))

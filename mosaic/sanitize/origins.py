@@ -26,7 +26,7 @@ _ANY = Origin(
 
 
 def _name(ref: ir.Value) -> str:
-  return f"`{memory.definition(ref)['name']}`"
+  return f"`{memory.buffer(ref).name}`"
 
 
 def new_memory(root: ir.Value) -> Origin:

@@ -1,15 +1,17 @@
 """What the sanitizer's passes share: a walk, and calls of `runtime/sanitizer/probes.h`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
 from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index
-from smalti.mosaic.sanitize import buffers, checks
+from smalti.mosaic.ir.checks import Checks
+from smalti.mosaic.sanitize import buffers
 
 Enclosing = tuple[ir.Op, ...]  # Outermost first.
 Hook = Callable[[Builder, ir.Op, Enclosing], None]
@@ -17,19 +19,28 @@ Hook = Callable[[Builder, ir.Op, Enclosing], None]
 _ON_RACE = {None: 0, "raise": 1, "warn": 2}  # `OnRace` of probes.h.
 
 
+def checks_of(kernel: ir.Kernel) -> Checks:
+  assert kernel.checks is not None, "the kernel is not sanitized"
+  return kernel.checks
+
+
+def is_start(op: ir.Op) -> TypeGuard[ops.Probe]:
+  return isinstance(op, ops.Probe) and op.function == _function("start")
+
+
 def start(kernel: ir.Kernel) -> None:
   """Numbers the buffers, and starts the sanitizer ahead of all that the kernel does."""
-  roots = [op for op in kernel.body.walk() if op.name in ("operand", "alloc", "block")]
+  roots = [op for op in kernel.body.walk() if isinstance(op, (ops.Operand, ops.Alloc, ops.Block))]
   for number, op in enumerate(roots):
-    op.attrs["number"] = number
-  operands = [op for op in kernel.body.ops if op.name == "operand"]
+    op.number = number
+  operands = [op for op in kernel.body.ops if isinstance(op, ops.Operand)]
   b = Builder(ir.Region(ops=list(operands)), kernel.loc)
   origins = b.table(np.zeros(1, np.uint8), dtypes.U8)
   # Naming the outputs keeps one that the kernel never touches from being dropped.
-  outputs = [op.result for op in operands if op["role"] == "output"]
-  on_race = _ON_RACE[checks.of(kernel).races]
+  outputs = [op.result for op in operands if op.role == "output"]
+  on_race = _ON_RACE[checks_of(kernel).races]
   probe(b, "start", [origins, on_race, *outputs])
-  kernel.body.ops = b.region.ops + [op for op in kernel.body.ops if op.name != "operand"]
+  kernel.body.ops = b.region.ops + [op for op in kernel.body.ops if not isinstance(op, ops.Operand)]
 
 
 def instrument(
@@ -55,16 +66,27 @@ def probe(
   arguments: Sequence[Index] = (),
   message: str = "",
   values: Sequence[Index] = (),
-  types: Sequence[ir.Type] = (),
-  /,
-  **attrs: Any,
-) -> ir.Op:
+) -> None:
   """A ref among the arguments stands for its address."""
-  operands = [x if isinstance(x, ir.Value) and x.is_ref else b.index(x) for x in arguments]
-  if message:
-    attrs["message"] = message
-  operands += map(b.index, values)
-  return b.op("probe", operands, types, function=f"smalti_probe_{name}", **attrs)
+  operands, shown = _operands(b, arguments), _operands(b, values)
+  b.op(ops.Probe(_function(name), operands, message=message, values=shown))
+
+
+def probe_buffer(
+  b: Builder, name: str, arguments: Sequence[Index], message: str, like: ops.Buffer, type: ir.Ref
+) -> ir.Value:
+  """Asks the runtime for memory of its own, which is named and placed as `like` is."""
+  operands = _operands(b, arguments)
+  op = ops.ProbeBuffer(_function(name), operands, message=message, name=like.name, space=like.space)
+  return b.value(op, type)
+
+
+def _function(name: str) -> str:
+  return f"smalti_probe_{name}"
+
+
+def _operands(b: Builder, items: Sequence[Index]) -> list[ir.Value]:
+  return [x if isinstance(x, ir.Value) and x.is_ref else b.index(x) for x in items]
 
 
 def listed(items: Sequence[Index]) -> list[Index]:
@@ -74,7 +96,9 @@ def listed(items: Sequence[Index]) -> list[Index]:
 def identity(b: Builder, ref: ir.Value, buffer: ir.Value | None = None) -> list[Index]:
   """What the runtime knows a buffer by: that of `ref`, or another on the same core and device."""
   buffer = buffer or buffers.root_of(ref)
-  return [buffers.beside(b, ref, buffer), buffers.attribute(buffer, "number")]
+  number = memory.buffer(buffer).number
+  assert number is not None
+  return [buffers.beside(b, ref, buffer), number]
 
 
 def box(b: Builder, where: IndexMap) -> list[Index]:
@@ -85,6 +109,6 @@ def box(b: Builder, where: IndexMap) -> list[Index]:
 
 def by_whom(enclosing: Enclosing) -> tuple[str, list[ir.Value]]:
   """Names the running member of each fork: a part of a message, and its values."""
-  forks = [op for op in reversed(enclosing) if op.name == "fork"]
-  names = " of ".join(f"{op.attrs.get('member', 'core')} {{}}" for op in forks)
-  return f" by {names}" if forks else "", [op.regions[0].args[0] for op in forks]
+  forks = [op for op in reversed(enclosing) if isinstance(op, ops.Fork)]
+  names = " of ".join(f"{op.member} {{}}" for op in forks)
+  return f" by {names}" if forks else "", [op.body.args[0] for op in forks]

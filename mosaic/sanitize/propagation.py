@@ -8,7 +8,7 @@ import functools
 from collections.abc import Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes, elementwise, errors
+from smalti.mosaic.ir import dtypes, errors, ops
 from smalti.mosaic.ir.builder import Builder
 
 Shadow = ir.Value | None
@@ -30,45 +30,47 @@ def worst(b: Builder, shadow: ir.Value) -> ir.Value:
 def through(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:
   """The shadow of what `op` computes from operands with these `shadows`."""
   shape, first = op.result.shape, shadows[0]
-  if op.name in elementwise.OPS or op.name == "annotate":
+  if isinstance(op, ops.Elementwise):
     return _elementwise(b, op, shadows)
-  if op.name == "slice":
-    window = first and b.slice(first, op.operands[1:], shape, op["axes"])
+  if isinstance(op, ops.Slice):
+    window = first and b.slice(first, op.starts, shape, op.axes)
     return or_sound(b, join(b, [window, *shadows[1:]]), shape)
-  if op.name == "concatenate":
+  if isinstance(op, ops.Concatenate):
     pieces = [or_sound(b, s, x.shape) for s, x in zip(shadows, op.operands)]
-    return b.concatenate(pieces, op["dim"])
-  if op.name == "dot":
+    return b.concatenate(pieces, op.dim)
+  if isinstance(op, ops.Dot):
     (lhs, rhs), last = shadows, len(shape) - 1
     rows = lhs and b.broadcast(b.reduce("max", lhs, [last]), shape, range(last))
     kept = [*range(last - 1), last]
     return join(b, [rows, rhs and b.broadcast(b.reduce("max", rhs, [last - 1]), shape, kept)])
   if first is None:
     return None
-  match op.name:
-    case "broadcast":
-      return b.broadcast(first, shape, op["dims"])
-    case "transpose":
-      return b.transpose(first, op["order"])
-    case "reshape":
+  match op:
+    case ops.Annotate():
+      return first
+    case ops.Broadcast():
+      return b.broadcast(first, shape, op.dims)
+    case ops.Transpose():
+      return b.transpose(first, op.order)
+    case ops.Reshape():
       return b.reshape(first, shape)
-    case "reduce":
-      return b.reduce("max", first, op["dims"])
-  raise errors.CompilerBug(f"The sanitizer has no rule for `{op.name}`, at {op.loc}.")
+    case ops.Reduce():
+      return b.reduce("max", first, op.dims)
+  raise errors.CompilerBug(f"The sanitizer has no rule for `{op.mnemonic}`, at {op.loc}.")
 
 
-def _elementwise(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:
+def _elementwise(b: Builder, op: ops.Elementwise, shadows: Sequence[Shadow]) -> Shadow:
   dtype, shape = op.result.dtype, op.result.shape
-  if op.name == "select":
-    chosen = b.select(op.operands[0], *(or_sound(b, s, shape) for s in shadows[1:]))
+  if op.kind == "select":
+    chosen = b.select(op.args[0], *(or_sound(b, s, shape) for s in shadows[1:]))
     return join(b, [shadows[0], chosen if any(shadows[1:]) else None])
-  if op.name == "or" and dtype.is_integer and all(map(_is_field, op.operands)):
+  if op.kind == "or" and dtype.is_integer and all(map(_is_field, op.operands)):
     # A word that is being packed may be unpacked again, and its bad part dropped.
     return b.apply("min", *filter(None, shadows)) if all(shadows) else None
   result = join(b, shadows)
-  if result and op.name in ("and", "or", "mul") and not dtype.is_float:
+  if result and op.kind in ("and", "or", "mul") and not dtype.is_float:
     # A sound operand may decide the result alone. A float zero does not: NaN * 0 is NaN.
-    absorbing = -1 if op.name == "or" else 0
+    absorbing = -1 if op.kind == "or" else 0
     for x, shadow, other in zip(op.operands, shadows, reversed(shadows)):
       if other:
         decides = b.all([b.apply("eq", x, absorbing), b.apply("eq", or_sound(b, shadow, shape), 0)])
@@ -78,8 +80,8 @@ def _elementwise(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:
 
 def _is_field(x: ir.Value, depth: int = 16) -> bool:
   """Whether some of the bits of `x` have been cleared, to make room for another's."""
-  if op := x.made_by("or", "broadcast"):
-    return depth > 0 and all(_is_field(operand, depth - 1) for operand in op.operands)
-  if op := x.made_by("convert"):
-    return op.operands[0].dtype.kind == "uint" and op.operands[0].dtype.bits < x.dtype.bits
-  return x.made_by("shl", "shr_logical", "and") is not None
+  if joined := ops.computing(x, "or") or x.made_by(ops.Broadcast):
+    return depth > 0 and all(_is_field(operand, depth - 1) for operand in joined.operands)
+  if op := ops.computing(x, "convert"):
+    return op.args[0].dtype.kind == "uint" and op.args[0].dtype.bits < x.dtype.bits
+  return ops.computing(x, "shl", "shr_logical", "and") is not None

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
-from smalti.mosaic.sanitize import accesses, buffers, checks, probes
+from smalti.mosaic.sanitize import accesses, buffers, probes
 
 # `SignalFlags` of probes.h.
 _MUST_BE_CONSUMED = 1
@@ -18,7 +19,7 @@ _EVENT_FLAGS = {"read": 2, "written": 4}
 
 
 def run(kernel: ir.Kernel) -> None:
-  if checks.of(kernel).races is None:
+  if probes.checks_of(kernel).races is None:
     return
   instrumenter = _Instrumenter(kernel)
   probes.instrument(kernel.body, instrumenter.before, instrumenter.after)
@@ -34,63 +35,59 @@ def _shared_roots(region: ir.Region, own: set[ir.Value] | None) -> Iterator[ir.V
       own.update(op.results)
       yield from (r for a in accesses.of(op) if (r := buffers.root_of(a.ref)) not in own)
     for inner in op.regions:
-      yield from _shared_roots(inner, set() if op.name in ("fork", "async") else own)
+      yield from _shared_roots(inner, set() if isinstance(op, (ops.Fork, ops.Async)) else own)
 
 
 class _Instrumenter:
   def __init__(self, kernel: ir.Kernel) -> None:
     walk = list(kernel.body.walk())
-    self.thorough = checks.of(kernel).thorough
+    self.thorough = probes.checks_of(kernel).thorough
     self.reached = buffers.reached_by_peers(kernel)
     self.masks = accesses.load_masks(kernel.body)
     shared = {*_shared_roots(kernel.body, None), *self.reached} & memory.written_roots(walk)
-    private_spaces = ("regs", *buffers.INTERNAL_SPACES)
-    self.watched = {r for r in shared if buffers.attribute(r, "space") not in private_spaces}
-    self.queues = {
-      cell for op in walk if op.name == "async" for event, cell in _events(op) if event == "queue"
-    }
+    private_spaces = (ir.Space.REGS, *buffers.INTERNAL_SPACES)
+    self.watched = {r for r in shared if memory.buffer(r).space not in private_spaces}
+    self.queues = {op.queue for op in walk if isinstance(op, ops.Async)}
     # A semaphore that is waited on without a decrement is meant to stay up.
     self.counters = {
-      buffers.root_of(op.operands[0])
+      buffers.root_of(op.cell)
       for op in walk
-      if op.attrs.get("function") == "smalti_wait" and op.operands[2].known == 0
+      if isinstance(op, ops.SemaphoreWait) and op.decrement.known == 0
     }
 
-  def is_in_flight(self, op: ir.Op) -> bool:
-    return op.name == "async" and (self.thorough or "queue" not in op["events"])
+  def is_in_flight(self, op: ops.Async) -> bool:
+    return self.thorough or op.queue is None
 
   def before(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
-    if self.is_in_flight(op):
-      queue = next((cell for event, cell in _events(op) if event == "queue"), 0)
-      probes.probe(b, "issue", [queue])
-    elif op.attrs.get("function") == "smalti_signal":
-      self.signal(b, op.operands[0], op.operands[1], None, enclosing)
+    if isinstance(op, ops.Async) and self.is_in_flight(op):
+      probes.probe(b, "issue", [op.queue or 0])
+    elif isinstance(op, ops.SemaphoreSignal):
+      self.signal(b, op.cell, op.amount, None, enclosing)
 
   def after(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
-    function = op.attrs.get("function")
-    if op.name == "async":
-      self.end_copy(Builder(op.regions[0], op.loc), op, enclosing)
-    elif function == "smalti_wait":
-      probes.probe(b, "waited", op.operands[:3])
-    elif function == "smalti_read" and buffers.attribute(op.operands[0], "space") == "semaphore":
-      probes.probe(b, "waited", [op.operands[0], op.result, 0])
-    elif op.name == "drain" and self.thorough:
-      probes.probe(b, "drained", op.operands)
-    elif op.name == "store" and buffers.attribute(op.operands[0], "space") == "barrier":
-      probes.probe(b, "reset", [op.operands[0], op.operands[0].size])
-    elif op.name == "alloc" and op.result in self.queues:
+    if isinstance(op, ops.Async):
+      self.end_copy(Builder(op.accesses, op.loc), op, enclosing)
+    elif isinstance(op, ops.SemaphoreWait):
+      probes.probe(b, "waited", [op.cell, op.at_least, op.decrement])
+    elif isinstance(op, ops.SemaphoreRead) and memory.buffer(op.cell).space is ir.Space.SEMAPHORE:
+      probes.probe(b, "waited", [op.cell, op.result, 0])
+    elif isinstance(op, ops.Drain) and self.thorough:
+      probes.probe(b, "drained", [op.queue, op.count])
+    elif isinstance(op, ops.Store) and memory.buffer(op.ref).space is ir.Space.BARRIER:
+      probes.probe(b, "reset", [op.ref, op.ref.size])
+    elif isinstance(op, ops.Alloc) and op.result in self.queues:
       probes.probe(b, "reset", [op.result, 1])
-    elif op.name == "alloc" and op.result in self.watched and op.result not in self.reached:
+    elif isinstance(op, ops.Alloc) and op.result in self.watched and op.result not in self.reached:
       probes.probe(b, "forget", probes.identity(b, op.result))
     for access in accesses.of(op, self.masks.get(op)):
       if buffers.root_of(access.ref) in self.watched:
         send = functools.partial(_send, b, access.ref, accesses.describe(access, enclosing))
         accesses.report(b, op, access, send)
 
-  def end_copy(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
-    for event, cell in _events(op):
-      if event != "queue":
-        self.signal(b, cell, op.operands[0], event if self.is_in_flight(op) else None, enclosing)
+  def end_copy(self, b: Builder, op: ops.Async, enclosing: probes.Enclosing) -> None:
+    for event, cells in ("read", filter(None, [op.read])), ("written", op.written):
+      for cell in cells:
+        self.signal(b, cell, op.amount, event if self.is_in_flight(op) else None, enclosing)
     if self.is_in_flight(op):
       probes.probe(b, "issued")
 
@@ -103,18 +100,15 @@ class _Instrumenter:
     enclosing: probes.Enclosing,
   ) -> None:
     root = buffers.root_of(cell)
-    transient = memory.definition(root)["space"] == "semaphore" and root not in self.counters
-    consumed = self.thorough and transient and not buffers.attribute(root, "outlives_call")
+    transient = memory.buffer(root).space is ir.Space.SEMAPHORE and root not in self.counters
+    outlives_call = isinstance(root.op, ops.Alloc) and root.op.outlives_call
+    consumed = self.thorough and transient and not outlives_call
     flags = _MUST_BE_CONSUMED * consumed + (_EVENT_FLAGS[event] if event else 0)
     index = [start.emit(b) for start in buffers.extent(cell).starts]
     subscript = f"[{', '.join(['{}'] * len(index))}]" if index else ""
     who, members = probes.by_whom(enclosing)
     what = f"{'a copy that signals' if event else 'a signal of'} {buffers.name_of(cell)}{subscript}"
     probes.probe(b, "signal", [cell, amount, flags], what + who, [*index, *members])
-
-
-def _events(op: ir.Op) -> Iterator[tuple[str, ir.Value]]:
-  return zip(op["events"], op.operands[1:])
 
 
 def _send(

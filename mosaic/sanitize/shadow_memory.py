@@ -4,11 +4,12 @@ A worker's own buffer has its shadow beside it in the arena. The runtime holds t
 of memory that peers reach, because whoever touches them first must find them set up.
 """
 
+import dataclasses
+
 import numpy as np
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
-from smalti.mosaic.cpu.passes import place_blocks
+from smalti.mosaic.analysis import bounds, memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Values
 from smalti.mosaic.sanitize import buffers, origins, probes, propagation
@@ -26,21 +27,20 @@ class ShadowMemory:
   def has(self, ref: ir.Value) -> bool:
     return buffers.root_of(ref) in self._suspects.values
 
-  def define(self, b: Builder, op: ir.Op) -> None:
+  def define(self, b: Builder, op: ops.Buffer) -> None:
     """Sets up the shadow of the buffer that `op` has just made."""
     root, reached = op.result, op.result in self._suspects.reached
-    if op.name == "operand" or (op.name == "alloc" and reached):
+    if isinstance(op, ops.Operand) or (isinstance(op, ops.Alloc) and reached):
       shadow = self._shared(b, root, root)
-    elif op.name == "block" and op["output"]:
-      array = self._shadows[op.operands[0]]
+    elif isinstance(op, ops.Block) and op.output:
+      array = self._shadows[op.source]
       if reached:
         shadow = b.regroup(array, root.shape)
       else:
-        attrs = {key: value for key, value in op.attrs.items() if key != "fill"}
-        shadow = b.value("block", [array, *op.operands[1:]], self._type(root), **attrs)
+        shadow = b.value(dataclasses.replace(op, source=array, fill=0), self._type(root))
     else:
-      layout = {"strides": op["strides"]} if "strides" in op.attrs else {}
-      shadow = b.alloc(root.shape, self._type(root).dtype, op["name"], op["space"], **layout)
+      alloc = ops.Alloc(name=op.name, space=op.space, strides=op.strides)
+      shadow = b.value(alloc, self._type(root))
       self._initialize(b, op, shadow)
     self._shadows[root] = shadow
 
@@ -54,25 +54,25 @@ class ShadowMemory:
 
   def _shared(self, b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
     """The shadow of `buffer` on the core and device where `ref` is."""
-    op = memory.definition(buffer)
+    op = memory.buffer(buffer)
     is_output = ref is buffer and buffers.is_result(buffer)
     arguments = [*probes.identity(b, ref, buffer), self._initial(buffer), is_output]
     arguments += probes.listed(buffer.shape)
     what = f"{'the output ' * is_output}{buffers.name_of(buffer)}"
-    attrs = {"name": op["name"], "space": op["space"]}
-    return probes.probe(b, "shadow", arguments, what, (), [self._type(buffer)], **attrs).result
+    return probes.probe_buffer(b, "shadow", arguments, what, op, self._type(buffer))
 
-  def _initialize(self, b: Builder, op: ir.Op, shadow: ir.Value) -> None:
+  def _initialize(self, b: Builder, op: ops.Buffer, shadow: ir.Value) -> None:
     initial = b.const(self._initial(op.result), dtypes.U8, shadow.shape)
-    if op.name == "alloc":
-      if op["space"] != "temp":
+    if not isinstance(op, ops.Block):
+      if op.space is not ir.Space.TEMP:
         b.store(shadow, _widened(b, initial, shadow.dtype))
       return
-    array, *starts = op.operands
+    array, starts = op.source, op.starts
     b.store(shadow, b.const(0, dtypes.U8, shadow.shape))
-    with b.when(b.apply("not", place_blocks.is_whole(b, op))):
+    with b.when(b.apply("not", bounds.is_whole(b, op))):
       inside = []
-      for d, (dim, _) in enumerate(op["axes"]):
+      for d, (dim, _) in enumerate(op.axes):
+        assert dim is not None
         limits = b.sub(0, starts[dim]), b.sub(array.shape[dim], starts[dim])
         first, end = (b.convert(b.clamp(x, 0, shadow.shape[d]), dtypes.I32) for x in limits)
         index = b.iota(shadow.shape, d)
@@ -84,25 +84,25 @@ class ShadowMemory:
     root = buffers.root_of(ref)
     shadow = self._shadows[root]
     if buffers.is_remote(ref):
-      block = root.made_by("block")
-      shadow = self._shared(b, ref, block.operands[0] if block else root)
+      block = root.made_by(ops.Block)
+      shadow = self._shared(b, ref, block.source if block else root)
       shadow = b.regroup(shadow, root.shape) if block else shadow
     for op in buffers.derivation(ref):
-      if op.name != "peer":
-        shadow = b.value(op.name, [shadow, *op.operands[1:]], self._type(op.result), **op.attrs)
+      if not isinstance(op, ops.Peer):
+        shadow = b.value(dataclasses.replace(op, source=shadow), self._type(op.result))
     return shadow
 
-  def load(self, b: Builder, op: ir.Op) -> Shadow:
-    """For a load or gather. A mark that the buffer itself made learns which read met it."""
-    ref, *picked = op.operands
+  def load(self, b: Builder, op: ops.Load | ops.Gather) -> Shadow:
+    """A mark that the buffer itself made learns which read met it."""
+    ref, picked = op.ref, op.indices
     if not self.has(ref):
       return None
     source = self.mirror(b, ref)
     shadow = _narrowed(b, b.gather(source, picked, op.result.shape) if picked else b.load(source))
     root = buffers.root_of(ref)
-    block = root.made_by("block")
+    block = root.made_by(ops.Block)
     carried = self._suspects.carried.get(root)
-    fresh = self._suspects.fresh.get(block.operands[0] if block and block["output"] else root)
+    fresh = self._suspects.fresh.get(block.source if block and block.output else root)
     for mark in filter(None, (fresh, carried.origin if carried else None)):
       if not self._table.is_filling_up:
         marked = b.apply("eq", shadow, self._table.number(mark))
@@ -112,12 +112,10 @@ class ShadowMemory:
           _note_read(b, ref, mark, origin)
     return shadow
 
-  def store(self, b: Builder, op: ir.Op, shadow: Shadow) -> None:
-    """For a store or scatter."""
-    ref, x, *rest = op.operands
-    target = self.mirror(b, ref)
-    stored = _widened(b, propagation.or_sound(b, shadow, x.shape), target.dtype)
-    b.op(op.name, [target, stored, *rest])
+  def store(self, b: Builder, op: ops.Writing, shadow: Shadow) -> None:
+    target = self.mirror(b, op.ref)
+    stored = _widened(b, propagation.or_sound(b, shadow, op.value.shape), target.dtype)
+    b.op(dataclasses.replace(op, ref=target, value=stored, atomic=False))
 
   def copy(self, b: Builder, dst: ir.Value, src: ir.Value, sizes: Values) -> None:
     target = self.mirror(b, dst)

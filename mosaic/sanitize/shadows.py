@@ -10,11 +10,10 @@ import numpy as np
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Values
 from smalti.mosaic.sanitize import (
   buffers,
-  checks,
   origins,
   probes,
   propagation,
@@ -24,29 +23,39 @@ from smalti.mosaic.sanitize import (
 from smalti.mosaic.sanitize.propagation import Shadow
 from smalti.mosaic.sanitize.shadow_memory import ShadowMemory
 
-# What the scalar operands of an operation decide.
-_DECIDED = {
-  "if": "a branch",
-  "for": "a loop's bound",
-  "grid": "the grid's size",
-  "check": "a check",
-  "copy": "the size of a copy",
-  "peer": "a device or core index",
-  "block": "a block index",
-  "call": "a semaphore's count",
-}
-_DECISIVE_OPERANDS = {"for": 2, "check": 1}  # The rest are carried, or only fill in a message.
-
 
 def run(kernel: ir.Kernel) -> None:
-  if not checks.of(kernel).thorough:
+  if not probes.checks_of(kernel).thorough:
     return
   tracer = _Tracer(suspects.Suspects(kernel))
   probes.instrument(kernel.body, tracer.before, tracer.after)
   b = Builder(ir.Region(), kernel.loc)
-  start = next(op for op in kernel.body.ops if op.attrs.get("function") == "smalti_probe_start")
-  start.operands[0] = b.table(np.frombuffer(tracer.table.to_bytes(), np.uint8), dtypes.U8)
+  start = next(op for op in kernel.body.ops if probes.is_start(op))
+  table = b.table(np.frombuffer(tracer.table.to_bytes(), np.uint8), dtypes.U8)
+  start.arguments = [table, *start.arguments[1:]]
   kernel.body.ops[:0] = b.region.ops
+
+
+def _decision(op: ir.Op) -> tuple[str, Values] | None:
+  """What scalar operands of `op` decide, and which."""
+  match op:
+    case ops.If():
+      return "a branch", [op.condition]
+    case ops.For():
+      return "a loop's bound", [op.start, op.stop]
+    case ops.Grid():
+      return "the grid's size", op.sizes
+    case ops.Check():
+      return "a check", [op.condition]
+    case ops.Copy():
+      return "the size of a copy", op.sizes
+    case ops.Peer():
+      return "a device or core index", op.operands
+    case ops.Block():
+      return "a block index", op.starts
+    case ops.SemaphoreOp():
+      return "a semaphore's count", op.operands
+  return None
 
 
 class _Tracer:
@@ -65,22 +74,22 @@ class _Tracer:
   # Where a bad value is an error.
 
   def before(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
-    if op.name in _DECIDED and not op.attrs.get("verbatim"):
-      decisive = op.operands[: _DECISIVE_OPERANDS.get(op.name)]
-      self.require(b, propagation.join(b, self.of(decisive)), _DECIDED[op.name], enclosing)
+    if decision := _decision(op):
+      use, decisive = decision
+      self.require(b, propagation.join(b, self.of(decisive)), use, enclosing)
     # A scalar read or a gather at a bad index only gives a bad value: kernels look ahead so.
-    if not (op.name == "gather" or (op.name == "load" and not op.result.rank)):
-      for ref in dict.fromkeys([*memory.refs_read(op), *memory.refs_written(op)]):
+    if not (isinstance(op, ops.Gather) or (isinstance(op, ops.Load) and not op.result.rank)):
+      for ref in dict.fromkeys([*op.reads, *op.writes]):
         if shadow := self.of_address(b, op, ref):
-          whose = f" of {buffers.name_of(ref)}" if buffers.attribute(ref, "name") else ""
+          whose = f" of {buffers.name_of(ref)}" if memory.buffer(ref).name else ""
           self.require(b, shadow, f"an index{whose}", enclosing)
-    if op.name in ("if", "for", "while"):
+    if isinstance(op, (ops.If, ops.For, ops.While)):
       self.begin_carries(b, op)
 
   def of_address(self, b: Builder, op: ir.Op, ref: ir.Value) -> Shadow:
     found = self.of(buffers.indices_of(ref))
-    if op.name == "scatter" and (picked := propagation.join(b, self.of(op.operands[3:]))):
-      found.append(propagation.worst(b, b.select(op.operands[2], picked, 0)))
+    if isinstance(op, ops.Scatter) and (picked := propagation.join(b, self.of(op.indices))):
+      found.append(propagation.worst(b, b.select(op.mask, picked, 0)))
     return propagation.join(b, found)
 
   def require(self, b: Builder, shadow: Shadow, use: str, enclosing: probes.Enclosing) -> None:
@@ -91,18 +100,17 @@ class _Tracer:
 
   # Branches and loops carry shadows after their own values.
 
-  def begin_carries(self, b: Builder, op: ir.Op) -> None:
+  def begin_carries(self, b: Builder, op: ops.If | ops.For | ops.While) -> None:
     self.carries[op] = [i for i, x in enumerate(op.results) if x in self.suspects.values]
-    inits = op.operands[len(op.operands) - len(op.results) :]
     groups = list(suspects.carried_values(op))
     for i in self.carries[op]:
       result, *args = groups[i][1]
       type = ir.Tile(result.shape, dtypes.U8)
-      op.results.append(self.new_shadow(result, ir.Value(type, op)))
+      op.results = [*op.results, self.new_shadow(result, ir.Value(type, op))]
       for region, arg in zip(op.regions, args):
         region.args.append(self.new_shadow(arg, ir.Value(type)))
-      if args:
-        op.operands.append(self.or_sound(b, inits[i]))
+      if not isinstance(op, ops.If):
+        op.inits = [*op.inits, self.or_sound(b, op.inits[i])]
 
   def new_shadow(self, x: ir.Value, shadow: ir.Value) -> ir.Value:
     self.shadows[x] = shadow
@@ -111,7 +119,7 @@ class _Tracer:
   def end_carries(self, op: ir.Op, enclosing: probes.Enclosing) -> None:
     for region in op.regions:
       b = Builder(region, op.loc)
-      if op.name == "while" and region is op.regions[0]:
+      if isinstance(op, ops.While) and region is op.test:
         self.require(b, self.shadows.get(region.yields[0]), "a loop's condition", enclosing)
       else:
         region.yields += [self.or_sound(b, region.yields[i]) for i in self.carries[op]]
@@ -121,29 +129,29 @@ class _Tracer:
   def after(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     if op in self.carries:
       self.end_carries(op, enclosing)
-    elif op.name == "grid":
+    elif isinstance(op, ops.Grid):
       self.expire_scratch(op)
-    elif op.name in ("store", "scatter", "copy"):
-      if self.memory.has(op.operands[0]):
+    elif isinstance(op, (ops.Store, ops.Scatter, ops.Copy)):
+      if self.memory.has(op.writes[0]):
         self.write(b, op)
     elif op.results and op.result in self.suspects.values:
-      if op.result.is_ref:
+      if isinstance(op, ops.Buffer):
         self.memory.define(b, op)
-      elif op.name in ("load", "gather"):
+      elif isinstance(op, (ops.Load, ops.Gather)):
         self.shadows[op.result] = self.read(b, op)
       else:
         self.shadows[op.result] = propagation.through(b, op, self.of(op.operands))
 
-  def expire_scratch(self, grid: ir.Op) -> None:
-    (step,), b = grid.regions, Builder(ir.Region(), grid.loc)
+  def expire_scratch(self, grid: ops.Grid) -> None:
+    step, b = grid.step, Builder(ir.Region(), grid.loc)
     for root, carried in self.suspects.carried.items():
       if carried.grid is grid:
         with b.when(b.all([b.apply("eq", i, 0) for i in step.args[carried.axis + 1 :]])):
           self.memory.mark(b, root, carried.origin)
     step.ops[:0] = b.region.ops
 
-  def read(self, b: Builder, op: ir.Op) -> Shadow:
-    (ref, *picked), shape = op.operands, op.result.shape
+  def read(self, b: Builder, op: ops.Load | ops.Gather) -> Shadow:
+    ref, picked, shape = op.ref, op.indices, op.result.shape
     shadow = self.memory.load(b, op)
     if op in self.suspects.straying:
       inside = propagation.or_sound(b, shadow, shape)
@@ -161,42 +169,41 @@ class _Tracer:
       return b.select(b.apply("ne", cause, 0), cause, propagation.or_sound(b, shadow, shape))
     return shadow
 
-  def write(self, b: Builder, op: ir.Op) -> None:
-    ref = op.operands[0]
-    if op.name == "copy":
-      self.memory.copy(b, ref, op.operands[1], op.operands[2:])
-      if self.memory.has(op.operands[1]):
+  def write(self, b: Builder, op: ops.Writing | ops.Copy) -> None:
+    if isinstance(op, ops.Copy):
+      self.memory.copy(b, op.dst, op.src, op.sizes)
+      if self.memory.has(op.src):
         _note_write(b, op, None)
       return
-    shadow = propagation.join(b, self.of(op.operands[1:3]))
+    shadow = propagation.join(b, self.of([op.value, *filter(None, [op.mask])]))
     self.memory.store(b, op, shadow)
     if shadow:
       _note_write(b, op, shadow)
 
 
-def _note_stray(b: Builder, op: ir.Op, origin: int) -> None:
+def _note_stray(b: Builder, op: ops.Load | ops.Gather, origin: int) -> None:
   """Notes what a check of the read's bounds would have failed with."""
   with b.inside(ir.Region()) as checking:
-    strays.check(b, op.operands[0], op.operands[1:])
+    strays.check(b, op.ref, op.indices)
   for step in checking.ops:
-    if step.name == "check":
-      with b.when(b.apply("not", step.operands[0])):
-        probes.probe(b, "bad_read", [origin], step["message"], step.operands[1:])
+    if isinstance(step, ops.Check):
+      with b.when(b.apply("not", step.condition)):
+        probes.probe(b, "bad_read", [origin], step.message, step.values)
     else:
       b.region.ops.append(step)
 
 
 def _note_write(b: Builder, op: ir.Op, shadow: Shadow) -> None:
   """If `op` may have put bad values in an output, notes where, for the report to name its line."""
-  ref = op.operands[0]
+  (ref,) = op.writes
   root = buffers.root_of(ref)
-  block = root.made_by("block")
-  array = block.operands[0] if block else root
-  if not buffers.is_result(array) or (block and not block["output"]):
+  block = root.made_by(ops.Block)
+  array = block.source if block else root
+  if not buffers.is_result(array) or (block and not block.output):
     return
   where = buffers.extent(ref)
-  if block and (outer := IndexMap.of(block)):
-    where = where.then(outer)
+  if block:
+    where = where.then(IndexMap.of_window(block))
   with b.when(b.apply("ne", propagation.worst(b, shadow), 0) if shadow else b.all([])):
     what = f"the output {buffers.name_of(root)}, where it is written"
     probes.probe(b, "write", [buffers.beside(b, ref, array), *probes.box(b, where)], what)

@@ -5,68 +5,70 @@ import functools
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
+from smalti.mosaic.ir.checks import Checks
 from smalti.mosaic.passes import schedule_grid
-from smalti.mosaic.sanitize import accesses, buffers, checks, probes
+from smalti.mosaic.sanitize import accesses, buffers, probes
 
 
 def run(kernel: ir.Kernel) -> None:
-  wanted = checks.of(kernel)
-  for grid in [op for op in kernel.body.walk() if op.name == "grid"]:
+  wanted = probes.checks_of(kernel)
+  for grid in [op for op in kernel.body.walk() if isinstance(op, ops.Grid)]:
     if wanted.parallel_steps:
       _watch_parallel_steps(grid, parallel_axes(grid, wanted))
     if wanted.revisits or wanted.thorough:
       _note_visits(grid, wanted.revisits)
 
 
-def parallel_axes(grid: ir.Op, wanted: checks.Checks) -> list[int]:
+def parallel_axes(grid: ops.Grid, wanted: Checks) -> list[int]:
   """The axes whose steps a chip may run at once, and that are not proved independent."""
-  axes = [axis for axis, size in enumerate(grid.operands) if size.known != 1]
-  if grid.attrs.get("unordered"):
+  axes = [axis for axis, size in enumerate(grid.sizes) if size.known != 1]
+  if grid.unordered:
     return axes
-  claims = grid.attrs.get("declared") or [None] * len(grid.operands)
+  claims = grid.declared or [None] * len(grid.sizes)
   claimed = [a for a in axes if wanted.every_axis_parallel or "parallel" in (claims[a] or "")]
-  return [axis for axis in claimed if not grid["independent"][axis]]
+  return [axis for axis in claimed if not grid.independent[axis]]
 
 
-def _note_visits(grid: ir.Op, forbid_revisits: bool) -> None:
+def _note_visits(grid: ops.Grid, forbid_revisits: bool) -> None:
   """The notes also say which step should have written an element that none did."""
-  (step,) = grid.regions
+  step = grid.step
 
   def after(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
-    is_output = op.name == "block" and op["output"]
-    if is_output and buffers.attribute(op.operands[0], "role") == "output":  # And is not aliased.
-      where = IndexMap.of(op)
-      assert where is not None
-      number = b.ravel(step.args, grid.operands)
-      arguments: list[Index] = [op.operands[0], number, not forbid_revisits, *probes.box(b, where)]
+    if isinstance(op, ops.Block) and op.output and buffers.is_output(op.source):
+      where = IndexMap.of_window(op)
+      number = b.ravel(step.args, grid.sizes)
+      arguments: list[Index] = [op.source, number, not forbid_revisits, *probes.box(b, where)]
       probes.probe(b, "visit", arguments, f"the block of {buffers.name_of(op.result)}")
 
   probes.instrument(step, None, after)
 
 
-def _watch_parallel_steps(grid: ir.Op, axes: list[int]) -> None:
-  (step,) = grid.regions
+def _watch_parallel_steps(grid: ops.Grid, axes: list[int]) -> None:
+  step = grid.step
   walk = list(step.walk())
   # Steps that take a lock or a ticket order themselves, in ways that are not followed here.
-  if not axes or any(op.attrs.get("atomic") and op.results and not op.result.rank for op in walk):
+  if not axes or any(
+    isinstance(op, ops.Reading) and op.atomic and not op.result.rank for op in walk
+  ):
     return
   watched = {
     root
     for root in memory.written_roots(walk)
-    if memory.definition(root).attrs.get("output")
-    or (root.made_by("operand") and not schedule_grid.touches_apart(grid, root))
+    if (isinstance(root.op, ops.Block) and root.op.output)
+    or (root.made_by(ops.Operand) and not schedule_grid.touches_apart(grid, root))
   }
   masks = accesses.load_masks(step)
 
   def send(
     b: Builder, access: accesses.Access, enclosing: probes.Enclosing, footprint: list[Index]
   ) -> None:
-    key = b.ravel([step.args[a] for a in axes], [grid.operands[a] for a in axes])
+    key = b.ravel([step.args[a] for a in axes], [grid.sizes[a] for a in axes])
     buffer = probes.identity(b, access.ref)
-    if block := buffers.root_of(access.ref).made_by("block"):
+    if block := buffers.root_of(access.ref).made_by(ops.Block):
       # Blocks are told apart by their place in the array, since several may share one buffer.
-      buffer[0] = b.slice(block.operands[0], block.operands[1:], (), ())
+      buffer[0] = b.slice(block.source, block.starts, (), ())
     probes.probe(
       b, "step_access", [key, *buffer, *footprint], *accesses.describe(access, enclosing)
     )

@@ -1,19 +1,20 @@
 """Stray reads: those that may be out of bounds, which a plain run lets pass."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds, memory
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.sanitize import buffers
 
 
-def may_stray(op: ir.Op) -> bool:
-  if op.name not in ("load", "gather") or "checked" in op.attrs:
+def may_stray(op: ir.Op) -> TypeGuard[ops.Load | ops.Gather]:
+  if not isinstance(op, (ops.Load, ops.Gather)) or op.checked:
     return False
-  ref, *picked = op.operands
-  if buffers.attribute(ref, "space") in (None, *buffers.INTERNAL_SPACES):
+  ref, picked = op.ref, op.indices
+  if memory.buffer(ref).space in (ir.Space.CONSTANT, *buffers.INTERNAL_SPACES):
     return False
   b = Builder(ir.Region())
   if bounds.is_inside(b, ref).known != 1:
@@ -34,14 +35,14 @@ def outside(b: Builder, ref: ir.Value, at: Sequence[ir.Value]) -> ir.Value:
   while True:
     for i, n in zip(at, ref.shape):
       conditions += [b.apply("ge", i, 0), b.apply("lt", i, n)]
-    op = ref.made_by("view", "regroup", "peer")
+    op = ref.made_by(ops.View, ops.Regroup, ops.Peer)
     if op is None or bounds.is_inside(b, ref).known == 1:
       return b.apply("not", b.all(conditions))
-    at, ref = bounds.source_indices(b, op, at), op.operands[0]
+    at, ref = bounds.source_indices(b, op, at), op.source
 
 
-def has_strayed(b: Builder, op: ir.Op) -> ir.Value:
-  ref, *picked = op.operands
+def has_strayed(b: Builder, op: ops.Load | ops.Gather) -> ir.Value:
+  ref, picked = op.ref, op.indices
   if not picked:
     return b.apply("not", bounds.is_inside(b, ref))
   mask = outside(b, ref, indices(b, ref, picked))

@@ -5,10 +5,9 @@ import dataclasses
 from collections.abc import Iterator
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import carried_scratch, memory
-from smalti.mosaic.cpu.passes import place_blocks
-from smalti.mosaic.ir.builder import Builder
-from smalti.mosaic.sanitize import buffers, checks, origins, steps, strays
+from smalti.mosaic.analysis import bounds, carried_scratch, memory
+from smalti.mosaic.ir import ops
+from smalti.mosaic.sanitize import buffers, origins, probes, steps, strays
 
 _MOST_LINES = 3  # Of the writes that a report lists.
 
@@ -17,7 +16,7 @@ _MOST_LINES = 3  # Of the writes that a report lists.
 class Carried:
   """Scratch whose contents must not count once a parallel axis of `grid` has moved."""
 
-  grid: ir.Op
+  grid: ops.Grid
   axis: int  # The innermost such.
   origin: origins.Origin
 
@@ -39,14 +38,14 @@ class Suspects:
   def _without_room_for_a_shadow(self, walk: list[ir.Op]) -> Iterator[ir.Value]:
     """The runtime holds the shadows of shared buffers: one byte for each element of a whole one."""
     for root in self.retyped:
-      if root in self.reached or not root.made_by("alloc"):
+      if root in self.reached or not root.made_by(ops.Alloc):
         yield root
     for op in walk:
-      if op.name == "block":
-        array = op.operands[0]
-        is_array = op["output"] and op.result.size == array.size and not _overhangs(op)
+      if isinstance(op, ops.Block):
+        array = op.source
+        is_array = op.output and op.result.size == array.size and not bounds.may_overhang(op)
         if op.result in self.retyped or (op.result in self.reached and not is_array):
-          yield from (op.result, array) if op["output"] else (op.result,)
+          yield from (op.result, array) if op.output else (op.result,)
 
   def _spread(self, walk: list[ir.Op]) -> set[ir.Value]:
     successors = collections.defaultdict(list)
@@ -57,7 +56,10 @@ class Suspects:
     pending = [*self.fresh, *self.carried, *(op.result for op in self.straying)]
     while pending:
       value = pending.pop()
-      internal = value.is_ref and buffers.attribute(value, "space") in ("semaphore", "barrier")
+      internal = value.is_ref and memory.buffer(value).space in (
+        ir.Space.SEMAPHORE,
+        ir.Space.BARRIER,
+      )
       if value not in found and value not in self._exempt and not internal:
         found.add(value)
         pending += successors[value]
@@ -65,57 +67,51 @@ class Suspects:
 
 
 def _retypes(op: ir.Op) -> bool:
-  return op.name == "reinterpret" or (
-    op.name == "regroup" and op.result.dtype is not op.operands[0].dtype
+  return isinstance(op, ops.Reinterpret) or (
+    isinstance(op, ops.Regroup) and op.result.dtype is not op.source.dtype
   )
 
 
-def _overhangs(block: ir.Op) -> bool:
-  return place_blocks.is_whole(Builder(ir.Region()), block).known != 1
-
-
-def carried_values(op: ir.Op) -> Iterator[tuple[list[ir.Value], list[ir.Value]]]:
+def carried_values(
+  op: ops.If | ops.For | ops.While,
+) -> Iterator[tuple[list[ir.Value], list[ir.Value]]]:
   """For each result of a branch or loop: the values that it may be, and all that stand for it."""
   count = len(op.results)
-  yielding = op.regions[1:] if op.name == "while" else op.regions
+  yielding = (op.body,) if isinstance(op, ops.While) else op.regions
   for i, result in enumerate(op.results):
     sources, targets = [region.yields[i] for region in yielding], [result]
-    if op.name != "if":
-      sources.append(op.operands[i - count])
+    if not isinstance(op, ops.If):
+      sources.append(op.inits[i])
       targets += [region.args[i - count] for region in op.regions]
     yield sources, targets
 
 
 def _flows(op: ir.Op) -> Iterator[tuple[ir.Value, ir.Value]]:
   """Pairs of tiles and roots, of which the second may be bad if the first is."""
-  if op.name in ("if", "for", "while"):
+  if isinstance(op, (ops.If, ops.For, ops.While)):
     for sources, targets in carried_values(op):
       yield from ((source, target) for source in sources for target in targets)
-  elif op.name in ("load", "gather"):
-    ref, *picked = op.operands
+  elif isinstance(op, (ops.Load, ops.Gather)):
+    ref, picked = op.ref, op.indices
     yield from ((x, op.result) for x in (buffers.root_of(ref), *picked, *buffers.indices_of(ref)))
-  elif op.name in ("store", "scatter"):
-    yield from ((x, buffers.root_of(op.operands[0])) for x in op.operands[1:3])
-  elif op.name == "copy":
-    yield buffers.root_of(op.operands[1]), buffers.root_of(op.operands[0])
-  elif op.name == "block" and op["output"]:
-    yield from ((op.operands[0], op.result), (op.result, op.operands[0]))
-  elif op.name not in ("call", "probe") and op.results and not op.result.is_ref:
+  elif isinstance(op, (ops.Store, ops.Scatter)):
+    yield from ((x, buffers.root_of(op.ref)) for x in (op.value, op.mask) if x)
+  elif isinstance(op, ops.Copy):
+    yield buffers.root_of(op.src), buffers.root_of(op.dst)
+  elif isinstance(op, ops.Block) and op.output:
+    yield from ((op.source, op.result), (op.result, op.source))
+  elif not op.has_side_effect and op.results and not op.result.is_ref:
     yield from ((x, op.result) for x in op.operands)
 
 
-def _regions(kernel: ir.Kernel) -> list[ir.Region]:
-  return [kernel.body, *(region for op in kernel.body.walk() for region in op.regions)]
-
-
 def _scratch(region: ir.Region) -> list[ir.Value]:
-  allocs = (op for op in region.ops if op.name == "alloc")
-  return [op.result for op in allocs if op["space"] not in buffers.INTERNAL_SPACES]
+  allocs = (op for op in region.ops if isinstance(op, ops.Alloc))
+  return [op.result for op in allocs if op.space not in buffers.INTERNAL_SPACES]
 
 
-def _grid_and_its_scratch(region: ir.Region) -> tuple[ir.Op | None, list[ir.Value]]:
+def _grid_and_its_scratch(region: ir.Region) -> tuple[ops.Grid | None, list[ir.Value]]:
   """The grid in `region`, and the scratch of `region` that nothing else uses."""
-  grid = next((op for op in region.ops if op.name == "grid"), None)
+  grid = next((op for op in region.ops if isinstance(op, ops.Grid)), None)
   others = {x for op in region.ops if op is not grid for x in op.uses()}
   return grid, [ref for ref in _scratch(region) if grid and ref not in others]
 
@@ -123,13 +119,13 @@ def _grid_and_its_scratch(region: ir.Region) -> tuple[ir.Op | None, list[ir.Valu
 def _new_memory(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, origins.Origin]]:
   """The buffers that start out bad, less scratch that is sure to be written before it is read."""
   for op in kernel.body.walk():
-    if op.name == "operand" and op["role"] == "output":
+    if isinstance(op, ops.Operand) and op.role == "output":
       yield op.result, origins.new_memory(op.result)
-    elif op.name == "block" and not op["output"] and _overhangs(op):
+    elif isinstance(op, ops.Block) and not op.output and bounds.may_overhang(op):
       yield op.result, origins.padding(op.result)
-  for region in _regions(kernel):
+  for region in kernel.body.regions():
     grid, of_grid = _grid_and_its_scratch(region)
-    unproved = carried_scratch.carriers(grid.regions[0], -1, of_grid) if grid and of_grid else []
+    unproved = carried_scratch.carriers(grid.step, -1, of_grid) if grid and of_grid else []
     if rest := [ref for ref in _scratch(region) if ref not in of_grid]:
       unproved += carried_scratch.carriers(region, len(region.args), rest)
     yield from ((ref, origins.new_memory(ref)) for ref in unproved)
@@ -139,8 +135,8 @@ def _carried_scratch(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, Carried]]:
   grid, scratch = _grid_and_its_scratch(kernel.body)
   if grid is None or not scratch:
     return
-  (step,), parallel = grid.regions, steps.parallel_axes(grid, checks.of(kernel))
-  ordered = [a for a, free in enumerate(grid["independent"]) if not free and a not in parallel]
+  step, parallel = grid.step, steps.parallel_axes(grid, probes.checks_of(kernel))
+  ordered = [a for a, free in enumerate(grid.independent) if not free and a not in parallel]
   axes_of = collections.defaultdict(list)
   for axis in parallel:
     for ref in carried_scratch.carriers(step, axis, scratch):
@@ -157,9 +153,9 @@ def _carried_scratch(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, Carried]]:
 
 def _is_always_used_alike(root: ir.Value, step: ir.Region) -> bool:
   return all(
-    op.name in ("load", "store", "copy")
+    isinstance(op, (ops.Load, ops.Store, ops.Copy))
     and all(i.known is not None for i in buffers.indices_of(ref))
     for op in step.walk()
-    for ref in (*memory.refs_read(op), *memory.refs_written(op))
+    for ref in (*op.reads, *op.writes)
     if buffers.root_of(ref) is root
   )

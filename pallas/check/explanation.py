@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Iterator
 
 from smalti.mosaic import ir, layout
-from smalti.mosaic.cpu.passes import issue_copies
-from smalti.mosaic.ir import builder
+from smalti.mosaic.cpu import pipeline
+from smalti.mosaic.ir import builder, ops
 from smalti.mosaic.layout import constraints
-from smalti.mosaic.passes import schedule_grid, simplify
+from smalti.mosaic.passes import simplify
 from smalti.pallas.check import footprints, tpu_layouts
 from smalti.pallas.check.calls import Call
 from smalti.pallas.chips import Chip
@@ -30,13 +30,12 @@ def explain(call: Call, chip: Chip) -> Explanation:
     found = Explanation(tuple(_lines(kernel, chip)))
   except layout.LayoutConflict as conflict:
     found = Explanation(conflict=conflict, gap=_gap(conflict, chip))
-  for run in issue_copies.run, simplify.run, schedule_grid.run:
-    run(kernel)
-  grid = next((op for op in kernel.body.ops if op.name == "grid" and op.operands), None)
+  pipeline.schedule(kernel)
+  grid = next((op for op in kernel.body.ops if isinstance(op, ops.Grid) and op.sizes), None)
   if grid is None:
     return found
-  declared = grid.attrs.get("declared") or [None] * len(grid.operands)
-  axes = map(Axis, (size.known for size in grid.operands), declared, grid["ordered_because"])
+  declared = grid.declared or [None] * len(grid.sizes)
+  axes = map(Axis, (size.known for size in grid.sizes), declared, grid.ordered_because)
   steps, blocks = tuple(footprints.first_steps(grid)), tuple(footprints.of(grid))
   return dataclasses.replace(found, axes=tuple(axes), steps=steps, blocks=blocks)
 
@@ -65,7 +64,9 @@ def _lines(kernel: ir.Kernel, chip: Chip) -> Iterator[Line]:
 
   values: dict[Place, list[Value]] = collections.defaultdict(list)
   moves: dict[Place, list[Relayout]] = collections.defaultdict(list)
-  in_memory = {op.operands[0] for op in kernel.body.walk() if op.attrs.get("in_memory")}
+  in_memory = {
+    op.source for op in kernel.body.walk() if isinstance(op, ops.Annotate) and op.in_memory
+  }
   for x, solution in solved.of.items():
     if x.op and not x.op.regions and builder.splat_source(x) is None and x not in in_memory:
       values[Place(x.op.loc.file, x.op.loc.line)].append(_value(x, at_width(solution, x), chip))

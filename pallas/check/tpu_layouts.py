@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from smalti.mosaic import ir, layout
 from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import ops
 from smalti.mosaic.layout import Implicit, Layout, constraints
 from smalti.pallas.check.tiles import LANES, SUBLANES
 
@@ -16,7 +17,7 @@ from smalti.pallas.check.tiles import LANES, SUBLANES
 class _Tpu(constraints.Chip):
   def __init__(self, kernel: ir.Kernel) -> None:
     # The matrix unit takes its right-hand side transposed for nothing.
-    self._latched = {op.operands[1] for op in kernel.body.walk() if op.name == "dot"}
+    self._latched = {op.rhs for op in kernel.body.walk() if isinstance(op, ops.Dot)}
 
   def defaults(self, x: ir.Value) -> Sequence[Layout]:
     return [layout.tpu(x.rank)]
@@ -25,15 +26,15 @@ class _Tpu(constraints.Chip):
     return layout.tpu(x.rank, offsets=(None, None))
 
   def demands(self, op: ir.Op) -> Iterable[tuple[ir.Value, Layout]]:
-    if op.name in ("load", "store") and not memory.is_temporary(op.operands[0]):
-      x = op.result if op.name == "load" else op.operands[1]
+    if isinstance(op, (ops.Load, ops.Store)) and not memory.is_temporary(op.ref):
+      x = op.result if isinstance(op, ops.Load) else op.value
       if x.rank:
-        yield x, layout.tpu(x.rank, offsets=_offsets(op.operands[0]))
-    elif op.name == "dot":
+        yield x, layout.tpu(x.rank, offsets=_offsets(op.ref))
+    elif isinstance(op, ops.Dot):
       for x in (*op.operands, op.result):
-        if not (x in self._latched and x.made_by("transpose")):
+        if not (x in self._latched and x.made_by(ops.Transpose)):
           yield x, layout.tpu(x.rank)
-    elif op.name == "transpose" and op.result not in self._latched:
+    elif isinstance(op, ops.Transpose) and op.result not in self._latched:
       yield op.result, layout.tpu(op.result.rank)
 
 

@@ -62,10 +62,14 @@ def tile_type(aval: Aval) -> ir.Tile:
   return tile_type(jax_core.physical_aval(aval))
 
 
-def memory_space(aval: Aval) -> str:
-  """The space of a ref in lower case: 'vmem', 'smem', 'hbm', 'any', 'semaphore' and so on."""
+def memory_space(aval: Aval) -> ir.Space:
   if is_semaphore(aval.dtype):
-    return "semaphore"
+    return ir.Space.SEMAPHORE
   space = aval.memory_space
   space = getattr(space, "memory_space", space)  # Some spaces also name a kind of core.
-  return "default" if space is None else str(getattr(space, "name", space)).lower()
+  if hasattr(space, "mxu_id"):
+    return ir.Space.MXU
+  name = "DEFAULT" if space is None else str(getattr(space, "name", space)).upper()
+  if name not in ir.Space.__members__:
+    raise Unsupported(f"the memory space {space} is not supported")
+  return ir.Space[name]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend import refs
 from smalti.pallas.frontend.refs import clipped, packed_refs
@@ -85,8 +86,8 @@ def _transfer(b: Builder, dst: refs.Ref, src: refs.Ref, sizes: Sequence[Index], 
     with b.inside(ir.Region()) as loading:
       x = source.load(b)
     for op in loading.walk():
-      if any(not memory.is_temporary(ref) for ref in memory.refs_read(op)):
-        op.attrs["checked"] = "copy from"
+      if isinstance(op, ops.Reading) and not memory.is_temporary(op.ref):
+        op.checked = "copy from"
     b.region.ops += loading.ops
     if add:
       accumulate(b, dst.index(b, window), x)

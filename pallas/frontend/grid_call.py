@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.compat.backends import Backend
 from smalti.pallas.compat.jax_internals import pallas_core
@@ -16,7 +16,7 @@ from smalti.pallas.frontend.semantics import Semantics, Target
 from smalti.pallas.frontend.tpu import megacore
 
 # Refs in these spaces are the arrays themselves. In any other they are copies of a block.
-_DIRECT_SPACES = ("any", "hbm", "host", "gmem", "semaphore")
+_DIRECT_SPACES = (ir.Space.ANY, ir.Space.HBM, ir.Space.HOST, ir.Space.GMEM, ir.Space.SEMAPHORE)
 
 
 def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
@@ -49,10 +49,10 @@ def lower(
     raise ValueError(f"Kernel `{kernel.name}` at {kernel.loc} has a negative size in its grid.")
   if any(aval.shape for aval in in_avals[:first]):
     raise ValueError(f"Kernel `{kernel.name}` at {kernel.loc} has an array as a size in its grid.")
-  bounds = (b.load(interface.input(i, "a grid size", "smem")) for i in range(first))
+  bounds = (b.load(interface.input(i, "a grid size", ir.Space.SMEM)) for i in range(first))
   sizes = [b.index(n if isinstance(n, int) else next(bounds)) for n in mapping.grid]
   scalars = [
-    refs.Strided(interface.input(first + i, name, "smem"))
+    refs.Strided(interface.input(first + i, name, ir.Space.SMEM))
     for i, (_, name) in enumerate(arguments[: mapping.num_index_operands])
   ]
   windowed = arguments[mapping.slice_block_ops]
@@ -62,7 +62,7 @@ def lower(
     share = scopes.enter_context(megacore.share(b, params, semantics, sizes, declared))
     scalars = [refs.Strided(share.prefetched(b, ref.value)) for ref in scalars]
     scratch = [allocate(b, aval, name) for aval, name in arguments[len(scalars) + len(windowed) :]]
-    steps = scopes.enter_context(b.grid(share.sizes, declared=declared, **share.attrs))
+    steps = scopes.enter_context(b.grid(share.sizes, declared))
     ids = [b.convert(b.add(i, start), dtypes.I32) for i, start in zip(steps, share.starts)]
     own_axes = [axis for axis in range(len(ids)) if axis not in mapping.vmapped_dims]
     ctx = lowering.Context(
@@ -111,10 +111,17 @@ def _declared_semantics(compiler_params: Any, mapping: Any) -> tuple[str | None,
 
 
 def _block(
-  b: Builder, array: ir.Value, mapping: Any, indices: Sequence[ir.Value], **attrs: Any
+  b: Builder,
+  array: ir.Value,
+  mapping: Any,
+  indices: Sequence[ir.Value],
+  *,
+  name: str,
+  space: ir.Space,
+  output: bool,
 ) -> refs.Ref:
   starts: list[Index] = [0] * array.rank
-  padding: list[tuple[int, ...]] = [(0, 0)] * array.rank
+  padding: list[tuple[int, int]] = [(0, 0)] * array.rank
   sizes: list[int | None] = list(array.shape)  # None where squeezed.
   for d, (dim, index) in enumerate(zip(mapping.block_shape, indices)):
     index = refs.as_index(b, index)
@@ -124,18 +131,20 @@ def _block(
       case pallas_core.Blocked(block_size=size):
         starts[d], sizes[d] = b.mul(index, size), size
       case pallas_core.Element(block_size=size):
-        starts[d], sizes[d], padding[d] = b.sub(index, dim.padding[0]), size, tuple(dim.padding)
+        before, after = dim.padding
+        starts[d], sizes[d], padding[d] = b.sub(index, before), size, (before, after)
       case _:
         reason = "such a block dimension is for `emit_pipeline`, and not for `pallas_call`"
-        raise lowering.unsupported(f"the block {dim} of `{attrs['name']}`", b.loc, reason)
+        raise lowering.unsupported(f"the block {dim} of `{name}`", b.loc, reason)
   shape = tuple(int(n) for n in sizes if n is not None)
   if min(shape, default=0) < 0:
     raise ValueError(
-      f"The block of `{attrs['name']}` at {b.loc} has the shape {shape}. Sizes cannot be negative: "
+      f"The block of `{name}` at {b.loc} has the shape {shape}. Sizes cannot be negative: "
       "give the array's own size to take a whole dimension."
     )
   axes = tuple((d, 1) for d, n in enumerate(sizes) if n is not None)
-  if attrs["space"] in _DIRECT_SPACES:
+  if space in _DIRECT_SPACES:
     return refs.Strided(b.slice(array, starts, shape, axes))
-  operands, type = [array, *map(b.index, starts)], ir.Ref(shape, array.dtype)
-  return refs.Strided(b.value("block", operands, type, axes=axes, padding=tuple(padding), **attrs))
+  origin = [b.index(start) for start in starts]
+  block = ops.Block(array, origin, axes, output, tuple(padding), name=name, space=space)
+  return refs.Strided(b.value(block, ir.Ref(shape, array.dtype)))

@@ -224,7 +224,7 @@ def _plain_integers(param: Any) -> Any:
 
 def _kind(thing: object) -> str:
   if isinstance(thing, ir.Op):
-    return f"the operation `{thing.name}`"
+    return f"the operation `{thing.mnemonic}`"
   return f"a {thing.type}" if isinstance(thing, ir.Value) else f"a {type(thing).__name__}"
 
 

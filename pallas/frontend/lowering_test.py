@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes, errors, verifier
+from smalti.mosaic.ir import dtypes, errors, ops, verifier
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import all_rules, lowering, refs  # noqa: F401
 from smalti.pallas.frontend.interface import Interface
@@ -41,7 +41,10 @@ def _half(ctx, x):
 
 # What a bad rule for a primitive of one result does, and the complaint.
 _SINGLE = {
-  "operation": (lambda ctx, x: ctx.b.op("neg", [x], [x.type]), "the operation `neg` in place of"),
+  "operation": (
+    lambda ctx, x: ctx.b.op(ops.Annotate(x), x.type),
+    "the operation `annotate` in place of",
+  ),
   "nothing": (lambda ctx, x: None, "a NoneType in place of a value"),
   "list": (lambda ctx, x: [x], "a list in place of a value"),
   "number": (lambda ctx, x: 0.0, "a float in place of a value"),
@@ -87,16 +90,18 @@ class DriverTest(parameterized.TestCase):
       return lax.broadcast_in_dim(x.sum(), (8, 128), ())
 
     def careless(ctx, x):
-      return ctx.b.op("broadcast", [x], [ctx.out], dims=())
+      return ctx.b.op(ops.Broadcast(x, ()), ctx.out)
 
     (result,) = _lower(spread)
-    self.assertEqual((result.type, result.op.name), (ir.Tile((8, 128), dtypes.F32), "broadcast"))
+    self.assertEqual(
+      (result.type, result.op.mnemonic), (ir.Tile((8, 128), dtypes.F32), "broadcast")
+    )
     self.assertCaught(spread, "broadcast_in_dim", careless, "the operation `broadcast` in place of")
 
   def test_a_dialects_rule_goes_before_the_common_one(self):
     with mock.patch.dict(lowering.RULES, example={"neg": lambda ctx, x: ctx.b.apply("abs", x)}):
-      self.assertEqual(_lower(_negate, dialect="example")[0].op.name, "abs")
-      self.assertEqual(_lower(_negate)[0].op.name, "neg")
+      self.assertEqual(_lower(_negate, dialect="example")[0].op.kind, "abs")
+      self.assertEqual(_lower(_negate)[0].op.kind, "neg")
 
   def test_a_primitive_cannot_have_two_rules(self):
     with self.assertRaisesRegex(errors.CompilerBug, "`neg` has two common rules"):

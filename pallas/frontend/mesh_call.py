@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import avals, grid_call, lowering, names, refs
 from smalti.pallas.frontend.interface import Interface
@@ -42,7 +43,7 @@ def lower(
 
   def operand(i: int, aval: avals.Aval, name: str) -> lowering.Lowered:
     if not avals.is_ref(aval):
-      return b.load(interface.input(i, name, "smem"))
+      return b.load(interface.input(i, name, ir.Space.SMEM))
     space = avals.memory_space(aval)
     if i < inputs:
       return refs.Strided(interface.input(i, name, space))

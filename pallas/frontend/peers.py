@@ -30,7 +30,7 @@ def core(ctx: Context) -> Core:
   return ctx.state.get(Core) or Core(None, 0, 1, ctx.interface.kernel.body)
 
 
-def allocate_for_call(ctx: Context, type: ir.Tile, name: str, space: str) -> ir.Value:
+def allocate_for_call(ctx: Context, type: ir.Tile, name: str, space: ir.Space) -> ir.Value:
   """Memory of this core that lasts for the whole call, wherever in the kernel it is asked for."""
   b = Builder(ir.Region(), ctx.b.loc)
   ref = b.alloc(type.shape, type.dtype, name, space)
@@ -42,10 +42,11 @@ def register(ctx: Context, type: ir.Tile, name: str) -> ir.Value:
   """State of this core's hardware, zero at first. The same type and name give the same ref."""
   home, wanted = core(ctx).home, ir.Ref(type.shape, type.dtype)
   for op in home.ops:
-    if op.name == "alloc" and (op["name"], op.result.type) == (name, wanted):
+    if isinstance(op, ops.Alloc) and (op.name, op.result.type) == (name, wanted):
       return op.result
   b = Builder(ir.Region(), ctx.b.loc)
-  ref = b.spill(b.const(0, type.dtype, type.shape), name=name, space="register")
+  ref = b.alloc(type.shape, type.dtype, name, ir.Space.STATE)
+  b.store(ref, b.const(0, type.dtype, type.shape))
   home.ops[:0] = b.region.ops
   return ref
 
@@ -93,18 +94,11 @@ def address(ctx: Context, device_id: Any, id_type: Any, core_index: Any = None) 
 
   def rebase(ref: ir.Value) -> ir.Value:
     if core_index is not None and own.count > 1:
-      ref = b.value("peer", [ref, b.sub(b.index(core_index), b.index(own.index))], ref.type)
+      ref = b.value(ops.MemberRef(ref, b.sub(b.index(core_index), b.index(own.index))), ref.type)
     if device is None:
       return ref
-    ctx.interface.kernel.attrs["collective"] = True
-    return b.value(
-      "peer",
-      [ref, device],
-      ref.type,
-      function="smalti_peer",
-      message="a remote copy or signal",
-      ordered="it reaches another device",
-    )
+    ctx.interface.kernel.collective = True
+    return b.value(ops.RemoteRef(ref, device, message="a remote copy or signal"), ref.type)
 
   return rebase
 

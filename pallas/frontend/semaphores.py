@@ -10,6 +10,12 @@ from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend import avals, refs
 
 
+def lasting(b: Builder, shape: ir.Shape, name: str) -> ir.Value:
+  """Cells whose counts outlive the call."""
+  alloc = ops.Alloc(name=name, space=ir.Space.SEMAPHORE, outlives_call=True)
+  return b.value(alloc, ir.Ref(shape, dtypes.I64))
+
+
 def cell(semaphore: refs.Ref) -> ir.Value:
   if not isinstance(semaphore, refs.Strided) or semaphore.shape:
     raise avals.Unsupported("an array of semaphores must be indexed with scalars, down to one")
@@ -19,7 +25,7 @@ def cell(semaphore: refs.Ref) -> ir.Value:
 def describe(b: Builder, cell: ir.Value) -> tuple[str, list[ir.Value]]:
   """The cell as its author would write it: a part of a message, and the values that fill it in."""
   (root,) = memory.roots(cell)
-  name = ops.escape(memory.definition(root)["name"])
+  name = ops.escape(memory.buffer(root).name)
   base, where = memory.locate(cell)
   if base is not root or not root.rank:
     return f"semaphore `{name}`", []
@@ -27,7 +33,7 @@ def describe(b: Builder, cell: ir.Value) -> tuple[str, list[ir.Value]]:
 
 
 def signal(b: Builder, cell: ir.Value, amount: Index) -> None:
-  b.op("call", [cell, b.index(amount)], function="smalti_signal")
+  b.op(ops.SemaphoreSignal(cell, b.index(amount)))
 
 
 def wait(
@@ -39,12 +45,14 @@ def wait(
   values: Sequence[Index] = (),
 ) -> None:
   """If the wait cannot end, the deadlock error has `message`, which says who waits on what."""
-  operands = [cell, *map(b.index, (at_least, decrement, *values))]
-  b.op("call", operands, function="smalti_wait", fallible=True, message=message)
+  shown = [b.index(value) for value in values]
+  b.op(
+    ops.SemaphoreWait(cell, b.index(at_least), b.index(decrement), message=message, values=shown)
+  )
 
 
 def read(b: Builder, cell: ir.Value) -> ir.Value:
-  return b.value("call", [cell], ir.Tile((), dtypes.I64), function="smalti_read")
+  return b.value(ops.SemaphoreRead(cell), ir.Tile((), dtypes.I64))
 
 
 @contextlib.contextmanager
@@ -61,8 +69,6 @@ def in_flight(
   It adds `amount` to the cell `read` once it has read its source, and to the cells `written`
   and `also_written` once it has written its destination.
   """
-  cells = {event: c for event, c in (("read", read), ("written", written)) if c is not None}
-  operands = [b.index(amount), *cells.values(), *also_written]
   with b.inside(ir.Region()) as accesses:
     yield
-  b.op("async", operands, [], [accesses], events=(*cells, *["written"] * len(also_written)))
+  b.op(ops.Async(b.index(amount), accesses, read, [*filter(None, [written]), *also_written]))

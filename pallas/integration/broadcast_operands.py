@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
-from smalti.mosaic.cpu.passes import place_blocks
-from smalti.mosaic.ir.builder import Builder
+from smalti.mosaic.analysis import bounds, memory
+from smalti.mosaic.ir import ops
 from smalti.pallas.frontend.interface import Interface
 
 # Below this it is cheaper to broadcast than to risk compiling one kernel in two ways.
 _WORTHWHILE_BYTES = 64 << 10
-_READS_BY_INDEX = ("view", "load", "gather")
+_READS_BY_INDEX = (ops.View, ops.Reading)
 
 
 def source_shape(operand: Any) -> ir.Shape | None:
@@ -30,18 +29,18 @@ def source_shape(operand: Any) -> ir.Shape | None:
 def narrow(interface: Interface, sources: Sequence[ir.Shape | None]) -> None:
   """`sources` has the `source_shape` of each of the call's operands."""
   kernel = interface.kernel
-  if "checks" in kernel.attrs:  # The sanitizer tells elements apart by their addresses.
+  if kernel.checks:  # The sanitizer tells elements apart by their addresses.
     return
   for op in kernel.body.ops:
-    if op.name != "operand" or op["index"] >= len(sources) or op["index"] in interface.aliases:
+    if not isinstance(op, ops.Operand) or op.index >= len(sources) or op.index in interface.aliases:
       continue
-    ref, index = op.result, op["index"]
+    ref, index = op.result, op.index
     if ref.size * ref.dtype.itemsize < _WORTHWHILE_BYTES:
       continue
     shape = sources[index] or ref.shape
     if shape != ref.shape == interface.in_avals[index].shape and _takes_any_strides(kernel, ref):
       dense = memory.dense_strides(shape)
-      op.attrs["strides"] = tuple(0 if n == 1 else s for n, s in zip(shape, dense))
+      op.strides = tuple(0 if n == 1 else s for n, s in zip(shape, dense))
       interface.narrowed[index] = shape
 
 
@@ -51,8 +50,8 @@ def _takes_any_strides(kernel: ir.Kernel, array: ir.Value) -> bool:
   for op in kernel.body.walk():
     if not any(x.is_ref and not roots.isdisjoint(memory.roots(x)) for x in op.operands):
       continue
-    if op.name == "block" and place_blocks.is_whole(Builder(ir.Region()), op).known == 1:
+    if isinstance(op, ops.Block) and not bounds.may_overhang(op):
       roots.add(op.result)
-    elif op.name not in _READS_BY_INDEX:
+    elif not isinstance(op, _READS_BY_INDEX):
       return False
   return True

@@ -38,13 +38,13 @@ def load(kernel: ir.Kernel) -> jit.Kernel:
 
   def generate() -> jit.Program:
     text = pipeline.to_llvm(kernel, host, key[:8], verify=environment.flag("SMALTI_VERIFY"))
-    collective = kernel.attrs.get("collective", False)
-    program.check_scratch(f"`{kernel.name}` at {kernel.loc}", kernel.attrs["arena_bytes"])
+    collective = kernel.collective
+    program.check_scratch(f"`{kernel.name}` at {kernel.loc}", kernel.arena_bytes)
     return jit.Program(
       compile.to_object(text, host),
-      arena_bytes=kernel.attrs["arena_bytes"],
-      zeroed_bytes=kernel.attrs["zeroed_bytes"],
-      max_workers=1 if collective else min(kernel.attrs["max_workers"], 1 << 16),
+      arena_bytes=kernel.arena_bytes,
+      zeroed_bytes=kernel.zeroed_bytes,
+      max_workers=1 if collective else min(kernel.max_workers, 1 << 16),
       name=kernel.name,
       collective=collective,
     )

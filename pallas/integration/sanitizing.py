@@ -3,7 +3,8 @@
 import dataclasses
 
 from smalti.jaxlib_ext.runtime import _runtime
-from smalti.mosaic.sanitize.checks import Checks
+from smalti.mosaic.ir import ops
+from smalti.mosaic.ir.checks import Checks
 from smalti.pallas.compat import jax_internals
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Semantics, Target
@@ -26,10 +27,10 @@ def configure(interface: Interface, current: Settings) -> None:
     )
   if checks is None:
     return
-  interface.kernel.attrs["checks"] = checks
+  interface.kernel.checks = checks
   for op in interface.kernel.body.ops:
-    if op.name == "operand" and op["index"] in interface.aliases:
-      op.attrs["aliased"] = True
+    if isinstance(op, ops.Operand) and op.index in interface.aliases:
+      op.aliased = True
 
 
 class _RaceState:

@@ -190,7 +190,7 @@ class AArch64Test(parameterized.TestCase):
     (folder / "kernel.o").write_bytes(compile.to_object(text, _DOTPROD))
     (folder / "driver.c").write_text(_DRIVER)
     subprocess.run([_CROSS_TOOLS[0], "-static", "driver.c", "kernel.o"], cwd=folder, check=True)
-    sizes = [kernel.attrs["arena_bytes"], *(x.nbytes for x in (*args, want))]
+    sizes = [kernel.arena_bytes, *(x.nbytes for x in (*args, want))]
     output = subprocess.check_output(
       [_CROSS_TOOLS[1], "-cpu", "max", folder / "a.out", *map(str, sizes)],
       input=b"".join(np.asarray(x).tobytes() for x in args),

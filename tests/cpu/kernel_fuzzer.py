@@ -33,7 +33,7 @@ from smalti.mosaic.cpu.passes import (
   strip_rows,
   tile_nests,
 )
-from smalti.mosaic.ir import rewrite
+from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.passes import schedule_grid
 from smalti.tests.cpu import numpy_pallas, random_kernels, random_writer
@@ -77,9 +77,9 @@ TARGETS = {
 def _schedule_backwards(kernel, schedule=schedule_grid.run):
   """Walks each independent axis from its end, which shows a false proof without a lucky race."""
   schedule(kernel)
-  for grid in (op for op in kernel.body.ops if op.name == "grid"):
+  for grid in (op for op in kernel.body.ops if isinstance(op, ops.Grid)):
     (step,), b = grid.regions, Builder(ir.Region())
-    axes = itertools.compress(zip(step.args, grid.operands), grid["independent"])
+    axes = itertools.compress(zip(step.args, grid.sizes), grid.independent)
     rewrite.substitute(step, {i: b.sub(b.sub(size, 1), i) for i, size in axes})
     step.ops[:0] = b.region.ops
 

@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import smalti
 from smalti.mosaic import layout as algebra
+from smalti.mosaic.ir import ops
 from smalti.mosaic.passes import simplify
 from smalti.pallas.frontend import mesh_call
 from smalti.pallas.frontend.gpu import layouts
@@ -191,7 +192,7 @@ class LayoutTest(harness.GpuTestCase):
     result = lowered(column_to_two_layouts)
     self.assertEmpty(layouts.infer(result).relayouts)
     simplify.run(result)
-    broadcasts = [op["layout"] for op in result.body.walk() if op.name == "broadcast"]
+    broadcasts = [op.layout for op in result.body.walk() if isinstance(op, ops.Broadcast)]
     self.assertEqual(broadcasts, [algebra.wgmma(), algebra.tcgen05()])
 
   def test_relayout_is_paid_at_its_cast(self):

@@ -9,7 +9,8 @@ from smalti.mosaic.cpu.llvm import frame as frames
 from smalti.mosaic.cpu.llvm.builder import I32, I64, PTR, VOID, Val, Variable, i64
 from smalti.mosaic.cpu.llvm.frame import Emitted, Frame
 from smalti.mosaic.cpu.llvm.target import Target
-from smalti.mosaic.ir import elementwise, ops
+from smalti.mosaic.cpu.ops import Matmul, Nest, RuntimeCall, Tasks
+from smalti.mosaic.ir import ops
 
 _OK, _FAILED = builder.const(I32, 0), builder.const(I32, 1)
 _SCALAR_TRIPS_BETWEEN_POLLS = 4096
@@ -25,7 +26,7 @@ def emit(kernel: ir.Kernel, target: Target) -> str:
 
 
 class _Emitter:
-  """Has a method `_<name>` for each operation, which returns what its results are."""
+  """Has a method `_<mnemonic>` for each operation, which returns what its results are."""
 
   def __init__(self, frame: Frame, context: Val, arena: Val, buffers: Val | None = None) -> None:
     self.frame, self.fn = frame, frame.fn
@@ -35,10 +36,7 @@ class _Emitter:
     values = self.frame.values
     values.update(zip(region.args, args, strict=True))
     for op in region.ops:
-      computes = op.name in elementwise.OPS or op.name == "constant"
-      method: Callable[[ir.Op], Emitted | list[Val] | None]
-      method = self._compute if computes else getattr(self, f"_{op.name}")
-      results = method(op)
+      results: Emitted | list[Val] | None = getattr(self, f"_{op.mnemonic}")(op)
       if op.results and results is not None:
         values.update(zip(op.results, results if isinstance(results, list) else [results]))
     return self.scalars(region.yields)
@@ -52,154 +50,164 @@ class _Emitter:
   def stop_on(self, status: Val) -> None:
     self.fn.return_if(self.fn.compare("ne", status, 0), status)
 
-  def message(self, op: ir.Op) -> list[Val]:
-    """The format and the values of the op's message, if it has one."""
-    if "message" not in op.attrs:
-      return []
-    fn, values = self.fn, [self.frame.index(v) for v in ops.message_values(op)]
-    return [frames.constant_string(fn, op["message"]), frames.integers(fn, "message", values)]
+  def message(self, op: ops.Reporting) -> list[Val]:
+    """The format and the values of the op's message."""
+    fn, values = self.fn, [self.frame.index(v) for v in op.values]
+    return [frames.constant_string(fn, op.message), frames.integers(fn, "message", values)]
 
-  def arguments(self, op: ir.Op) -> list[Val]:
-    """The operands of a call to the runtime, less its message's, as addresses and integers."""
-    passed = op.operands[: len(op.operands) - len(ops.message_values(op))]
+  def arguments(self, values: Sequence[ir.Value]) -> list[Val]:
+    """As the runtime takes them: addresses and integers."""
     frame = self.frame
-    return [frame.view(x).address if x.is_ref else i64(frame.index(x)) for x in passed]
+    return [frame.view(x).address if x.is_ref else i64(frame.index(x)) for x in values]
+
+  def in_arena(self, op: ops.Alloc | ops.Guard | ops.Fork) -> Val:
+    assert op.offset is not None
+    return self.fn.offset(self.arena, op.offset)
+
+  def stop_if_null(self, address: Val) -> Val:
+    self.fn.return_if(self.fn.compare("eq", address, Val(PTR, "null")), _FAILED)
+    return address
 
   # Refs.
 
-  def _operand(self, op: ir.Op) -> Emitted:
+  def _operand(self, op: ops.Operand) -> Emitted:
     assert self.buffers is not None
-    return refs.at(self.fn.load(PTR, self.fn.offset(self.buffers, op["index"], 8)), op.result)
+    return refs.at(self.fn.load(PTR, self.fn.offset(self.buffers, op.index, 8)), op.result)
 
-  def _alloc(self, op: ir.Op) -> Emitted:
-    return refs.at(self.fn.offset(self.arena, op["offset"]), op.result)
+  def _alloc(self, op: ops.Alloc) -> Emitted:
+    return refs.at(self.in_arena(op), op.result)
 
-  def _table(self, op: ir.Op) -> Emitted:
-    return refs.at(self.fn.module.data(op["data"]), op.result)
+  def _table(self, op: ops.Table) -> Emitted:
+    return refs.at(self.fn.module.data(op.data), op.result)
 
-  def _view(self, op: ir.Op) -> Emitted:
+  def _view(self, op: ops.View) -> Emitted:
     return refs.view(self.frame, op)
 
-  def _regroup(self, op: ir.Op) -> Emitted:
-    return refs.at(self.frame.view(op.operands[0]).address, op.result)
+  def _regroup(self, op: ops.Regroup | ops.Reinterpret) -> Emitted:
+    return refs.at(self.frame.view(op.source).address, op.result)
 
   _reinterpret = _regroup
 
-  def _choose(self, op: ir.Op) -> Emitted:
-    a, b = map(self.frame.view, op.operands[1:])
-    return refs.choose(self.fn, self.frame.scalar(op.operands[0]), a, b, op.result)
+  def _choose(self, op: ops.Choose) -> Emitted:
+    a, b = self.frame.view(op.if_true), self.frame.view(op.if_false)
+    return refs.choose(self.fn, self.frame.scalar(op.condition), a, b, op.result)
 
-  def _guard(self, op: ir.Op) -> Emitted:
-    return refs.guard(self.frame, op, self.fn.offset(self.arena, op["offset"]))
+  def _guard(self, op: ops.Guard) -> Emitted:
+    return refs.guard(self.frame, op, self.in_arena(op))
 
-  def _peer(self, op: ir.Op) -> Emitted:
-    here = self.frame.view(op.operands[0])
-    if "function" in op.attrs:
-      address = self.runtime(op["function"], PTR, *self.arguments(op), *self.message(op))
-      self.fn.return_if(self.fn.compare("eq", address, Val(PTR, "null")), _FAILED)
-    else:
-      distance = self.fn.product(self.frame.index(op.operands[1]), op.attrs.get("frame_bytes", 0))
-      address = self.fn.offset(here.address, distance)
-    return dataclasses.replace(here, address=address)
+  def _member_ref(self, op: ops.MemberRef) -> Emitted:
+    here = self.frame.view(op.source)
+    distance = self.fn.product(self.frame.index(op.distance), op.frame_bytes)
+    return dataclasses.replace(here, address=self.fn.offset(here.address, distance))
+
+  def _remote_ref(self, op: ops.RemoteRef) -> Emitted:
+    arguments = *self.arguments([op.source, op.device]), *self.message(op)
+    address = self.stop_if_null(self.runtime("smalti_peer", PTR, *arguments))
+    return dataclasses.replace(self.frame.view(op.source), address=address)
 
   # Scalars and memory.
 
-  def _compute(self, op: ir.Op) -> Emitted:
+  def _elementwise(self, op: ops.Elementwise | ops.Constant) -> Emitted:
     return self.frame.compute(op, self.scalars(op.operands))
 
-  def _load(self, op: ir.Op) -> Emitted:
-    return views.load_scalar(self.fn, self.frame.view(op.operands[0]))
+  _constant = _elementwise
 
-  def _store(self, op: ir.Op) -> None:
-    views.store_scalar(self.fn, self.frame.view(op.operands[0]), *self.scalars(op.operands[1:]))
+  def _load(self, op: ops.Load) -> Emitted:
+    return views.load_scalar(self.fn, self.frame.view(op.ref))
 
-  def _gather(self, op: ir.Op) -> Emitted:
-    view = self.frame.view(op.operands[0])
-    return nest.emit_indexed(self.frame, op, view, self.scalars(op.operands[1:]), 1)
+  def _store(self, op: ops.Store) -> None:
+    mask = self.frame.scalar(op.mask) if op.mask else None
+    views.store_scalar(self.fn, self.frame.view(op.ref), self.frame.scalar(op.value), mask)
+
+  def _gather(self, op: ops.Gather | ops.Scatter) -> Emitted:
+    scalars = self.scalars([x for x in op.operands if not x.is_ref])
+    return nest.emit_indexed(self.frame, op, scalars, 1)
 
   _scatter = _gather
 
-  def _copy(self, op: ir.Op) -> None:
-    dst, src = map(self.frame.view, op.operands[:2])
-    sizes = [self.frame.index(size) for size in op.operands[2:]]
+  def _copy(self, op: ops.Copy) -> None:
+    dst, src = self.frame.view(op.dst), self.frame.view(op.src)
+    sizes = [self.frame.index(size) for size in op.sizes]
     arguments = refs.copy_arguments(self.fn, dst, src, sizes)
-    if "queued" in op.attrs:
+    if op.queued:
       self.runtime("smalti_queue_copy", VOID, *arguments)
     else:
       self.fn.call("smalti_copy", VOID, *arguments)
 
-  def _nest(self, op: ir.Op) -> None:
-    if op["layout"].lane_dim is None:  # A single element.
+  def _nest(self, op: Nest) -> None:
+    if op.layout.lane_dim is None:  # A single element.
       nest.emit(self.frame, op)
     else:
-      self.loops(op, op.regions[0].captures(), nest.emit)
+      self.loops(op, op.body.captures(), nest.emit)
 
-  def _matmul(self, op: ir.Op) -> None:
+  def _matmul(self, op: Matmul) -> None:
     self.loops(op, list(dict.fromkeys(op.operands)), matmul.emit)
 
-  def loops(self, op: ir.Op, values: Sequence[ir.Value], emit: Callable[..., None]) -> None:
+  def loops(self, op: Nest | Matmul, values: Sequence[ir.Value], emit: Callable[..., None]) -> None:
     """Emits a nest or matmul as a function, which the runtime calls if it comes in pieces."""
-    if "pieces" not in op.attrs:
-      self.frame.outline(op.name, values, lambda frame: emit(frame, op))
+    if not op.pieces:
+      self.frame.outline(op.mnemonic, values, lambda frame: emit(frame, op))
       return
     module = self.fn.module
-    fn = module.function(op.name, VOID, [PTR, I64])
+    fn = module.function(op.mnemonic, VOID, [PTR, I64])
     frame, environment = self.frame.close_over(fn, fn.parameters[0], values)
-    emit(frame, op, nest.Piece(fn.parameters[1], op["pieces"]))
+    emit(frame, op, nest.Piece(fn.parameters[1], op.pieces))
     fn.ret()
     self.runtime(
-      "smalti_share", VOID, Val(PTR, f"@{module.intern(fn)}"), environment, i64(op["pieces"])
+      "smalti_share", VOID, Val(PTR, f"@{module.intern(fn)}"), environment, i64(op.pieces)
     )
 
   # Control.
 
-  def _check(self, op: ir.Op) -> None:
+  def _check(self, op: ops.Check) -> None:
     fn = self.fn
-    holds = fn.intrinsic("expect", self.frame.scalar(op.operands[0]), builder.const(builder.I1, 1))
+    holds = fn.intrinsic("expect", self.frame.scalar(op.condition), builder.const(builder.I1, 1))
     passed = fn.label()
     fn.branch(fn.binary("xor", holds, 1), fn.label(), passed)
     self.runtime("smalti_fail", VOID, *self.message(op))
     fn.ret(_FAILED)
     fn.start(passed)
 
-  def _call(self, op: ir.Op) -> Emitted:
-    fallible = op.attrs.get("fallible")
-    type = I32 if fallible else I64 if op.results else VOID
-    result = self.runtime(op["function"], type, *self.arguments(op), *self.message(op))
-    if fallible:
+  def _call(self, op: RuntimeCall) -> Emitted:
+    type = I32 if op.fallible else I64 if op.results else VOID
+    message = self.message(op) if op.formats else []
+    result = self.runtime(op.function, type, *self.arguments(op.arguments), *message)
+    if op.fallible:
       self.stop_on(result)
     return result
 
-  def _probe(self, op: ir.Op) -> Emitted | None:
-    fn, count = self.fn, len(ops.message_values(op))
-    message = self.message(op) or [Val(PTR, "null")] * 2
-    integers = [fn.cast("ptrtoint", x, I64) if x.type == PTR else x for x in self.arguments(op)]
-    arguments = frames.integers(fn, "probed", integers), *message, i64(count)
-    if not op.results:
-      self.stop_on(self.runtime(op["function"], I32, *arguments))
-      return None
-    address = self.runtime(op["function"], PTR, *arguments)
-    fn.return_if(fn.compare("eq", address, Val(PTR, "null")), _FAILED)
-    return refs.at(address, op.result)
+  def probe_arguments(self, op: ops.Probe) -> list[Val]:
+    fn = self.fn
+    message = self.message(op) if op.message else [Val(PTR, "null")] * 2
+    given = self.arguments(op.arguments)
+    integers = [fn.cast("ptrtoint", x, I64) if x.type == PTR else x for x in given]
+    return [frames.integers(fn, "probed", integers), *message, i64(len(op.values))]
+
+  def _probe(self, op: ops.Probe) -> None:
+    self.stop_on(self.runtime(op.function, I32, *self.probe_arguments(op)))
+
+  def _probe_buffer(self, op: ops.ProbeBuffer) -> Emitted:
+    address = self.runtime(op.function, PTR, *self.probe_arguments(op))
+    return refs.at(self.stop_if_null(address), op.result)
 
   def _variables(self, op: ir.Op, inits: Sequence[ir.Value] = ()) -> list[Variable]:
     variables = [self.fn.variable(builder.register_type(v.dtype)) for v in op.results]
     _assign(variables, self.scalars(inits))
     return variables
 
-  def _if(self, op: ir.Op) -> list[Val]:
+  def _if(self, op: ops.If) -> list[Val]:
     fn, results = self.fn, self._variables(op)
     otherwise, end = fn.label(), fn.label()
-    fn.branch(self.frame.scalar(op.operands[0]), fn.label(), otherwise)
+    fn.branch(self.frame.scalar(op.condition), fn.label(), otherwise)
     for region, following in zip(op.regions, (otherwise, end)):
       _assign(results, self.region(region))
       fn.jump(end, then_start=following)
     return _read(results)
 
-  def _for(self, op: ir.Op) -> list[Val]:
-    fn, (body,), carried = self.fn, op.regions, self._variables(op, op.operands[2:])
-    slow = any(o.name in ("nest", "matmul", "copy", "for", "call") for o in body.walk())
-    start, stop = map(self.frame.index, op.operands[:2])
+  def _for(self, op: ops.For) -> list[Val]:
+    fn, body, carried = self.fn, op.body, self._variables(op, op.inits)
+    slow = any(isinstance(o, (Nest, Matmul, ops.Copy, ops.For, RuntimeCall)) for o in body.walk())
+    start, stop = self.frame.index(op.start), self.frame.index(op.stop)
     with fn.loop(start, stop) as i:
       _assign(carried, self.region(body, [i, *_read(carried)]))
       period = 1 if slow else _SCALAR_TRIPS_BETWEEN_POLLS
@@ -207,8 +215,8 @@ class _Emitter:
         self.stop_on(self.runtime("smalti_poll", I32))
     return _read(carried)
 
-  def _while(self, op: ir.Op) -> list[Val]:
-    fn, (test, body), carried = self.fn, op.regions, self._variables(op, op.operands)
+  def _while(self, op: ops.While) -> list[Val]:
+    fn, test, body, carried = self.fn, op.test, op.body, self._variables(op, op.inits)
     head, end = fn.label(), fn.label()
     fn.jump(head, then_start=head)
     (again,) = self.region(test, _read(carried))
@@ -218,17 +226,17 @@ class _Emitter:
     fn.jump(head, then_start=end)
     return _read(carried)
 
-  def _tasks(self, op: ir.Op) -> None:
+  def _tasks(self, op: Tasks) -> None:
     fn = self.fn
     head, end = fn.label(), fn.label()
     fn.jump(head, then_start=head)
     task = self.runtime("smalti_next_task", I64)
-    fn.branch(fn.compare("slt", task, self.frame.scalar(op.operands[0])), fn.label(), end)
-    self.region(op.regions[0], [task])
+    fn.branch(fn.compare("slt", task, self.frame.scalar(op.count)), fn.label(), end)
+    self.region(op.body, [task])
     fn.jump(head, then_start=end)
 
-  def _fork(self, op: ir.Op) -> None:
-    (body,) = op.regions
+  def _fork(self, op: ops.Fork) -> None:
+    body = op.body
     member = self.fn.module.function("member", I32, [PTR, PTR, PTR, I64])
     context, environment, arena, index = member.parameters
     frame, shared = self.frame.close_over(member, environment, body.captures())
@@ -237,9 +245,9 @@ class _Emitter:
     arguments = (
       Val(PTR, f"@{member.name}"),
       shared,
-      self.frame.scalar(op.operands[0]),
-      self.fn.offset(self.arena, op["offset"]),
-      i64(op["frame_bytes"]),
+      self.frame.scalar(op.count),
+      self.in_arena(op),
+      i64(op.frame_bytes),
     )
     self.stop_on(self.runtime("smalti_fork", I32, *arguments))
 

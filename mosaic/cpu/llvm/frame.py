@@ -11,7 +11,7 @@ from smalti.mosaic.cpu.llvm import arithmetic, builder
 from smalti.mosaic.cpu.llvm.builder import VOID, Function, Val
 from smalti.mosaic.cpu.llvm.target import Target
 from smalti.mosaic.cpu.llvm.views import Int, View
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 
 Emitted = Val | View
 
@@ -39,12 +39,12 @@ class Frame:
     """An integer as 64 bits."""
     return self.fn.cast("sext" if dtype.kind == "int" else "zext", x, x.type.of("i64"))
 
-  def compute(self, op: ir.Op, operands: Sequence[Val]) -> Val:
+  def compute(self, op: ops.Constant | ops.Elementwise, operands: Sequence[Val]) -> Val:
     """An elementwise operation or constant, on scalars or on vectors."""
-    if op.name == "constant":
-      return arithmetic.constant(op.result.dtype, op["value"])
-    types = [x.dtype for x in op.operands]
-    return arithmetic.emit(self.fn, self.target, op.name, operands, types, op.result.dtype)
+    if isinstance(op, ops.Constant):
+      return arithmetic.constant(op.result.dtype, op.value)
+    types = [x.dtype for x in op.args]
+    return arithmetic.emit(self.fn, self.target, op.kind, operands, types, op.result.dtype)
 
   def registers(self, values: Sequence[ir.Value]) -> list[Val]:
     """What another function must be given to know `values`."""

@@ -5,11 +5,12 @@ import itertools
 import math
 from collections.abc import Callable
 
-from smalti.mosaic import ir, layout
+from smalti.mosaic import layout
 from smalti.mosaic.cpu.llvm import builder, nest, sparsity, views
 from smalti.mosaic.cpu.llvm.builder import Val, i64
 from smalti.mosaic.cpu.llvm.frame import Frame
 from smalti.mosaic.cpu.llvm.views import CACHE_LINE, Int, View
+from smalti.mosaic.cpu.ops import Matmul
 
 _UNROLL = 2
 _STRETCH = 32  # Steps of the contraction between prefetches, which stall if they come in bursts.
@@ -20,19 +21,20 @@ _CONFLICTING_STRIDE = 2048  # Rows a multiple of this apart compete for two sets
 _Stretches = tuple[Int, Int] | None  # A range of them, or all.
 
 
-def emit(frame: Frame, op: ir.Op, piece: nest.Piece | None = None) -> None:
+def emit(frame: Frame, op: Matmul, piece: nest.Piece | None = None) -> None:
   _Matmul(frame, op).emit(piece)
 
 
 class _Matmul:
-  def __init__(self, frame: Frame, op: ir.Op) -> None:
-    self.fn, self.op, self.layout = frame.fn, op, op["layout"]
-    self.out, self.lhs, self.rhs, *self.upcoming = map(frame.view, op.operands)
+  def __init__(self, frame: Frame, op: Matmul) -> None:
+    self.fn, self.op, self.layout = frame.fn, op, op.layout
+    self.out, self.lhs, self.rhs = map(frame.view, (op.out, op.lhs, op.rhs))
+    self.upcoming = [frame.view(ref) for ref in op.upcoming]
     self.panels, self.depth, self.width = self.rhs.shape
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
     self.runs = layout.tile(self.layout, self.out.shape)
     self.trimmer = None
-    if op.attrs.get("masked") and self.depth % _STRETCH == 0:
+    if op.masked and self.depth % _STRETCH == 0:
       self.trimmer = sparsity.Trimmer(self.fn, self.rhs, _STRETCH, self.depth // _STRETCH)
 
   def emit(self, piece: nest.Piece | None) -> None:
@@ -100,7 +102,7 @@ class _Matmul:
 
     for i, j in places:
       here, live, total = corner.moved(fn, [i, j]), min(lanes, breadth - j), totals[i, j].get()
-      if self.op["accumulate"]:
+      if self.op.accumulate:
         before = views.load_vector(fn, here, 1, lanes, live)
         total = fn.binary("fadd" if self.out.dtype.is_float else "add", before, total)
       views.store_vector(fn, here, 1, total, live)
@@ -126,7 +128,7 @@ class _Matmul:
     steps(unrolled, self.depth - unrolled)
 
   def _multiply_add(self, a: Val, b: Val, total: Val) -> Val:
-    if product := self.op["product"]:
+    if product := self.op.product:
       return product.emit(self.fn, a, b, total)
     if self.out.dtype.is_float:
       return self.fn.intrinsic("fmuladd", a, b, total)

@@ -11,6 +11,7 @@ from smalti.mosaic.cpu.llvm import arithmetic, builder, transpose, views
 from smalti.mosaic.cpu.llvm.builder import Function, Val, Variable
 from smalti.mosaic.cpu.llvm.frame import Frame
 from smalti.mosaic.cpu.llvm.views import Int, View
+from smalti.mosaic.cpu.ops import Accumulate, Nest, Position, Read, Write
 from smalti.mosaic.ir import ops
 
 
@@ -70,19 +71,19 @@ class _Register(NamedTuple):
 _Values = dict[_Register, Val]
 
 
-def emit(frame: Frame, nest: ir.Op, piece: Piece | None = None) -> None:
+def emit(frame: Frame, nest: Nest, piece: Piece | None = None) -> None:
   _Nest(frame, nest).emit(piece)
 
 
 class _Nest:
-  def __init__(self, frame: Frame, nest: ir.Op) -> None:
-    self.frame, self.fn, self.body = frame, frame.fn, nest.regions[0]
-    self.shape, self.order, self.layout = nest["shape"], nest["order"], nest["layout"]
+  def __init__(self, frame: Frame, nest: Nest) -> None:
+    self.frame, self.fn, self.body = frame, frame.fn, nest.body
+    self.shape, self.order, self.layout = nest.shape, nest.order, nest.layout
     self.lane_dim: int | None = self.layout.lane_dim
     self.lanes: int = 0 if self.lane_dim is None else self.layout.lanes
     self.runs = layout.tile(self.layout, self.shape)
-    self.reductions = [op for op in self.body.ops if op.name == "accumulate"]
-    self.reduced: Sequence[int] = self.reductions[0]["dims"] if self.reductions else ()
+    self.reductions = nest.reductions
+    self.reduced: Sequence[int] = self.reductions[0].dims if self.reductions else ()
     self.totals: dict[tuple[ir.Op, tuple[int, ...]], Variable] = {}
 
   def emit(self, piece: Piece | None) -> None:
@@ -115,22 +116,22 @@ class _Nest:
         kept = tuple(0 if d in self.reduced else i for d, i in enumerate(offsets))
         home = _Register(kept, 1 if self.lane_dim in self.reduced else live)
         partials.setdefault(home, []).append(self.totals[op, offsets].get())
-      view = self.frame.view(op.operands[0]).moved(self.fn, patch.origin)
+      view = self.frame.view(op.ref).moved(self.fn, patch.origin)
       for register, parts in partials.items():
         total = functools.reduce(functools.partial(self._combine, op), parts)
         if self.lane_dim in self.reduced:
           total = self._across_lanes(op, total)
         self._store(view, register, total, None)
 
-  def _identity(self, op: ir.Op) -> Val:
-    dtype = op.operands[0].dtype
-    return arithmetic.constant(dtype, ops.identity(op["kind"], dtype), self.lanes)
+  def _identity(self, op: Accumulate) -> Val:
+    dtype = op.ref.dtype
+    return arithmetic.constant(dtype, ops.identity(op.kind, dtype), self.lanes)
 
-  def _combine(self, op: ir.Op, a: Val, b: Val) -> Val:
-    dtype = op.operands[0].dtype
-    return arithmetic.emit(self.fn, self.frame.target, op["kind"], [a, b], [dtype] * 2, dtype)
+  def _combine(self, op: Accumulate, a: Val, b: Val) -> Val:
+    dtype = op.ref.dtype
+    return arithmetic.emit(self.fn, self.frame.target, op.kind, [a, b], [dtype] * 2, dtype)
 
-  def _across_lanes(self, op: ir.Op, x: Val) -> Val:
+  def _across_lanes(self, op: Accumulate, x: Val) -> Val:
     for half in (self.lanes >> i for i in range(1, self.lanes.bit_length())):
       x = self._combine(op, x, self.fn.shuffle(x, None, [i ^ half for i in range(self.lanes)]))
     return self.fn.extract(x, 0)
@@ -144,23 +145,22 @@ class _Nest:
       return values.get(x) or dict.fromkeys(registers, self.frame.scalar(x))
 
     for op in self.body.ops:
-      refs = [self.frame.view(x) for x in op.operands if x.is_ref]
-      operands = [of(x) for x in op.operands if not x.is_ref]
-      if "prefetch" in op.attrs:
-        self._prefetch(refs[0].moved(self.fn, patch.origin), patch, op["prefetch"])
-      if op.name == "read":
-        values[op.result] = self._read(refs[0].moved(self.fn, patch.origin), patch, registers)
-      elif op.name == "write":
-        self._write(refs[0].moved(self.fn, patch.origin), patch, *operands)
-      elif op.name == "accumulate":
-        self._accumulate(op, operands[0])
-      elif op.name == "position":
+      if isinstance(op, (Read, Write)):
+        view = self.frame.view(op.ref).moved(self.fn, patch.origin)
+        if op.prefetch:
+          self._prefetch(view, patch, op.prefetch)
+        if isinstance(op, Read):
+          values[op.result] = self._read(view, patch, registers)
+        else:
+          self._write(view, patch, of(op.value), of(op.mask) if op.mask else None)
+      elif isinstance(op, Accumulate):
+        self._accumulate(op, of(op.value))
+      elif isinstance(op, Position):
         values[op.result] = {r: self._position(op, patch, r) for r in registers}
       else:
-        emit_one = functools.partial(self._element, op, refs)
-        once = (
-          functools.cache(emit_one) if op.results and not ops.SPECS[op.name].writes else emit_one
-        )
+        operands = [of(x) for x in op.operands if not x.is_ref]
+        emit_one = functools.partial(self._element, op)
+        once = emit_one if op.writes else functools.cache(emit_one)
         results = {r: once(r.live, *(x[r] for x in operands)) for r in registers}
         values.update(dict.fromkeys(op.results, results))
 
@@ -169,22 +169,23 @@ class _Nest:
     for offset in range(0, row * view.dtype.itemsize, views.CACHE_LINE):
       views.prefetch(self.fn, self.fn.offset(view.address, distance + offset), level=1)
 
-  def _element(self, op: ir.Op, refs: Sequence[View], live: int, *operands: Val) -> Val:
-    varies = op.name == "scatter" or any(x.type.lanes for x in operands)
+  def _element(self, op: ir.Op, live: int, *operands: Val) -> Val:
+    varies = isinstance(op, ops.Scatter) or any(x.type.lanes for x in operands)
     xs = [self.fn.splat(x, self.lanes if varies else 0) for x in operands]
-    if refs:
-      return emit_indexed(self.frame, op, refs[0], xs, live)
+    if isinstance(op, (ops.Gather, ops.Scatter)):
+      return emit_indexed(self.frame, op, xs, live)
+    assert isinstance(op, (ops.Constant, ops.Elementwise))
     return self.frame.compute(op, xs)
 
-  def _position(self, op: ir.Op, patch: Patch, register: _Register) -> Val:
-    d, type = op["dim"], builder.register_type(op.result.dtype)
+  def _position(self, op: Position, patch: Patch, register: _Register) -> Val:
+    d, type = op.dim, builder.register_type(op.result.dtype)
     first = self.fn.cast("trunc", builder.i64(patch.origin[d]), type)
     if d != self.lane_dim:
       return self.fn.binary("add", first, register.offsets[d])
     ramp = builder.const_vector(type.scalar, [register.offsets[d] + i for i in range(self.lanes)])
     return self.fn.binary("add", self.fn.splat(first, self.lanes), ramp)
 
-  def _accumulate(self, op: ir.Op, xs: _Values) -> None:
+  def _accumulate(self, op: Accumulate, xs: _Values) -> None:
     for register, x in xs.items():
       total, x = self.totals[op, register.offsets], self.fn.splat(x, self.lanes)
       if register.live < self.lanes:
@@ -258,11 +259,11 @@ class _Nest:
       views.store_vector(self.fn, here, self.lane_dim, x, register.live, mask)
 
 
-def emit_indexed(frame: Frame, op: ir.Op, view: View, xs: Sequence[Val], live: int) -> Val:
-  """A gather or scatter, of one element or of a register's `live` ones."""
-  first = len(xs) - len(view.shape)
-  indices = [frame.widened(x, i.dtype) for x, i in zip(xs[first:], op.operands[1 + first :])]
-  if op.name == "gather":
+def emit_indexed(frame: Frame, op: ops.Gather | ops.Scatter, xs: Sequence[Val], live: int) -> Val:
+  """For one element, or a register's `live` ones. `xs` are the operands that are no refs."""
+  view, first = frame.view(op.ref), len(xs) - len(op.indices)
+  indices = [frame.widened(x, i.dtype) for x, i in zip(xs[first:], op.indices)]
+  if isinstance(op, ops.Gather):
     return views.gather(frame.fn, view, indices, xs[0].type.lanes if xs else 0, live)
   views.scatter(frame.fn, view, indices, xs[0], xs[1], live)
   return Val(builder.VOID, "")

@@ -9,23 +9,21 @@ from smalti.mosaic.cpu.llvm import frame as frames
 from smalti.mosaic.cpu.llvm.builder import I64, VOID, Function, Val, i64
 from smalti.mosaic.cpu.llvm.frame import Frame
 from smalti.mosaic.cpu.llvm.views import Int, View
-from smalti.mosaic.ir import errors
+from smalti.mosaic.ir import errors, ops
 
 
 def at(address: Val, ref: ir.Value) -> View:
   """The view of `ref`, whose strides are all known."""
   strides = tuple(s for s in memory.strides(ref) if s is not None)
   if len(strides) < ref.rank:
-    raise errors.CompilerBug(f"{memory.definition(ref).name} of a ref with unknown strides")
+    raise errors.CompilerBug(f"{memory.definition(ref).mnemonic} of a ref with unknown strides")
   return View(address, ref.shape, strides, ref.dtype)
 
 
-def view(frame: Frame, op: ir.Op) -> View:
-  fn, (ref, *starts) = frame.fn, op.operands
-  source = frame.view(ref).moved(fn, [frame.index(start) for start in starts])
-  strides = (
-    0 if dim is None else fn.product(source.strides[dim], step) for dim, step in op["axes"]
-  )
+def view(frame: Frame, op: ops.View) -> View:
+  fn = frame.fn
+  source = frame.view(op.source).moved(fn, [frame.index(start) for start in op.starts])
+  strides = (0 if dim is None else fn.product(source.strides[dim], step) for dim, step in op.axes)
   return View(source.address, op.result.shape, tuple(strides), source.dtype)
 
 
@@ -43,9 +41,9 @@ def copy_arguments(fn: Function, dst: View, src: View, sizes: Sequence[Int]) -> 
   return [dst.address, src.address, i64(len(sizes)), i64(dst.dtype.itemsize), geometry]
 
 
-def guard(frame: Frame, op: ir.Op, spare: Val) -> View:
-  fn, (wanted, root) = frame.fn, map(frame.view, op.operands)
-  strides = memory.guard_strides(wanted.shape, memory.strides(op.operands[0]))
+def guard(frame: Frame, op: ops.Guard, spare: Val) -> View:
+  fn, wanted, root = frame.fn, frame.view(op.source), frame.view(op.root)
+  strides = memory.guard_strides(wanted.shape, memory.strides(op.source))
   safe = dataclasses.replace(wanted, address=spare, strides=strides)
   offset = fn.binary("sub", *(fn.cast("ptrtoint", v.address, I64) for v in (wanted, root)))
   room = fn.binary("sub", i64(root.byte_span(fn)), i64(wanted.byte_span(fn)))

@@ -3,18 +3,23 @@
 Each member of a fork has a frame of its own, laid out the same way. Semaphores come first and are
 never reused, since the runtime zeroes them once and peers may signal them at any time. So does
 other memory that peers reach.
+
+    %a = alloc();  use(%a);  %b = alloc();  use(%b)
+becomes
+    %a = alloc() {offset=0};  use(%a);  %b = alloc() {offset=0};  use(%b)
 """
 
-import collections
-
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis import liveness, memory
+from smalti.mosaic.cpu.ops import Nest, Read, Write
+from smalti.mosaic.ir import ops
 
 _ALIGNMENT = 64
+_Placed = ops.Alloc | ops.Guard | ops.Fork  # These take room in the arena.
 
 
 def run(kernel: ir.Kernel) -> None:
-  kernel.attrs["arena_bytes"], kernel.attrs["zeroed_bytes"] = _lay_out(kernel.body)
+  kernel.arena_bytes, kernel.zeroed_bytes = _lay_out(kernel.body)
 
 
 def _aligned(size: int) -> int:
@@ -26,106 +31,89 @@ def _own_ops(region: ir.Region) -> list[ir.Op]:
   found = []
   for op in region.ops:
     found.append(op)
-    if op.name != "fork":
+    if not isinstance(op, ops.Fork):
       found += (inner for r in op.regions for inner in _own_ops(r))
   return found
 
 
-def _peers(region: ir.Region) -> list[ir.Op]:
-  return [op for op in region.walk() if op.name == "peer"]
+def _peers(region: ir.Region) -> list[ops.Peer]:
+  return [op for op in region.walk() if isinstance(op, ops.Peer)]
 
 
 def _lay_out(frame: ir.Region) -> tuple[int, int]:
   """Returns the frame's size, and how much of its start must be zero."""
-  sizes, fixed = {}, 0
+  sizes: dict[ir.Op, int] = {}
+  fixed = 0
   reached = {root for op in _peers(frame) for root in memory.roots(op.result)}
   for op in _own_ops(frame):
-    if op.name == "alloc":
-      strides = op.attrs.get("strides") or memory.dense_strides(op.result.shape)
+    if isinstance(op, ops.Alloc):
+      strides = op.strides or memory.dense_strides(op.result.shape)
       size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
-      permanent = op["space"] == "semaphore" or op.result in reached
-    elif op.name == "guard":
-      strides = memory.guard_strides(op.result.shape, memory.strides(op.operands[0]))
+      permanent = op.space is ir.Space.SEMAPHORE or op.result in reached
+    elif isinstance(op, ops.Guard):
+      strides = memory.guard_strides(op.result.shape, memory.strides(op.source))
       size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
       permanent = False
-    elif op.name == "fork":
-      op.attrs["frame_bytes"], zeroed = _lay_out(op.regions[0])
-      size, permanent = op["frame_bytes"] * (op.operands[0].known or 0), zeroed > 0
-      own = {inner.result for inner in _own_ops(op.regions[0]) if inner.name == "alloc"}
-      for peer in _peers(op.regions[0]):
-        if memory.roots(peer.result) <= own:
-          peer.attrs["frame_bytes"] = op["frame_bytes"]
+    elif isinstance(op, ops.Fork):
+      op.frame_bytes, zeroed = _lay_out(op.body)
+      size, permanent = op.frame_bytes * (op.count.known or 0), zeroed > 0
+      own = {inner.result for inner in _own_ops(op.body) if isinstance(inner, ops.Alloc)}
+      for peer in _peers(op.body):
+        if isinstance(peer, ops.MemberRef) and memory.roots(peer.result) <= own:
+          peer.frame_bytes = op.frame_bytes
     else:
       continue
     if permanent:
-      op.attrs["offset"] = fixed
+      op.offset = fixed
       fixed += size
     else:
       sizes[op] = size
   return _place(frame, sizes, [(0, fixed)]), fixed
 
 
-def _holders(ref: ir.Value) -> list[ir.Op]:
-  """The operations whose memory `ref` may be."""
-  op = memory.definition(ref)
-  return [op, *(holder for x in op.operands if x.is_ref for holder in _holders(x))]
-
-
 def _overwritten(
-  alloc: ir.Op, nest: ir.Op | None, last_use: dict[ir.Op, ir.Op], live: dict[ir.Op, tuple[int, int]]
-) -> ir.Op | None:
-  """A buffer that `nest` reads for the last time, each element just as it makes `alloc`'s."""
-  if alloc.name != "alloc" or nest is None or nest.name != "nest":
+  alloc: _Placed, lifetimes: liveness.Lifetimes, live: dict[ir.Op, tuple[int, int]]
+) -> ops.Alloc | None:
+  """A buffer that a nest reads for the last time, each element just as it makes `alloc`'s."""
+  nest = lifetimes.first_use.get(alloc)
+  if not (isinstance(alloc, ops.Alloc) and isinstance(nest, Nest)):
     return None
-  accesses = [(op, x) for op in nest.regions[0].ops for x in op.operands if x.is_ref]
+  accesses = [(op, x) for op in nest.body.ops for x in op.operands if x.is_ref]
 
-  def pattern(root: ir.Op, name: str) -> object:
-    found = [(op, x) for op, x in accesses if root in _holders(x)]
-    if len(found) != 1 or found[0][0].name != name:
+  def pattern(root: ir.Op, kind: type[ir.Op]) -> object:
+    found = [(op, x) for op, x in accesses if root in liveness.holders(x)]
+    if len(found) != 1 or not isinstance(found[0][0], kind):
       return None
     (base, where), ref = memory.locate(found[0][1]), root.result
     whole = base is ref and not where.repeats and 0 not in memory.strides(ref)
     return (where, ref.shape, memory.strides(ref), ref.dtype.itemsize) if whole else None
 
-  wanted = pattern(alloc, "write")
+  wanted = pattern(alloc, Write)
   for donor, extent in live.items() if wanted else ():
-    free = donor.name == "alloc" and last_use[donor] is nest
-    if free and list(live.values()).count(extent) == 1 and pattern(donor, "read") == wanted:
-      return donor
+    if isinstance(donor, ops.Alloc) and lifetimes.last_use[donor] is nest:
+      if list(live.values()).count(extent) == 1 and pattern(donor, Read) == wanted:
+        return donor
   return None
 
 
 def _place(region: ir.Region, sizes: dict[ir.Op, int], taken: list[tuple[int, int]]) -> int:
   """First fit, beside the ranges that are `taken` throughout. Returns the highest end."""
-  first_use: dict[ir.Op, ir.Op] = {}
-  last_use: dict[ir.Op, ir.Op] = {}
-  for op in region.ops:
-    last_use[op] = op
-    for ref in {x for x in op.uses() if x.is_ref}:
-      for holder in _holders(ref):
-        last_use[holder] = op
-        if op.name != "view":
-          first_use.setdefault(holder, op)
-  dying = collections.defaultdict(list)
-  for holder, op in last_use.items():
-    dying[op].append(holder)
-
-  top = max(end for _, end in taken)
+  lifetimes, top = liveness.of(region), max(end for _, end in taken)
   live: dict[ir.Op, tuple[int, int]] = {}
   for op in region.ops:
-    if op in sizes and (donor := _overwritten(op, first_use.get(op), last_use, live)):
-      op.attrs["offset"], live[op] = donor["offset"], live[donor]
-    elif op in sizes:
-      offset = 0
-      for start, end in sorted([*taken, *live.values()]):
-        if offset + sizes[op] > start:
-          offset = max(offset, end)
-      op.attrs["offset"] = offset
-      live[op] = offset, offset + sizes[op]
-      top = max(top, offset + sizes[op])
-    if op.name not in ("fork", "nest"):
+    if op in sizes and isinstance(op, _Placed):
+      if donor := _overwritten(op, lifetimes, live):
+        op.offset, live[op] = donor.offset, live[donor]
+      else:
+        offset = 0
+        for start, end in sorted([*taken, *live.values()]):
+          if offset + sizes[op] > start:
+            offset = max(offset, end)
+        op.offset, live[op] = offset, (offset, offset + sizes[op])
+        top = max(top, offset + sizes[op])
+    if not isinstance(op, (ops.Fork, Nest)):
       for inner in op.regions:
         top = max(top, _place(inner, sizes, [*taken, *live.values()]))
-    for holder in dying[op]:
+    for holder in lifetimes.dying_at[op]:
       live.pop(holder, None)
   return top

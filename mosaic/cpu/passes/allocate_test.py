@@ -5,13 +5,14 @@ import random
 
 from absl.testing import absltest
 
+from smalti.mosaic import ir
 from smalti.mosaic.cpu.passes import allocate
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 
 def _bytes(ref):
-  return range(ref.op["offset"], ref.op["offset"] + ref.size * ref.dtype.itemsize)
+  return range(ref.op.offset, ref.op.offset + ref.size * ref.dtype.itemsize)
 
 
 def _overlap(a, b):
@@ -24,7 +25,7 @@ class AllocateTest(absltest.TestCase):
     for _ in range(10):
       b.fill(b.scratch("t", 256))
     allocate.run(b.kernel)
-    self.assertEqual(b.kernel.attrs["arena_bytes"], 1024)
+    self.assertEqual(b.kernel.arena_bytes, 1024)
 
   def test_a_view_in_a_loop_keeps_its_buffer_through_the_whole_loop(self):
     b = KernelBuilder()
@@ -36,16 +37,16 @@ class AllocateTest(absltest.TestCase):
     b.fill(later := b.scratch("later", 512))
     allocate.run(b.kernel)
     self.assertFalse(_overlap(_bytes(outer), _bytes(inner)))
-    self.assertEqual((later.op["offset"], b.kernel.attrs["arena_bytes"]), (0, 2048))
+    self.assertEqual((later.op.offset, b.kernel.arena_bytes), (0, 2048))
 
   def test_semaphores_come_first_and_are_never_reused(self):
     b = KernelBuilder()
     b.fill(before := b.scratch("before", 16))
-    semaphores = b.alloc((3,), dtypes.I64, "ready", "semaphore")
+    semaphores = b.alloc((3,), dtypes.I64, "ready", ir.Space.SEMAPHORE)
     b.fill(after := b.scratch("after", 16))
     allocate.run(b.kernel)
-    self.assertEqual((semaphores.op["offset"], b.kernel.attrs["zeroed_bytes"]), (0, 64))
-    self.assertEqual((before.op["offset"], after.op["offset"]), (64, 64))
+    self.assertEqual((semaphores.op.offset, b.kernel.zeroed_bytes), (0, 64))
+    self.assertEqual((before.op.offset, after.op.offset), (64, 64))
 
   def test_random_lives(self):
     rng = random.Random(0)
@@ -62,7 +63,7 @@ class AllocateTest(absltest.TestCase):
         self.assertFalse(_overlap(lives[x], lives[y]) and _overlap(_bytes(x), _bytes(y)))
       for ref in lives:
         self.assertEqual(_bytes(ref).start % 64, 0)
-        self.assertLessEqual(_bytes(ref).stop, b.kernel.attrs["arena_bytes"])
+        self.assertLessEqual(_bytes(ref).stop, b.kernel.arena_bytes)
 
 
 if __name__ == "__main__":

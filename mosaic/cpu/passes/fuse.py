@@ -4,6 +4,10 @@ A *sink* is an operation that consumes tiles: a store, reduction, scatter or mat
 backwards, each tile learns which sinks demand it, and through which index maps. It is computed
 inside them unless that would repeat costly work or move a load past a write; then it gets a
 temporary, and becomes a sink itself.
+
+    store(%o, add(exp(load(%x)), broadcast(load(%row))))
+becomes
+    nest() {shape=(8, 128)}:  write(%o, add(exp(read(%x)), read(view(%row))))
 """
 
 import bisect
@@ -15,10 +19,11 @@ from typing import NamedTuple
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
-from smalti.mosaic.ir import elementwise, ops, rewrite
+from smalti.mosaic.cpu.ops import Accumulate, Matmul, Nest, Position, Read, StoreReduced, Write
+from smalti.mosaic.ir import errors, ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 
-_MOVES = ("broadcast", "transpose", "slice", "reshape")
+_MOVES = (ops.Broadcast, ops.Transpose, ops.Slice, ops.Reshape)
 _CHEAP = 4  # An expression of at most this cost is quicker to recompute than to store and load.
 
 
@@ -29,22 +34,22 @@ def run(kernel: ir.Kernel) -> None:
 
   def store(b: Builder, x: ir.Value) -> None:
     buffer = b.alloc(x.shape, x.dtype)
-    sinks = [ir.Op("store", [buffer, x], {}, b.loc)]
+    sinks: list[tuple[ops.Writing, errors.Location]] = [(ops.Store(buffer, x), b.loc)]
     if reduction := plan.reduction_of.get(x):  # Done on the way, while x is in registers.
-      late = reduction.operands[0]
+      late = reduction.ref
       early = b.alloc(late.shape, late.dtype)
       done_early.update({reduction: [], memory.definition(late): [early]})
-      sinks.append(dataclasses.replace(reduction, operands=[early, x]))
+      sinks.append((dataclasses.replace(reduction, ref=early, value=x), reduction.loc))
     _Nest(b, x.shape, buffers).finish(*sinks)
     buffers[x] = buffer
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     if op in done_early:
       return done_early[op]
-    if op.name == "matmul":
-      op.operands = [_as_ref(b, x, buffers) for x in op.operands]
-    elif _is_sink(op):
-      _Nest(b, _domain(op), buffers).finish(op)
+    if isinstance(op, Matmul):
+      op.map_operands(lambda x: _as_ref(b, x, buffers))
+    elif isinstance(op, ops.Writing) and op.value.is_array:
+      _Nest(b, op.value.shape, buffers).finish((op, op.loc))
       return op.results
     elif _is_lazy(op):
       if op.result in plan.stored:
@@ -53,18 +58,11 @@ def run(kernel: ir.Kernel) -> None:
     return None
 
   rewrite.rewrite(kernel.body, visit)
+  kernel.stage = ir.Stage.NESTS
 
 
 def _is_lazy(op: ir.Op) -> bool:
   return any(v.is_array for v in op.results)
-
-
-def _is_sink(op: ir.Op) -> bool:
-  return not _is_lazy(op) and any(x.is_array for x in op.operands)
-
-
-def _domain(sink: ir.Op) -> ir.Shape:
-  return sink.operands[1].shape
 
 
 class _Demand(NamedTuple):
@@ -86,15 +84,15 @@ class _Timeline:
 
   def _number(self, region: ir.Region, loops: tuple[ir.Op, ...]) -> None:
     for op in region.ops:
-      spec, here = ops.SPECS[op.name], len(self.ops)
+      here = len(self.ops)
       self.ops.append(op)
       self.position[op], self._loops[op] = here, loops
       for root in memory.written_roots([op]):
         self._writes[root].append(here)
-      if spec.syncs:
+      if op.synchronizes:
         self._syncs.append(here)
       for inner in op.regions:
-        self._number(inner, (*loops, op) if spec.repeats else loops)
+        self._number(inner, (*loops, op) if op.repeats else loops)
       self._end[op] = len(self.ops)
 
   def loop_between(self, op: ir.Op, later: ir.Op) -> ir.Op | None:
@@ -118,12 +116,12 @@ class _Planner:
     self.timeline = _Timeline(body)
     self.stored: set[ir.Value] = set()
     self.reduction_of = {
-      op.operands[1]: op for op in reversed(self.timeline.ops) if op.name == "store_reduced"
+      op.value: op for op in reversed(self.timeline.ops) if isinstance(op, StoreReduced)
     }
     self.cost: dict[ir.Value, int] = {}  # Of computing an element with nothing stored.
     for op in filter(_is_lazy, self.timeline.ops):
-      own = elementwise.OPS[op.name].cost if op.name in elementwise.OPS else 0
-      own += _CHEAP + 1 if op.name == "gather" else 0
+      own = op.cost if isinstance(op, ops.Elementwise) else 0
+      own += _CHEAP + 1 if isinstance(op, ops.Gather) else 0
       self.cost[op.result] = min(own + sum(self.cost.get(x, 0) for x in op.operands), _CHEAP + 1)
 
     demands: dict[ir.Value, set[_Demand]] = collections.defaultdict(set)
@@ -142,16 +140,16 @@ class _Planner:
     if wanted and self._must_store(op, wanted):
       self.stored.add(op.result)
       wanted = {_Demand(op, IndexMap.identity(op.result.shape))}
-    move = IndexMap.of(op) if op.name in _MOVES else None
+    move = IndexMap.of(op) if isinstance(op, _MOVES) else None
     for sink, where in wanted:
       yield from ((x, _Demand(sink, where.then(move) if move else where)) for x in arrays)
 
   def _must_store(self, op: ir.Op, wanted: set[_Demand]) -> bool:
-    if op.name in ("load", "gather") and any(self._is_clobbered(op, d) for d in wanted):
+    if isinstance(op, ops.Reading) and any(self._is_clobbered(op, d) for d in wanted):
       return True
-    if op.name == "load" or (op.name in _MOVES and op.operands[0].is_array):
+    if isinstance(op, ops.Load) or (isinstance(op, _MOVES) and op.source.is_array):
       return False
-    if any(sink.name == "matmul" for sink, _ in wanted):  # It takes its operands from memory.
+    if any(isinstance(sink, Matmul) for sink, _ in wanted):  # It takes its operands from memory.
       return True
     if self.cost[op.result] <= _CHEAP:
       return False
@@ -160,15 +158,16 @@ class _Planner:
     # Sinks that each take a piece share no work, but each would get a copy of the code.
     return len(wanted) > 1
 
-  def _is_clobbered(self, load: ir.Op, demand: _Demand) -> bool:
+  def _is_clobbered(self, load: ops.Reading, demand: _Demand) -> bool:
     """Whether the memory may have changed by the time that the sink would read it."""
-    ref, (sink, where) = load.operands[0], demand
+    ref, (sink, where) = load.ref, demand
     if self.timeline.is_written_between(ref, load, sink):
       return True
     if memory.roots(ref).isdisjoint(memory.written_roots([sink])):
       return False
-    in_step = load.name == "load" and sink.name == "store"
-    return not (in_step and _same_place(ref, where, sink.operands[0]))
+    if isinstance(load, ops.Load) and isinstance(sink, ops.Store):
+      return not _same_place(ref, where, sink.ref)
+    return True
 
 
 def _same_place(source: ir.Value, where: IndexMap, target: ir.Value) -> bool:
@@ -184,11 +183,11 @@ def _resolve(
   while x not in buffers and (op := x.made_by(*_MOVES)):
     move = IndexMap.of(op)
     assert move is not None
-    x, where = op.operands[0], where.then(move)
+    x, where = op.source, where.then(move)
   if x in buffers:
     return buffers[x], where
-  if x.is_array and (op := x.made_by("load")):
-    return op.operands[0], where
+  if x.is_array and (load := x.made_by(ops.Load)):
+    return load.ref, where
   return x, where
 
 
@@ -205,29 +204,28 @@ class _Nest:
     self.b = Builder(ir.Region(), outside.loc)
     self.elements: dict[tuple[ir.Value, IndexMap], ir.Value] = {}
 
-  def finish(self, *sinks: ir.Op) -> None:
-    for sink in sinks:
-      self._add(sink)
+  def finish(self, *sinks: tuple[ops.Writing, errors.Location]) -> None:
+    for sink, loc in sinks:
+      self._add(sink, loc)
     if self.b.region.ops:
-      self.outside.op("nest", [], [], [self.b.region], shape=self.shape)
+      self.outside.op(Nest(self.shape, self.b.region))
 
-  def _add(self, sink: ir.Op) -> None:
-    ref, *tiles = sink.operands
-    here = IndexMap.identity(self.shape)
-    if sink.name == "store":
-      source, where = _resolve(tiles[0], here, self.buffers)
+  def _add(self, sink: ops.Writing, loc: errors.Location) -> None:
+    ref, here = sink.ref, IndexMap.identity(self.shape)
+    if isinstance(sink, ops.Store):
+      source, where = _resolve(sink.value, here, self.buffers)
       if source.is_ref and _same_place(source, where, ref):
         return
-    xs = [self.element(x, here) for x in tiles]
-    self.b.loc = sink.loc
-    if sink.name == "store_reduced":
+    scalar = dataclasses.replace(sink)
+    scalar.map_operands(lambda x: x if x.is_ref else self.element(x, here))
+    self.b.loc = loc
+    if isinstance(sink, StoreReduced):
       kept = iter(range(ref.rank))
-      axes = tuple(
-        (None, 0) if d in sink["dims"] else (next(kept), 1) for d in range(len(self.shape))
-      )
+      axes = tuple((None, 0) if d in sink.dims else (next(kept), 1) for d in range(len(self.shape)))
       ref = self.outside.slice(ref, [0] * ref.rank, self.shape, axes)
-    name = {"store": "write", "store_reduced": "accumulate"}.get(sink.name, sink.name)
-    self.b.op(name, [ref, *xs], **sink.attrs)
+      self.b.op(Accumulate(ref, scalar.value, kind=sink.kind, dims=sink.dims))
+    else:
+      self.b.op(Write(ref, scalar.value, scalar.mask) if isinstance(sink, ops.Store) else scalar)
 
   def element(self, x: ir.Value, where: IndexMap) -> ir.Value:
     """The element of `x` that `where` takes this iteration to."""
@@ -249,17 +247,18 @@ class _Nest:
   def _compute(self, x: ir.Value, where: IndexMap, operands: list[ir.Value]) -> ir.Value:
     b, op, scalar = self.b, x.op, ir.Tile((), x.dtype)
     if x.is_ref:
-      return b.value("read", [where.apply(self.outside, x)], scalar)
+      return b.value(Read(where.apply(self.outside, x)), scalar)
     if op is None or not x.is_array:
-      return b.const(op["value"], x.dtype) if op and op.name == "constant" else x
+      return b.const(op.value, x.dtype) if isinstance(op, ops.Constant) else x
     b.loc = op.loc
-    if op.name == "gather":
-      return b.value("gather", [op.operands[0], *operands], scalar)
-    if op.name != "iota":
-      return b.apply(op.name, *operands, dtype=x.dtype)
-    start = where.starts[op["dim"]]
+    if isinstance(op, ops.Gather):
+      return b.value(ops.Gather(op.ref, operands), scalar)
+    if isinstance(op, ops.Elementwise):
+      return b.apply(op.kind, *operands, dtype=x.dtype)
+    assert isinstance(op, ops.Iota)
+    start = where.starts[op.dim]
     index = b.convert(start.emit(self.outside if start.terms else b), x.dtype)
     for d, (dim, step) in enumerate(where.axes):
-      if dim == op["dim"]:
-        index = b.add(index, b.mul(b.value("position", [], scalar, dim=d), step))
+      if dim == op.dim:
+        index = b.add(index, b.mul(b.value(Position(d), scalar), step))
     return index

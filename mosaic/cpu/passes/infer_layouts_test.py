@@ -4,7 +4,7 @@ from absl.testing import absltest, parameterized
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 # What is done with a buffer whose rows are worth padding, and whether that counts on its strides.
@@ -12,11 +12,11 @@ _USES = {
   "filled": (lambda b, ref: None, False),
   "regrouped": (lambda b, ref: b.fill(b.regroup(ref, (2048,))), True),
   "reinterpreted": (
-    lambda b, ref: b.fill(b.value("reinterpret", [ref], ir.Ref((8, 512), dtypes.BF16))),
+    lambda b, ref: b.fill(b.value(ops.Reinterpret(ref), ir.Ref((8, 512), dtypes.BF16))),
     True,
   ),
-  "called_with": (lambda b, ref: b.op("call", [ref], function="f"), True),
-  "probed": (lambda b, ref: b.op("probe", [ref], function="f"), True),
+  "copied": (lambda b, ref: b.copy(b.operand("o", 8, 256), ref, ref.shape), True),
+  "probed": (lambda b, ref: b.op(ops.Probe("f", [ref])), True),
 }
 
 

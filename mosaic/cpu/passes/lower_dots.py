@@ -3,6 +3,10 @@
 The right-hand side is packed into panels one register tile wide. Packing is an ordinary store, so
 whatever computes, transposes or converts that operand fuses into it. A dot that is stored, or
 added to something and stored, is computed in place.
+
+    store(%o, dot(%a, %b))
+becomes, for each piece of %b,
+    %panels = alloc();  store(%panels, slice(%b));  matmul(view(%o), slice(%a), load(%panels))
 """
 
 import collections
@@ -13,7 +17,8 @@ from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
 from smalti.mosaic.cpu import dot_plans
 from smalti.mosaic.cpu.llvm.target import Target
-from smalti.mosaic.ir import dtypes, rewrite
+from smalti.mosaic.cpu.ops import Matmul
+from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, Index
 
 _DEPTH = 256  # Of one piece along the contraction: a tile's rows of it stay in the first cache.
@@ -28,7 +33,7 @@ _WORTH_TRIMMING = 64  # The least depth and breadth at which it pays to look for
 
 def run(kernel: ir.Kernel, target: Target) -> None:
   uses = collections.Counter(kernel.body.uses())
-  in_place: dict[ir.Op, tuple[ir.Op, int | None]] = {}
+  in_place: dict[ir.Op, tuple[ops.Dot, int | None]] = {}
   for region in kernel.body.regions():
     here = set(region.ops)
     for op in region.ops:
@@ -37,33 +42,33 @@ def run(kernel: ir.Kernel, target: Target) -> None:
   deferred = {dot for dot, _ in in_place.values()}
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    if op in in_place:
-      (dot, addend), (out, x) = in_place[op], op.operands
-      if addend is not None and x.op is not None:
-        b.store(out, x.op.operands[addend])
+    if isinstance(op, ops.Store) and op in in_place:
+      (dot, addend), out = in_place[op], op.ref
+      if addend is not None and (add := ops.computing(op.value, "add")):
+        b.store(out, add.args[addend])
       b.loc = dot.loc
-      _batched(b, target, out, *dot.operands, accumulate=addend is not None)
+      _batched(b, target, out, dot.lhs, dot.rhs, accumulate=addend is not None)
       return []
-    if op.name == "dot" and op not in deferred:
+    if isinstance(op, ops.Dot) and op not in deferred:
       out = b.alloc(op.result.shape, op.result.dtype)
-      _batched(b, target, out, *op.operands, accumulate=False)
+      _batched(b, target, out, op.lhs, op.rhs, accumulate=False)
       return [b.load(out)]
     return None
 
   rewrite.rewrite(kernel.body, visit)
 
 
-def _stored_dot(op: ir.Op, uses: dict[ir.Value, int]) -> tuple[ir.Op, int | None] | None:
+def _stored_dot(op: ir.Op, uses: dict[ir.Value, int]) -> tuple[ops.Dot, int | None] | None:
   """For a store of `dot` or of `dot + addend`: the dot, and which operand the addend is."""
-  if op.name != "store" or len(op.operands) != 2:
+  if not isinstance(op, ops.Store) or op.mask is not None:
     return None
-  ref, x = op.operands
+  ref, x = op.ref, op.value
   if not x.is_array or uses[x] != 1 or memory.strides(ref)[-1] != 1 or 0 in memory.strides(ref):
     return None
-  if dot := x.made_by("dot"):
+  if dot := x.made_by(ops.Dot):
     return dot, None
-  for i, term in enumerate(add.operands if (add := x.made_by("add")) else ()):
-    if (dot := term.made_by("dot")) and uses[term] == 1:
+  for i, term in enumerate(add.args if (add := ops.computing(x, "add")) else ()):
+    if (dot := term.made_by(ops.Dot)) and uses[term] == 1:
       return dot, 1 - i
   return None
 
@@ -85,9 +90,8 @@ def _batched(
   breadth = max(1, room * group // (depth * width * out.dtype.itemsize)) * width
   if depth < k and not accumulate:
     b.store(out, b.const(0, out.dtype, out.shape))
-  attrs = {"accumulate": accumulate or depth < k, "layout": plan.tile, "product": product}
-  if out.dtype.is_float and not product and min(depth, n) >= _WORTH_TRIMMING:
-    attrs["masked"] = dot_plans.is_masked(lhs)
+  trims = out.dtype.is_float and not product and min(depth, n) >= _WORTH_TRIMMING
+  masked, adds = trims and dot_plans.is_masked(lhs), accumulate or depth < k
 
   def deep_piece(k0: Index, ks: int) -> None:
     rows = b.slice_dim(lhs, 1, k0, ks)
@@ -101,8 +105,9 @@ def _batched(
       right = _words(b, right, 0) if product else right
       panels = _pack(b, right, width) if plan.packs else _panels(b, right, width)
       copied = [columns] if left is rows or breadth < n else [columns, rows]
-      upcoming = filter(None, (_upcoming(b, x) for x in copied))
-      b.op("matmul", [b.slice_dim(out, 1, n0, ns), left, panels, *upcoming], **attrs)
+      upcoming = [ref for x in copied if (ref := _upcoming(b, x))]
+      part = b.slice_dim(out, 1, n0, ns)
+      b.op(Matmul(part, left, panels, upcoming, adds, plan.tile, product, masked))
 
     _in_pieces(b, n, breadth, piece)
 
@@ -166,7 +171,7 @@ def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
   base, outer = memory.locate(source.ref)
   where = source.where.then(outer)
   indices = [value for start in where.starts for value, _ in start.terms]
-  if not indices or not base.made_by("operand"):
+  if not indices or not base.made_by(ops.Operand):
     return None
   fastest = max(indices, key=lambda value: (value.op is None, value.serial))
   starts = [start + start.factor(fastest) for start in where.starts]

@@ -1,4 +1,11 @@
-"""Turns the grid into tasks over its independent axes, each of which loops over the others."""
+"""Turns the grid into tasks over its independent axes, each of which loops over the others.
+
+    grid(4, 8) {independent=(True, False)} ^(%i, %k):  ...
+becomes
+    tasks(4) ^(%i):  for(0, 8) ^(%k):  ...
+
+While the grid is still there, each message gets its kernel, line and grid position.
+"""
 
 import contextlib
 import math
@@ -6,8 +13,9 @@ from collections.abc import Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.cpu import cost
+from smalti.mosaic.cpu.ops import Tasks
 from smalti.mosaic.ir import intervals, ops, rewrite
-from smalti.mosaic.ir.builder import Builder
+from smalti.mosaic.ir.builder import Builder, counter
 
 # In the units of `cost.work`. Handing out a task takes as long as a few hundred of them, and
 # waking a thread as long as a hundred thousand.
@@ -16,35 +24,34 @@ _WORK_PER_THREAD = 100_000
 
 
 def run(kernel: ir.Kernel) -> None:
-  kernel.attrs["max_workers"] = 1
   _locate_errors(kernel, kernel.body, ())
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    if op.name != "grid":
+    if not isinstance(op, ops.Grid):
       return None
-    kernel.attrs["max_workers"] = _lower(b, op)
+    kernel.max_workers = _lower(b, op)
     return []
 
   rewrite.rewrite(kernel.body, visit)
+  kernel.stage = ir.Stage.TILES
 
 
 def _locate_errors(kernel: ir.Kernel, region: ir.Region, ids: Sequence[ir.Value]) -> None:
-  """Adds the kernel, source line and grid position to every message but those that are printed."""
   for op in region.ops:
-    if "message" in op.attrs and not op.attrs.get("verbatim"):
+    if isinstance(op, ops.Reporting) and op.message:
       position = f", grid position ({', '.join(['{}'] * len(ids))})" if ids else ""
-      op.attrs["message"] += ops.escape(f", in kernel `{kernel.name}` at {op.loc}") + position
-      op.attrs["message"] += ops.escape(f". {op['hint']}") if "hint" in op.attrs else ""
-      op.operands += ids
+      op.message += ops.escape(f", in kernel `{kernel.name}` at {op.loc}") + position
+      op.message += ops.escape(f". {op.hint}") if op.hint else ""
+      op.values = [*op.values, *ids]
     for inner in op.regions:
-      _locate_errors(kernel, inner, inner.args if op.name == "grid" else ids)
+      _locate_errors(kernel, inner, inner.args if isinstance(op, ops.Grid) else ids)
 
 
-def _lower(b: Builder, grid: ir.Op) -> int:
+def _lower(b: Builder, grid: ops.Grid) -> int:
   """Returns how many threads are worth using."""
-  (step,) = grid.regions
-  sizes = [b.apply("max", size, 0) for size in grid.operands]
-  spread = [axis for axis, free in enumerate(grid["independent"]) if free]
+  step = grid.step
+  sizes = [b.apply("max", size, 0) for size in grid.sizes]
+  spread = [axis for axis, free in enumerate(grid.independent) if free]
   ordered = [axis for axis in range(len(sizes)) if axis not in spread]
   estimates = [cost.trips(size) for size in sizes]
   work = max(1, cost.work(step) * math.prod(estimates[axis] for axis in ordered))
@@ -69,9 +76,11 @@ def _lower(b: Builder, grid: ir.Op) -> int:
     with b.loop(count) as flat:
       steps(flat)
     return 1
-  with b.loop(b.apply("div", b.add(count, chunk - 1), chunk), "tasks") as task:
-    first = b.mul(task, chunk)
+  tasks = b.apply("div", b.add(count, chunk - 1), chunk)
+  with b.inside(ir.Region([counter(b.index(0), tasks)])) as task:
+    first = b.mul(task.args[0], chunk)
     length = b.apply("min", b.sub(count, first), chunk) if chunk > 1 else 1
     with b.loop(length) as offset:
       steps(b.add(first, offset))
+  b.op(Tasks(tasks, task))
   return workers

@@ -2,6 +2,10 @@
 
 TPU kernels keep a row's statistics repeated over 128 lanes, in values and in scratch, because
 that is free on the chip. Here it would be 128 times the work.
+
+    %e: f32[8,128] = exp(broadcast(%column))
+becomes
+    %one: f32[8,1] = exp(slice(broadcast(%column)));  %e = broadcast(%one)
 """
 
 from collections.abc import Sequence
@@ -9,7 +13,7 @@ from collections.abc import Sequence
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap, Linear, reshape_groups
-from smalti.mosaic.ir import elementwise, rewrite
+from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 
 Dims = frozenset[int]
@@ -19,20 +23,20 @@ def run(kernel: ir.Kernel) -> None:
   uniform = _analyze(list(kernel.body.walk()))
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    if op.name == "alloc" and uniform.get(op.result):
+    if isinstance(op, ops.Alloc) and uniform.get(op.result):
       dense = memory.dense_strides(_narrowed(op.result.shape, uniform[op.result]))
-      op.attrs["strides"] = tuple(0 if d in uniform[op.result] else s for d, s in enumerate(dense))
-    elif op.name == "store" and (dims := _of_ref(op.operands[0], uniform)):
-      op.operands = [_first(b, x, dims) for x in op.operands]
+      op.strides = tuple(0 if d in uniform[op.result] else s for d, s in enumerate(dense))
+    elif isinstance(op, ops.Store) and (dims := _of_ref(op.ref, uniform)):
+      op.map_operands(lambda x: _first(b, x, dims))
     elif len(op.results) == 1 and (dims := uniform.get(op.result, frozenset())):
       shape = op.result.shape
-      if op.name in elementwise.OPS:
+      if isinstance(op, ops.Elementwise):
         operands = [_first(b, x, dims) for x in op.operands]
-        return [b.broadcast(b.apply(op.name, *operands, dtype=op.result.dtype), shape)]
-      if op.name == "load":
-        return [b.broadcast(b.load(_first(b, op.operands[0], dims)), shape)]
-      if op.name == "reshape" and IndexMap.of(op) is None:
-        (x,) = op.operands
+        return [b.broadcast(b.apply(op.kind, *operands, dtype=op.result.dtype), shape)]
+      if isinstance(op, ops.Load):
+        return [b.broadcast(b.load(_first(b, op.ref, dims)), shape)]
+      if isinstance(op, ops.Reshape) and IndexMap.of(op) is None:
+        x = op.source
         sources = [d for old, new in reshape_groups(x.shape, shape) if new[0] in dims for d in old]
         return [
           b.broadcast(b.reshape(_first(b, x, frozenset(sources)), _narrowed(shape, dims)), shape)
@@ -73,21 +77,22 @@ def _analyze(walk: Sequence[ir.Op]) -> dict[ir.Value, Dims]:
   escaping = {
     root
     for op in walk
-    if op.name not in ("view", "load", "store")
+    if not isinstance(op, (ops.View, ops.Load, ops.Store))
     for ref in op.operands
     if ref.is_ref
     for root in memory.roots(ref)
   }
-  allocs = (op.result for op in walk if op.name == "alloc" and "strides" not in op.attrs)
+  allocs = (op.result for op in walk if isinstance(op, ops.Alloc) and op.strides is None)
   uniform = {ref: _long(ref.shape) for ref in allocs if ref not in escaping}
   stable = False
   while not stable:
     stable = True
     for op in walk:
-      if op.name == "store":
-        base, where = memory.locate(op.operands[0])
+      if isinstance(op, ops.Store):
+        base, where = memory.locate(op.ref)
         if dims := uniform.get(base):
-          even = frozenset.intersection(*(uniform.get(x, frozenset()) for x in op.operands[1:]))
+          stored = filter(None, (op.value, op.mask))
+          even = frozenset.intersection(*(uniform.get(x, frozenset()) for x in stored))
           uniform[base] = dims & _filled_evenly(base, where, even)
           stable &= uniform[base] == dims
       elif len(op.results) == 1 and op.result.is_array and op.result.size:
@@ -109,16 +114,16 @@ def _filled_evenly(base: ir.Value, where: IndexMap, even: Dims) -> Dims:
 def _of_tile(op: ir.Op, uniform: dict[ir.Value, Dims]) -> Dims:
   shape = op.result.shape
   operands = [uniform.get(x, frozenset()) for x in op.operands]
-  if op.name == "load":
-    repeated = (d for d, stride in enumerate(memory.strides(op.operands[0])) if stride == 0)
-    return _of_ref(op.operands[0], uniform) | _long(shape).intersection(repeated)
-  if op.name == "iota":
-    return _long(shape) - {op["dim"]}
-  if op.name in elementwise.OPS or op.name == "annotate":
+  if isinstance(op, ops.Load):
+    repeated = (d for d, stride in enumerate(memory.strides(op.ref)) if stride == 0)
+    return _of_ref(op.ref, uniform) | _long(shape).intersection(repeated)
+  if isinstance(op, ops.Iota):
+    return _long(shape) - {op.dim}
+  if isinstance(op, (ops.Elementwise, ops.Annotate)):
     return frozenset.intersection(*operands)
   if where := IndexMap.of(op):
     return _through(where, operands[0])
-  if op.name == "reshape":
-    groups = reshape_groups(op.operands[0].shape, shape)
+  if isinstance(op, ops.Reshape):
+    groups = reshape_groups(op.source.shape, shape)
     return frozenset(d for old, new in groups if operands[0].issuperset(old) for d in new)
   return frozenset()

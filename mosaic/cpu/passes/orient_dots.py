@@ -2,6 +2,10 @@
 
 Most products with a vector become reductions. A product whose transpose is cheaper is computed that
 way. Signed bytes are offset, where the target multiplies only unsigned bytes by signed ones.
+
+    %c: f32[512,4] = dot(%a, %b)
+becomes, since rows of 4 would leave lanes empty,
+    %c = transpose(dot(transpose(%b), transpose(%a)))
 """
 
 from collections.abc import Sequence
@@ -10,7 +14,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.cpu import dot_plans
 from smalti.mosaic.cpu.llvm import dot_products
 from smalti.mosaic.cpu.llvm.target import Target
-from smalti.mosaic.ir import dtypes, rewrite
+from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 
 _WORTH_TURNING = 0.8  # The estimates are rough, and a turned dot cannot accumulate in place.
@@ -18,9 +22,9 @@ _WORTH_TURNING = 0.8  # The estimates are rough, and a turned dot cannot accumul
 
 def run(kernel: ir.Kernel, target: Target) -> None:
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    if op.name != "dot":
+    if not isinstance(op, ops.Dot):
       return None
-    (lhs, rhs), dtype = op.operands, op.result.dtype
+    lhs, rhs, dtype = op.lhs, op.rhs, op.result.dtype
     if 1 in op.result.shape[-2:] or lhs.shape[-1] == 1:
       if dot_plans.plan(target, lhs, rhs, dtype).streams:
         return None  # A reduction would take `rhs` by columns.

@@ -1,24 +1,25 @@
-"""Tests which copies are queued, and what is settled around them."""
+"""Tests which copies are queued, and what is waited for around them."""
 
 from absl.testing import absltest
 
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.cpu.ops import AwaitCopies, Nest
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 
 def _start(b, dst, src):
-  b.copy(dst, src, dst.shape, asynchronous=True)
+  b.op(ops.Copy(dst, src, [b.index(n) for n in dst.shape], asynchronous=True))
 
 
 def _events(b):
-  """Each copy and nest, and the number of bytes that each settling covers."""
+  """Each copy and nest, and the number of bytes that each wait covers."""
   b.run_through("overlap_copies")
   events = []
   for op in b.kernel.body.walk():
-    if op.name == "call":
-      events.append(op.operands[2].known - op.operands[1].known)
-    elif op.name in ("copy", "nest"):
-      events.append("queued" if "queued" in op.attrs else op.name)
+    if isinstance(op, AwaitCopies):
+      events.append(op.end - op.first)
+    elif isinstance(op, (ops.Copy, Nest)):
+      events.append("queued" if isinstance(op, ops.Copy) and op.queued else op.mnemonic)
   return events
 
 
@@ -28,19 +29,19 @@ class OverlapCopiesTest(absltest.TestCase):
     self.x, self.o = b.operand("x", 8, 128), b.operand("o", 8, 128)
     self.slots = b.scratch("slots", 2, 8, 128)
 
-  def test_a_slot_is_settled_for_its_use_and_the_buffer_for_its_end(self):
+  def test_a_slot_is_awaited_for_its_use_and_the_buffer_for_its_end(self):
     b = self.b
     _start(b, b.at(self.slots, 1), self.x)
     b.store(self.o, b.add(b.load(b.at(self.slots, 0)), b.load(self.x)))
     self.assertEqual(_events(b), ["queued", 4096, "nest", 8192])
 
-  def test_a_source_is_settled_before_it_is_overwritten(self):
+  def test_a_source_is_awaited_before_it_is_overwritten(self):
     b = self.b
     _start(b, self.o, b.at(self.slots, 0))
     b.fill(b.at(self.slots, 0))
     self.assertEqual(_events(b), ["queued", 4096, "nest", 8192])
 
-  def test_other_copies_settle_first(self):
+  def test_other_copies_wait_first(self):
     b = self.b
     _start(b, b.at(self.slots, 0), self.x)
     b.copy(self.o, b.at(self.slots, 0), self.o.shape)
@@ -53,8 +54,8 @@ class OverlapCopiesTest(absltest.TestCase):
       _start(b, buffer, self.x)
       _start(b, self.o, buffer)
     b.run_through("allocate")
-    self.assertEqual(b.kernel.attrs["arena_bytes"], 4096)
-    events = [op.name for op in b.kernel.body.ops if op.name in ("alloc", "copy", "call")]
+    self.assertEqual(b.kernel.arena_bytes, 4096)
+    events = [op.mnemonic for op in b.kernel.body.ops if op.mnemonic in ("alloc", "copy", "call")]
     self.assertEqual(events, ["alloc", "copy", "copy", "call"] * 3)
 
   def test_a_buffer_of_scalars_is_copied_at_once(self):

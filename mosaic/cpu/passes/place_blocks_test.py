@@ -40,7 +40,7 @@ class PlaceBlocksTest(parameterized.TestCase):
     with b.grid([4]) as (i,):
       body(b, b.block(x, (8, 8), i, 0), b.block(o, (8, 8), i, 0, output=True))
     b.run_through("place_blocks")
-    self.assertEqual([op["name"] for op in b.find("alloc") if op.result.rank], staged)
+    self.assertEqual([op.name for op in b.find("alloc") if op.result.rank], staged)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from absl.testing import absltest
 
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 
@@ -23,7 +24,7 @@ class ReshapeInMemoryTest(absltest.TestCase):
       b.store(b.at(self.o, i), b.reshape(self.x, (32, 128)))
     b.run_through("fuse")
     (loop,) = b.find("for")
-    self.assertNotIn("exp", [op.name for op in loop.walk()])
+    self.assertNotIn("exp", [op.kind for op in loop.walk() if isinstance(op, ops.Elementwise)])
 
 
 if __name__ == "__main__":

@@ -9,29 +9,29 @@ from collections.abc import Sequence
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
-from smalti.mosaic.ir import elementwise, rewrite
+from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 
 
 def run(kernel: ir.Kernel) -> None:
-  for grid in [op for op in kernel.body.walk() if op.name == "grid"]:
+  for grid in [op for op in kernel.body.walk() if isinstance(op, ops.Grid)]:
     _skip_in(grid)
 
 
-def _skip_in(grid: ir.Op) -> None:
-  (step,) = grid.regions
-  blocks = [op for op in step.ops if op.name == "block" and op["output"]]
+def _skip_in(grid: ops.Grid) -> None:
+  step = grid.step
+  blocks = [op for op in step.ops if isinstance(op, ops.Block) and op.output]
   still = {op.result: axes for op in blocks if (axes := _still_axes(grid, op))}
   still = {ref: axes for ref, axes in still.items() if _is_only_stored_to(ref, step)}
-  stores = {op for op in step.ops if op.name == "store" and len(op.operands) == 2}
+  stores = {op for op in step.ops if isinstance(op, ops.Store) and op.mask is None}
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    if op not in stores:
+    if not isinstance(op, ops.Store) or op not in stores:
       return None
-    block, where = memory.locate(op.operands[0])
+    block, where = memory.locate(op.ref)
     if block not in still or not _is_fixed(where):
       return None
-    last = [b.apply("eq", b.add(step.args[axis], 1), grid.operands[axis]) for axis in still[block]]
+    last = [b.apply("eq", b.add(step.args[axis], 1), grid.sizes[axis]) for axis in still[block]]
     with b.when(b.all(last)):
       b.region.ops.append(op)
     return []
@@ -44,30 +44,31 @@ def _is_fixed(where: IndexMap) -> bool:
   return not any(start.terms for start in where.starts)
 
 
-def _still_axes(grid: ir.Op, block: ir.Op) -> list[int]:
+def _still_axes(grid: ops.Grid, block: ops.Block) -> list[int]:
   """The ordered axes along which `block` is sure not to move."""
-  (step,) = grid.regions
+  step = grid.step
   inside = set(step.ops)
-  sources, pending = set(), block.operands[1:]
+  sources, pending = set(), list(block.starts)
   while pending:
     value = pending.pop()
     if value not in sources and (op := value.op) is not None and op in inside:
-      if op.name not in elementwise.OPS and op.name != "constant":
+      if not isinstance(op, (ops.Elementwise, ops.Constant)):
         return []
       pending += op.operands
     sources.add(value)
-  ordered = (axis for axis, free in enumerate(grid["independent"]) if not free)
+  ordered = (axis for axis, free in enumerate(grid.independent) if not free)
   return [axis for axis in ordered if step.args[axis] not in sources]
 
 
 def _is_only_stored_to(block: ir.Value, step: ir.Region) -> bool:
   """Whether nothing in a step can see what `block`, or its array, holds."""
-  own = memory.definition(block)
-  array = memory.roots(own.operands[0])
+  own = block.made_by(ops.Block)
+  assert own is not None
+  array = memory.roots(own.source)
   for op in step.walk():
     touched = {root for x in op.operands if x.is_ref for root in memory.roots(x)}
     if op is not own and not array.isdisjoint(touched):
       return False
-    if block in touched and op.name not in ("view", "store"):
+    if block in touched and not isinstance(op, (ops.View, ops.Store)):
       return False
   return True

@@ -2,6 +2,7 @@
 
 from absl.testing import absltest, parameterized
 
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 
@@ -27,7 +28,7 @@ def _accumulated(b, o, k):
 
 def _always_stores(b):
   (grid,) = b.find("grid")
-  return any(op.name == "store" for op in grid.regions[0].ops)
+  return any(isinstance(op, ops.Store) for op in grid.regions[0].ops)
 
 
 class SkipOverwrittenTest(parameterized.TestCase):

@@ -1,10 +1,15 @@
-"""Sums many floats in stages, because one running total would drift as it outgrows its terms."""
+"""Sums many floats in stages, because one running total would drift as it outgrows its terms.
+
+    reduce(%x: f32[8192]) {kind='add'}
+becomes
+    reduce(reduce(slice(%x): f32[16,512]) {dims=(1,)}) {dims=(0,)}
+"""
 
 import math
 from collections.abc import Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import rewrite
+from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder, unit_axes
 
 _LONGEST, _STAGE = 4096, 512  # The most terms summed at once, and how many where there are more.
@@ -12,8 +17,8 @@ _LONGEST, _STAGE = 4096, 512  # The most terms summed at once, and how many wher
 
 def run(kernel: ir.Kernel) -> None:
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
-    if op.name == "reduce" and op["kind"] == "add" and op.result.dtype.is_float:
-      return [_sum(b, op.operands[0], op["dims"])]
+    if isinstance(op, ops.Reduce) and op.kind == "add" and op.result.dtype.is_float:
+      return [_sum(b, op.source, op.dims)]
     return None
 
   rewrite.rewrite(kernel.body, visit)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import pallas_primitives
 from smalti.pallas.frontend import lowering, peers, refs, semaphores
@@ -137,9 +137,9 @@ def _barrier_semaphores(ctx: Context) -> refs.Ref:
   def bind() -> ir.Value:
     b = Builder(ir.Region(), ctx.b.loc)
     shape = (_BARRIER_SEMAPHORES,)
-    cells = b.alloc(shape, dtypes.I64, "the barrier", "semaphore", outlives_call=True)
+    cells = semaphores.lasting(b, shape, "the barrier")
     with b.loop(_BARRIER_SEMAPHORES) as i:
-      b.op("call", [b.at(cells, i), b.index(key), i], function="smalti_bind_barrier")
+      b.op(ops.BindBarrier(b.at(cells, i), b.index(key), i))
     peers.core(ctx).home.ops[:0] = b.region.ops
     return cells
 

@@ -12,7 +12,7 @@ import jax
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.pallas.compat.jax_internals import gpu_core
 from smalti.pallas.frontend import avals, names, peers, refs
 from smalti.pallas.frontend.gpu import barriers, queues, storage
@@ -47,7 +47,7 @@ def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any
     return barriers.Barriers(b, cells, parities, aval.dtype, thread)
 
   type = avals.tile_type(aval)
-  if space == "semaphore":  # Other devices may signal it before its block has started.
+  if space is ir.Space.SEMAPHORE:  # Other devices may signal it before its block has started.
     shape = (math.prod(launch.mesh.grid), launch.cluster_size, *type.shape)
     cells = launch.once(
       key, lambda: peers.allocate_for_call(ctx, ir.Tile(shape, type.dtype), name, space)
@@ -60,11 +60,11 @@ def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any
   if is_union:
     type = ir.Tile((*type.shape[:-1], type.shape[-1] * type.dtype.itemsize), dtypes.U8)
   allocate = functools.partial(storage.allocate, thread, type.shape, type.dtype, name, space)
-  whole = launch.once(key, lambda: allocate(bytes=chip_bytes(aval), tiled=tiled))
+  whole = launch.once(key, lambda: allocate(chip_bytes(aval), tiled))
   if not is_union:
     return storage.PerBlock(b, whole, thread, transforms)
 
-  memory.definition(whole).attrs["strides"] = memory.dense_strides(whole.shape)
+  memory.buffer(whole).strides = memory.dense_strides(whole.shape)
   is_member = lambda x: hasattr(x, "transforms")  # noqa: E731
   members = [m.transforms[0] for m in jax.tree.leaves(gpu_core.flatten_ref_union(aval), is_member)]
   union = storage.Union(b, whole, thread)
@@ -72,7 +72,7 @@ def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any
   for i, member in enumerate(members):
     if member.layout is not None and not storage.is_plain_tmem(member):
       dtype = avals.element_type(member.dtype)
-      own = functools.partial(storage.allocate, thread, member.shape, dtype, name, space, bytes=0)
+      own = functools.partial(storage.allocate, thread, member.shape, dtype, name, space, 0)
       union.apart[member] = storage.PerBlock(b, launch.once((key, i), own), thread)
   return union
 
@@ -80,7 +80,8 @@ def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any
 def _in_registers(ctx: Context, aval: avals.Aval, name: str, x: ir.Value | None) -> refs.Ref:
   b, type = ctx.b, avals.tile_type(aval)
   accumulator = isinstance(aval, gpu_core.WGMMAAbstractAccumulatorRef)
-  ref = b.alloc(type.shape, type.dtype, name, "regs", accumulator=accumulator)
+  alloc = ops.Alloc(name=name, space=ir.Space.REGS, accumulator=accumulator)
+  ref = b.value(alloc, ir.Ref(type.shape, type.dtype))
   b.store(ref, x or b.const(0, type.dtype, type.shape))
   return refs.Strided(ref)
 
@@ -96,10 +97,10 @@ def scope(
   made = []
   for (aval, name), applied in zip(wanted, transforms, strict=True):
     space, thread = avals.memory_space(aval), Thread.of(ctx)
-    if space == "regs":
+    if space is ir.Space.REGS:
       made.append(_in_registers(ctx, aval, name, None))
       continue
-    if thread.launch.warpgroups > 1 and not shared and space != "semaphore":
+    if thread.launch.warpgroups > 1 and not shared and space is not ir.Space.SEMAPHORE:
       if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.AbstractRefUnion):
         axis = thread.launch.mesh.thread_name
         raise avals.Unsupported(f"`{name}` must be allocated with `collective_axes={axis!r}`")

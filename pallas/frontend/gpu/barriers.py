@@ -23,7 +23,9 @@ _ALL_WARPS = (1 << WARPS) - 1
 _NAMED_BARRIERS = 16
 
 
-def counters(thread: Thread, shape: ir.Shape, name: str, space: str = "barrier") -> ir.Value:
+def counters(
+  thread: Thread, shape: ir.Shape, name: str, space: ir.Space = ir.Space.BARRIER
+) -> ir.Value:
   """Cells for each block, which are zero when its cluster starts."""
   b, cells = thread.launch.per_cluster, storage.allocate(thread, shape, dtypes.I64, name, space)
   b.store(cells, b.const(0, dtypes.I64, cells.shape))
@@ -88,7 +90,7 @@ def _arrive(
       return []
     if len(barriers.groups) > 1:
       # Such a barrier does not hold all blocks back. On the chip they keep in step by themselves.
-      b.op("call", function="smalti_yield", fallible=True)
+      b.op(ops.Yield())
     arrive_at(ctx, barriers, applied, [None])
     for axes in barriers.groups:
       for block in thread.neighbours(b, axes):
@@ -119,7 +121,7 @@ class _Phase:
     root, where = memory.locate(self.cell)
     own = where.starts[Thread.of(self.ctx).launch.cluster_size > 1 :]
     indices = f"[{', '.join(['{}'] * len(own))}]" if own else ""
-    name = f"barrier `{ops.escape(memory.definition(root)['name'])}{indices}`"
+    name = f"barrier `{ops.escape(memory.buffer(root).name)}{indices}`"
     wait(self.ctx, self.cell, self._end, name, [start.emit(b) for start in own])
 
 
@@ -154,7 +156,7 @@ def _test(ctx: Context, barriers: Barriers, *leaves: Any, transforms_treedef: An
   with b.when(phase.is_over):
     phase.wait()
   with b.when(b.apply("not", phase.is_over)):
-    b.op("call", function="smalti_yield", fallible=True)
+    b.op(ops.Yield())
   return phase.is_over
 
 
@@ -167,7 +169,9 @@ def meet(ctx: Context, number: Index, lanes: Index, what: str, *, waits: bool = 
 
   def allocate() -> list[ir.Value]:
     shape = (_NAMED_BARRIERS,)
-    return [counters(thread, shape, "bar.sync", space) for space in ("barrier", "temp")]
+    return [
+      counters(thread, shape, "bar.sync", space) for space in (ir.Space.BARRIER, ir.Space.TEMP)
+    ]
 
   arrived, opened = (
     b.at(storage.PerBlock(b, cells, thread).value, number)

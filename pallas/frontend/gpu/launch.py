@@ -9,7 +9,7 @@ from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import dtypes, rewrite
+from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, counter
 from smalti.pallas import chips
 from smalti.pallas.compat.jax_internals import gpu_core
@@ -28,7 +28,7 @@ def launch(call: launchers.Call) -> None:
   shared = Launch(mesh, Builder(ir.Region(), b.loc), Builder(ir.Region(), b.loc))
   members = shared.cluster_size * shared.warpgroups
   with b.inside(ir.Region(ids)) as step:
-    fork = b.loop(members, "fork", member="warpgroup")
+    fork = b.fork(members, "warpgroup")
     with fork if members > 1 else contextlib.nullcontext(b.index(0)) as member:
       _run_warpgroup(call, shared, ids, member)
       b.region.ops[:0] = shared.per_warpgroup.region.ops
@@ -36,7 +36,7 @@ def launch(call: launchers.Call) -> None:
   if math.prod(mesh.grid) > 1 and any(map(_watches_semaphore, step.walk())):
     _run_together(b, shared, step)
   else:
-    b.op("grid", [b.index(size) for size in mesh.grid], [], [step], unordered=True)
+    b.op(ops.Grid([b.index(size) for size in mesh.grid], step, unordered=True))
   layouts.answer(kernel, shared)
 
 
@@ -47,14 +47,14 @@ def _use_authors_names(call: launchers.Call) -> None:
   parameters = locations.parameters(body)
   scratch = {re.split(r"\W", name)[0] for name in body.debug_info.arg_names or ()}
   operands = list(itertools.takewhile(lambda name: name not in scratch, parameters))
-  found = {}
+  found: dict[re.Match[str], ops.Buffer] = {}
   for ref in call.operands:
-    attrs = memory.definition(ref.value).attrs if isinstance(ref, refs.Strided) else {}
-    if match := re.fullmatch(r"refs\[(\d+)\](.*)", attrs.get("name", "")):
-      found[match] = attrs
+    buffer = ref.value.made_by(ops.Buffer) if isinstance(ref, refs.Strided) else None
+    if buffer and (match := re.fullmatch(r"refs\[(\d+)\](.*)", buffer.name)):
+      found[match] = buffer
   if len({match[1] for match in found}) == len(operands):
-    for match, attrs in found.items():
-      attrs["name"] = operands[int(match[1])] + match[2]
+    for match, buffer in found.items():
+      buffer.name = operands[int(match[1])] + match[2]
 
 
 def _run_warpgroup(
@@ -95,9 +95,9 @@ def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], called: Seq
 
 
 def _watches_semaphore(op: ir.Op) -> bool:
-  if op.attrs.get("function") not in ("smalti_wait", "smalti_read"):
+  if not isinstance(op, (ops.SemaphoreWait, ops.SemaphoreRead)):
     return False
-  return any(memory.definition(r)["space"] == "semaphore" for r in memory.roots(op.operands[0]))
+  return memory.buffer(op.cell).space is ir.Space.SEMAPHORE
 
 
 def _run_together(b: Builder, shared: Launch, step: ir.Region) -> None:
@@ -107,7 +107,7 @@ def _run_together(b: Builder, shared: Launch, step: ir.Region) -> None:
   per_core = max(1, min(by_memory, _WARPGROUPS_PER_CORE // shared.warpgroups))
   total = math.prod(shared.mesh.grid)
   resident = min(total, per_core * max(chip.cores for chip in gpus) // shared.cluster_size)
-  with b.loop(resident, "fork", member="cluster") as first, b.loop(-(-total // resident)) as wave:
+  with b.fork(resident, "cluster") as first, b.loop(-(-total // resident)) as wave:
     cluster = b.add(first, b.mul(wave, resident))
     with b.when(b.apply("lt", cluster, total)):
       ids = b.unravel(b.apply("min", cluster, total - 1), shared.mesh.grid)
@@ -122,7 +122,7 @@ def _warp_map(
   b, thread = ctx.b, Thread.of(ctx)
   if len(meshes) > 1 or not isinstance(meshes[0], gpu_core.WarpMesh) or thread.warp is not None:
     raise avals.Unsupported("inside a GPU kernel, only a warpgroup can be mapped over a `WarpMesh`")
-  with b.loop(WARPS, "fork", member="warp") as warp:
+  with b.fork(WARPS, "warp") as warp:
     name = meshes[0].axis_name
     inner = thread.enter(ctx, warp=warp).replace(
       axis_indices={**ctx.axis_indices, name: b.convert(warp, dtypes.I32)},

@@ -10,6 +10,7 @@ from typing import Any
 
 from smalti.mosaic import ir, layout
 from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import ops
 from smalti.mosaic.layout import Layout, constraints
 from smalti.pallas.compat.jax_internals import fragmented_array as fa
 from smalti.pallas.compat.jax_internals import mgpu_layouts, tcgen05
@@ -64,25 +65,23 @@ class _Gpu(constraints.Chip):
   def defaults(self, x: ir.Value) -> Sequence[Layout]:
     strided = [layout.strided(x.shape, n) for n in _vector_sizes(x)]
     tiled = [from_jax(each, x.shape) for each in _MATRIX_LAYOUTS if _fits(each, x.shape)]
-    source = _allocation_loaded(x)
-    if source.get("space") == "tmem":
+    source = _allocation(x.op.ref) if isinstance(x.op, ops.Load) else None
+    if source and source.space is ir.Space.TMEM:
       return [*(from_jax(t, x.shape) for t in [fa.TCGEN05_LAYOUT] if _fits(t, x.shape)), *tiled]
-    return [*tiled, *strided] if source.get("tiled") else [*strided, *tiled]
+    return [*tiled, *strided] if source and source.tiled else [*strided, *tiled]
 
   def splat(self, x: ir.Value) -> Layout:
     return layout.splat(x.rank)
 
   def demands(self, op: ir.Op) -> Iterable[tuple[ir.Value, Layout]]:
-    unit = op.attrs.get("unit") if op.name == "dot" else None
-    if unit == "wgmma":
-      lhs = op.operands[0]
-      by_width = {8: fa.WGMMA_LAYOUT_8BIT, 16: fa.WGMMA_LAYOUT}
+    if isinstance(op, ops.Dot) and op.unit == "wgmma":
+      lhs, by_width = op.lhs, {8: fa.WGMMA_LAYOUT_8BIT, 16: fa.WGMMA_LAYOUT}
       yield op.result, layout.wgmma()
       if lhs.dtype.bits in by_width:
         yield lhs, from_jax(by_width[lhs.dtype.bits], lhs.shape)
-    elif op.name in ("load", "store") and _root(op.operands[0]).get("accumulator"):
-      x = op.result if op.name == "load" else op.operands[1]
-      if x.rank == 2:
+    elif isinstance(op, (ops.Load, ops.Store)) and (alloc := _allocation(op.ref)):
+      x = op.result if isinstance(op, ops.Load) else op.value
+      if alloc.accumulator and x.rank == 2:
         yield x, layout.wgmma()
 
   def can_relayout(self, old: Layout, new: Layout) -> bool:
@@ -93,13 +92,8 @@ class _Gpu(constraints.Chip):
     return layout.classify_relayout(old, new, shape).kind.value < layout.RelayoutKind.WARPS.value
 
 
-def _root(ref: ir.Value) -> dict[str, Any]:
-  return memory.definition(next(iter(memory.roots(ref)))).attrs
-
-
-def _allocation_loaded(x: ir.Value) -> dict[str, Any]:
-  load = x.made_by("load")
-  return _root(load.operands[0]) if load else {}
+def _allocation(ref: ir.Value) -> ops.Alloc | None:
+  return memory.buffer(ref).result.made_by(ops.Alloc)
 
 
 def infer(kernel: ir.Kernel) -> constraints.Layouts:
@@ -117,7 +111,7 @@ def cast(ctx: Context, x: ir.Value, theirs: Any) -> ir.Value:
         f"{theirs.base_tile_shape}. Use `.reduce(axes)` for the layout of a row or column."
       )
     Thread.of(ctx).launch.layouts_named.append(theirs)
-  result = ctx.b.value("annotate", [x], x.type, layout=from_jax(theirs, x.shape))
+  result = ctx.b.value(ops.Annotate(x, layout=from_jax(theirs, x.shape)), x.type)
   result.bounds = x.bounds
   return result
 

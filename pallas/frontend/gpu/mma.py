@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import refs
 from smalti.pallas.frontend.gpu import barriers, queues, storage
@@ -20,8 +20,8 @@ def _multiply_add(b: Builder, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, unit:
   """`unit` names the instruction, for the layouts that it demands."""
   wide = accumulator_type(lhs.dtype, rhs.dtype, acc.dtype)
   product = b.dot(lhs, rhs, wide)
-  if op := product.made_by("dot"):
-    op.attrs["unit"] = unit
+  if op := product.made_by(ops.Dot):
+    op.unit = unit
   return b.convert(b.add(b.convert(acc, wide), product), acc.dtype)
 
 
@@ -55,7 +55,7 @@ def _wgmma_wait(ctx: Context, *, n: int) -> list[Any]:
 def _fetched(b: Builder, ref: refs.Ref) -> ir.Value:
   """An operand that a tensor core reads from memory, so that it never lies in registers."""
   x = ref.load(b)
-  return b.value("annotate", [x], x.type, in_memory=True)
+  return b.value(ops.Annotate(x, in_memory=True), x.type)
 
 
 @rule("wgmma_accumulator_deref")

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.pallas.frontend.gpu import barriers
 from smalti.pallas.frontend.gpu.threads import Thread
 from smalti.pallas.frontend.lowering import Context
@@ -22,12 +22,12 @@ def _queue(ctx: Context, unit: str) -> ir.Value:
 @contextlib.contextmanager
 def issued(ctx: Context, unit: str, arrives_at: Sequence[ir.Value] = ()) -> Iterator[None]:
   """The accesses made inside are one instruction, which arrives at some barriers when it ends."""
-  b, events = ctx.b, ("queue", *["written"] * len(arrives_at))
-  operands = [b.index(barriers.arrival(Thread.of(ctx))), _queue(ctx, unit), *arrives_at]
+  b, queue = ctx.b, _queue(ctx, unit)
+  amount = b.index(barriers.arrival(Thread.of(ctx)))
   with b.inside(ir.Region()) as accesses:
     yield
-  b.op("async", operands, [], [accesses], events=events)
+  b.op(ops.Async(amount, accesses, written=arrives_at, queue=queue))
 
 
 def drain(ctx: Context, unit: str, in_flight: int) -> None:
-  ctx.b.op("drain", [_queue(ctx, unit), ctx.b.index(in_flight)])
+  ctx.b.op(ops.Drain(_queue(ctx, unit), ctx.b.index(in_flight)))

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import gpu_core, tcgen05
 from smalti.pallas.frontend import arguments, avals, lowering, refs
@@ -24,12 +24,19 @@ from smalti.pallas.frontend.refs import packed_refs, transforms
 
 
 def allocate(
-  thread: Thread, shape: ir.Shape, dtype: dtypes.DType, name: str, space: str, **attrs: Any
+  thread: Thread,
+  shape: ir.Shape,
+  dtype: dtypes.DType,
+  name: str,
+  space: ir.Space,
+  chip_bytes: int | None = None,
+  tiled: bool = False,
 ) -> ir.Value:
   """Memory of `shape` for each block of the cluster."""
   launch = thread.launch
   blocks = [launch.cluster_size] * (launch.cluster_size > 1)
-  return launch.per_cluster.alloc((*blocks, *shape), dtype, name, space, **attrs)
+  alloc = ops.Alloc(name=name, space=space, chip_bytes=chip_bytes, tiled=tiled)
+  return launch.per_cluster.value(alloc, ir.Ref((*blocks, *shape), dtype))
 
 
 def is_plain_tmem(member: Any) -> bool:
@@ -72,7 +79,7 @@ class Union(PerBlock):
       window = b.slice_dim(self.value, 0, which.offset, math.prod(shape) * dtype.bits // 8)
       if dtype.bits < 8:
         return packed_refs.Unpacked(refs.Strided(window), dtype, 0).reshape(b, shape)
-      return refs.Strided(b.value("reinterpret", [window], ir.Ref(shape, dtype)))
+      return refs.Strided(b.value(ops.Reinterpret(window), ir.Ref(shape, dtype)))
     # Leading dimensions lie side by side along the columns, each of which is four bytes wide.
     *batch, _, width = shape
     step = 4 // (which.layout.vector_length * dtype.itemsize)
@@ -80,7 +87,7 @@ class Union(PerBlock):
     size = math.prod(batch) * width * step * dtype.itemsize
     window = b.slice_dim(self.value, 1, which.offset * 4, size)
     strides = (*sideways, self.shape[1] // dtype.itemsize, step)
-    return refs.Strided(b.value("reinterpret", [window], ir.Ref(shape, dtype), strides=strides))
+    return refs.Strided(b.value(ops.Reinterpret(window, strides), ir.Ref(shape, dtype)))
 
 
 def _windows(b: Builder, image: refs.Ref, transform: Any) -> refs.Ref:

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis.affine import Linear
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend import bit_fields
 from smalti.pallas.frontend.avals import Unsupported
@@ -47,13 +47,13 @@ def bitcast(b: Builder, ref: Ref, dtype: dtypes.DType) -> Ref:
 
 def _divisor(x: ir.Value, depth: int = 8) -> int:
   """A number that divides `x`, by its arithmetic or by its author's claim, but for wrapping."""
-  op = x.made_by("add", "sub", "mul", "convert", "annotate")
+  op = ops.computing(x, "add", "sub", "mul", "convert") or x.made_by(ops.Annotate)
   if x.known is not None or op is None or not depth or not op.operands[0].dtype.is_integer:
     return 1 if x.known is None else x.known
   divisors = [_divisor(operand, depth - 1) for operand in op.operands]
-  if op.name == "annotate":
-    return math.lcm(*divisors, *op.attrs.get("multiple_of", ()))
-  return math.prod(divisors) if op.name == "mul" else math.gcd(*divisors)
+  if isinstance(op, ops.Annotate):
+    return math.lcm(*divisors, *op.multiple_of)
+  return math.prod(divisors) if op.kind == "mul" else math.gcd(*divisors)
 
 
 class Packed(Ref):

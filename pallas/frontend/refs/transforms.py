@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from smalti.mosaic import ir
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import indexing, pallas_core, state_types, tpu_core
 from smalti.pallas.frontend import arguments, avals, refs
@@ -24,8 +25,8 @@ def _span(b: Builder, piece: Any) -> refs.Span:
     if piece.size < 0:
       raise ValueError(f"The slice at {b.loc} has the negative size {piece.size}.")
     return refs.Span(start, int(piece.size), int(piece.stride))
-  claim = piece.size.made_by("annotate")
-  granule = max(claim.attrs.get("multiple_of", (1,))) if claim else 1
+  claim = piece.size.made_by(ops.Annotate)
+  granule = max(claim.multiple_of, default=1) if claim else 1
   return refs.Span(start, refs.as_index(b, piece.size), int(piece.stride), granule)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import arguments, refs
 
@@ -22,8 +23,8 @@ def marked(b: Builder) -> Iterator[None]:
   with b.inside(ir.Region()) as region:
     yield
   for op in region.walk():
-    if any(not memory.is_temporary(r) for r in (*memory.refs_read(op), *memory.refs_written(op))):
-      op.attrs["atomic"] = True
+    if isinstance(op, ops.Access) and not memory.is_temporary(op.ref):
+      op.atomic = True
   b.region.ops += region.ops
 
 

@@ -98,7 +98,7 @@ def _print(b: Builder, *pieces: Piece) -> None:
       return
   text, values = _message(b, pieces)
   if text:
-    b.op("call", values, function="smalti_print", message=text, verbatim=True, ordered="it prints")
+    b.op(ops.Print(text, values))
 
 
 def _print_array(b: Builder, ref: ir.Value, spec: str, depth: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
+from smalti.mosaic.ir import ops
 from smalti.pallas.frontend import arguments, copies, names, refs
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
@@ -59,6 +60,6 @@ def _run_scoped(ctx: Context, *consts: Lowered, jaxpr: Any) -> Sequence[Lowered]
 
 @rule("multiple_of")
 def _multiple_of(ctx: Context, x: ir.Value, *, values: tuple[int, ...]) -> ir.Value:
-  claimed = ctx.b.value("annotate", [x], x.type, multiple_of=values)
+  claimed = ctx.b.value(ops.Annotate(x, multiple_of=values), x.type)
   claimed.bounds = x.bounds
   return claimed

@@ -6,10 +6,10 @@ from collections.abc import Hashable
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import pallas_core
-from smalti.pallas.frontend import avals, launchers, peers, refs
+from smalti.pallas.frontend import avals, launchers, peers, refs, semaphores
 from smalti.pallas.frontend.lowering import Context, rule
 from smalti.pallas.frontend.scratch import allocate
 
@@ -17,7 +17,7 @@ from smalti.pallas.frontend.scratch import allocate
 @launchers.launcher("TensorCoreMesh")
 def _launch(call: launchers.Call) -> None:
   b, ((name, count),) = call.ctx.b, call.mesh.shape.items()
-  with b.loop(count, "fork") if count > 1 else contextlib.nullcontext(b.index(0)) as member:
+  with b.fork(count) if count > 1 else contextlib.nullcontext(b.index(0)) as member:
     index = b.convert(member, dtypes.I32)
     ctx = call.ctx.replace(
       program_ids=[index],
@@ -36,10 +36,10 @@ def _reject_results_of_each_core(call: launchers.Call) -> None:
   for operand, var in zip(call.operands, call.jaxpr.invars):
     own = isinstance(var.aval.memory_space, pallas_core.CoreMemorySpace)
     if own and isinstance(operand, refs.Strided) and operand.value in written:
-      definition = memory.definition(operand.value)
-      if definition["space"] != "semaphore":
+      definition = memory.buffer(operand.value)
+      if definition.space is not ir.Space.SEMAPHORE:
         raise avals.Unsupported(
-          f"`{definition['name']}` is in the memory of each of several cores and outlives the "
+          f"`{definition.name}` is in the memory of each of several cores and outlives the "
           "kernel, but a CPU device has one array for it"
         )
 
@@ -51,11 +51,11 @@ def _barrier(ctx: Context, *, tag: Hashable = None) -> refs.Ref:
   if key is None:
     key = -1 - zlib.crc32(repr(tag).encode())
   for op in core.home.ops:
-    if op.attrs.get("function") == "smalti_bind_barrier":
-      return refs.Strided(op.operands[0])
+    if isinstance(op, ops.BindBarrier):
+      return refs.Strided(op.cell)
   b = Builder(ir.Region(), ctx.b.loc)
-  cell = b.alloc((), dtypes.I64, "the barrier", "semaphore", outlives_call=True)
+  cell = semaphores.lasting(b, (), "the barrier")
   index = core.index if core.count > 1 else 0
-  b.op("call", [cell, b.index(key), b.index(index)], function="smalti_bind_barrier")
+  b.op(ops.BindBarrier(cell, b.index(key), b.index(index)))
   core.home.ops[:0] = b.region.ops
   return refs.Strided(cell)

@@ -25,14 +25,13 @@ class Share:
 
   starts: Sequence[ir.Value]
   sizes: Sequence[ir.Value]
-  attrs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the `grid`.
   state: Mapping[Hashable, Any] = dataclasses.field(default_factory=dict)  # For the context.
 
   def prefetched(self, b: Builder, operand: ir.Value) -> ir.Value:
     """A scalar-prefetch operand as this core has it: each core has a copy of its own."""
     if peers.Core not in self.state:
       return operand
-    own = b.alloc(operand.shape, operand.dtype, memory.definition(operand)["name"], "smem")
+    own = b.alloc(operand.shape, operand.dtype, memory.buffer(operand).name, ir.Space.SMEM)
     b.copy(own, operand, operand.shape)
     return own
 
@@ -85,9 +84,9 @@ def share(
     return
   steps = sizes[axis].known or 0
   count = min(steps, max(_CORES, getattr(semantics.interpreter_params, "num_cores_per_device", 1)))
-  with b.loop(count, "fork") as core:
+  with b.fork(count) as core:
     run = -(-steps // count)
     starts[axis] = b.mul(core, run)
     sizes[axis] = b.apply("min", b.sub(steps, starts[axis]), run)
     state: dict[Hashable, Any] = {peers.Core: peers.Core(names[axis], core, count, b.region)}
-    yield Share(starts, sizes, {"independent": (False,) * len(sizes)}, state)
+    yield Share(starts, sizes, state)

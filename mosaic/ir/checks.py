@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Literal
 
-from smalti.mosaic import ir
-
 
 @dataclasses.dataclass(frozen=True)
 class Checks:
@@ -18,7 +16,3 @@ class Checks:
   # As JAX's interpreters have them: what new memory holds, and what a read out of bounds does.
   fill: Literal["nan", "zero"] | None = None
   stray_reads: Literal["raise", "fill"] | None = None
-
-
-def of(kernel: ir.Kernel) -> Checks:
-  return kernel.attrs["checks"]

@@ -1,0 +1,48 @@
+"""Turns synchronisation and printing into calls of the runtime, whose functions are in `abi.h`.
+
+    semaphore_wait(%cell, %n, %n) {message='...'}
+becomes
+    call(%cell, %n, %n) {function='smalti_wait', fallible=True, formats=True, message='...'}
+"""
+
+from collections.abc import Sequence
+
+from smalti.mosaic import ir
+from smalti.mosaic.cpu.ops import AwaitCopies, RuntimeCall
+from smalti.mosaic.ir import errors, ops, rewrite
+from smalti.mosaic.ir.builder import Builder
+
+
+def run(kernel: ir.Kernel) -> None:
+  def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
+    if not isinstance(op, ops.RuntimeOp):
+      return None
+    return b.op(_call(b, op), *(x.type for x in op.results)).results
+
+  if any(isinstance(op, ops.RuntimeOp) for op in kernel.body.walk()):
+    rewrite.rewrite(kernel.body, visit)
+  kernel.stage = ir.Stage.RUNTIME
+
+
+def _call(b: Builder, op: ops.RuntimeOp) -> RuntimeCall:
+  match op:
+    case ops.SemaphoreSignal():
+      return RuntimeCall("smalti_signal", [op.cell, op.amount])
+    case ops.SemaphoreWait():
+      arguments = [op.cell, op.at_least, op.decrement]
+      return RuntimeCall(
+        "smalti_wait", arguments, fallible=True, formats=True, message=op.message, values=op.values
+      )
+    case ops.SemaphoreRead():
+      return RuntimeCall("smalti_read", [op.cell])
+    case ops.BindBarrier():
+      return RuntimeCall("smalti_bind_barrier", [op.cell, op.collective_id, op.core])
+    case ops.DeviceBarrier():
+      return RuntimeCall("smalti_meet", [], fallible=True)
+    case ops.Yield():
+      return RuntimeCall("smalti_yield", [], fallible=True)
+    case ops.Print():
+      return RuntimeCall("smalti_print", [], formats=True, message=op.text, values=op.values)
+    case AwaitCopies():
+      return RuntimeCall("smalti_settle", [op.ref, b.index(op.first), b.index(op.end)])
+  raise errors.CompilerBug(f"No function of the runtime carries out `{op.mnemonic}`, at {op.loc}.")
