@@ -5,10 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from smalti.mosaic.cpu.llvm.dot_products import DotProduct
 from smalti.mosaic.ir import Op, Region, Shape, Stage, Value, ops
-from smalti.mosaic.layout import Layout
+
+if TYPE_CHECKING:
+  from smalti.mosaic.cpu.llvm.dot_products import DotProduct
+  from smalti.mosaic.layout import Layout
 
 
 class Tasks(Op, mnemonic="tasks"):

@@ -9,7 +9,6 @@ smalti_package(
     ],
     deps = [
         "//mosaic/analysis",
-        "//mosaic/cpu/passes",
         "//mosaic/ir",
         "//mosaic/passes",
     ],

@@ -9,7 +9,7 @@ smalti_package(
     ],
     deps = [
         "//mosaic/analysis",
-        "//mosaic/cpu/passes",
+        "//mosaic/cpu:pipeline",
         "//mosaic/ir",
         "//mosaic/layout",
         "//mosaic/passes",

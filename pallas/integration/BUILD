@@ -18,7 +18,6 @@ smalti_package(
         "//mosaic/analysis",
         "//mosaic/cpu:pipeline",
         "//mosaic/cpu/llvm",
-        "//mosaic/cpu/passes",
         "//mosaic/ir",
         "//mosaic/sanitize",
         "//pallas",

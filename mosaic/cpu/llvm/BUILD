@@ -10,6 +10,7 @@ smalti_package(
     ],
     deps = [
         "//mosaic/analysis",
+        "//mosaic/cpu:ops",
         "//mosaic/ir",
         "//mosaic/layout",
     ],

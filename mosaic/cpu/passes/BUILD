@@ -5,13 +5,11 @@ smalti_package(
     test_deps = ["//mosaic:test_util"],
     visibility = [
         "//mosaic/cpu:__pkg__",
-        "//mosaic/sanitize:__pkg__",
-        "//pallas/check:__pkg__",
-        "//pallas/integration:__pkg__",
     ],
     deps = [
         "//mosaic/analysis",
         "//mosaic/cpu",
+        "//mosaic/cpu:ops",
         "//mosaic/cpu/llvm",
         "//mosaic/ir",
         "//mosaic/layout",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend.refs.core import Mapped, Ref, Strided
 
@@ -20,8 +21,8 @@ def _indices_in(
 ) -> tuple[ir.Value, list[ir.Value]]:
   """Takes `indices` of `ref` to those of `boundary`, or of the array beneath all of its views."""
   wide = [b.index(i) for i in indices]
-  while ref is not boundary and (op := ref.made_by("view", "regroup", "peer", "block")):
-    ref, wide = op.operands[0], bounds.source_indices(b, op, wide)
+  while ref is not boundary and (op := ref.made_by(ops.Window, ops.Regroup, ops.Peer)):
+    ref, wide = op.source, bounds.source_indices(b, op, wide)
   return ref, wide
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import dtypes, intervals
+from smalti.mosaic.ir import dtypes, intervals, ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend.refs import clipped
 from smalti.pallas.frontend.refs.core import Indexer, Ref, Span, Strided, as_index
@@ -108,11 +108,12 @@ def _in_its_buffer(b: Builder, ref: Ref, semantics: Semantics) -> Ref:
     return ref
   buffer, where = memory.locate(ref.value)
   view = ref
-  if (op := ref.value.made_by("view")) and op.operands[0] is not buffer:
+  if (op := ref.value.made_by(ops.View)) and op.source is not buffer:
     view = Strided(where.apply(b, buffer), ref.dtype)
   params = semantics.interpreter_params
-  space = memory.definition(buffer).attrs.get("space")
-  if getattr(params, "buffer_bounds", None) != "padded" or space in (None, "smem", "semaphore"):
+  unpadded = ir.Space.CONSTANT, ir.Space.SMEM, ir.Space.SEMAPHORE
+  is_tiled = isinstance(buffer.op, ops.Buffer) and buffer.op.space not in unpadded
+  if getattr(params, "buffer_bounds", None) != "padded" or not is_tiled:
     return view
   checks_reads = params.out_of_bounds_reads == "raise"
   return clipped.Clipped(view, buffer, _padded_shape(buffer, semantics), checks_reads=checks_reads)
