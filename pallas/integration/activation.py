@@ -2,13 +2,14 @@
 
 The state is a stack. Its base belongs to `enable`, `disable` and the environment; each open
 `enabled` block adds a layer. A block removes its own layer wherever that lies, so blocks that
-overlap in different threads leave nothing behind.
+overlap in different threads leave nothing behind. They must agree on the settings, since the
+kernels of every thread are compiled with those of the top layer.
 """
 
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from smalti.pallas import chips
 from smalti.pallas.compat import jax_version
@@ -18,7 +19,7 @@ from smalti.pallas.integration import environment, settings
 @dataclasses.dataclass(eq=False)
 class _Layer:
   state: settings.State = None
-  chosen: bool = False  # By the program, which outranks the environment.
+  chosen_by: threading.Thread | None = None  # The program outranks the environment.
 
 
 _lock = threading.RLock()
@@ -48,12 +49,20 @@ def disable() -> None:
 def enabled(
   chip: str | None = None, *, sanitize: bool = False, fallback: bool = False
 ) -> Iterator[None]:
-  """Like `enable`, in every thread, until the block ends. Then the earlier state returns."""
-  layer = _Layer(_prepare(chip, sanitize, fallback))
+  """Like `enable`, in every thread, until the block ends. Then the earlier state returns.
+
+  Raises:
+    RuntimeError: another thread is inside a block with other settings, or has enabled the
+      sanitizer, which this block would turn off.
+  """
+  layer = _Layer(_prepare(chip, sanitize, fallback), threading.current_thread())
+  with _lock:
+    # The base counts only if this block would hide that the sanitizer was asked for.
+    hides_sanitizer = _sanitizes(_layers[0].state) and not _sanitizes(layer.state)
+    _require_agreement(layer.state, _layers if hides_sanitizer else _layers[1:])
+    _layers.append(layer)
   try:
-    with _lock:
-      _layers.append(layer)
-      _apply()
+    _apply()
     yield
   finally:
     with _lock:
@@ -74,7 +83,7 @@ def enable_from_environment() -> None:
     state = settings.Misconfigured(type(error), str(error))
     _install_hook()
   with _lock:
-    if not _layers[0].chosen:
+    if _layers[0].chosen_by is None:
       _layers[0].state = state
       _apply()
 
@@ -99,17 +108,38 @@ def _install_hook() -> None:
 
 def _choose(state: settings.State) -> None:
   with _lock:
-    _layers[-1].state, _layers[-1].chosen = state, True
+    _require_agreement(state, _layers[1:])
+    _layers[-1].state = state
+    if len(_layers) == 1:
+      _layers[0].chosen_by = threading.current_thread()
     _apply()
+
+
+def _sanitizes(state: settings.State) -> bool:
+  return isinstance(state, settings.Settings) and state.sanitize
+
+
+def _require_agreement(state: settings.State, layers: Sequence[_Layer]) -> None:
+  """Raises if `state` would replace what another running thread has chosen in one of `layers`."""
+  for layer in layers:
+    thread = layer.chosen_by
+    if thread and thread is not threading.current_thread() and thread.is_alive():
+      if layer.state != state:
+        raise RuntimeError(
+          f"Smalti's settings hold for the whole process, and the thread {thread.name!r} is using "
+          f"{layer.state or 'none'}, so this thread cannot change them to {state or 'none'}. Give "
+          "both the same settings, let them take turns, or use separate processes."
+        )
 
 
 def _apply() -> None:
   global _chip_shown
-  state = _layers[-1].state
-  chip = state.chip if isinstance(state, settings.Settings) else None
-  if chip != _chip_shown:
-    from smalti.pallas.integration import virtual_chip  # As for the hook.
+  with _lock:
+    state = _layers[-1].state
+    chip = state.chip if isinstance(state, settings.Settings) else None
+    if chip != _chip_shown:
+      from smalti.pallas.integration import virtual_chip  # As for the hook.
 
-    virtual_chip.show(chip)
-    _chip_shown = chip
-  settings.publish(state)
+      virtual_chip.show(chip)
+      _chip_shown = chip
+    settings.publish(state)

@@ -54,11 +54,36 @@ class ActivationTest(parameterized.TestCase):
     with futures.ThreadPoolExecutor(1) as pool, smalti.enabled("tpu-v6e"):
       self.assertEqual(pool.submit(chip_name).result(), "tpu-v6e")
 
+  @parameterized.named_parameters(
+    ("block", lambda: smalti.enabled("tpu-v4").__enter__()),
+    ("another_chip", lambda: smalti.enabled("h100", sanitize=True).__enter__()),
+    ("enable", smalti.enable),
+    ("disable", smalti.disable),
+  )
+  def test_another_thread_cannot_change_the_settings_of_a_block(self, change):
+    with futures.ThreadPoolExecutor(1) as pool, smalti.enabled("tpu-v4", sanitize=True):
+      with self.assertRaisesRegex(RuntimeError, "MainThread.*chip='tpu-v4', sanitize=True"):
+        pool.submit(change).result()
+      self.assertEqual(settings.current(), settings.Settings(chips.CHIPS["tpu-v4"], True))
+    self.assertIsNone(settings.current())
+
+  def test_another_thread_may_cover_enable_but_not_its_sanitizer(self):
+    def block():
+      with smalti.enabled("h100"):
+        return chip_name()
+
+    with futures.ThreadPoolExecutor(1) as pool:
+      smalti.enable("tpu-v4")
+      self.assertEqual(pool.submit(block).result(), "h100")
+      smalti.enable("tpu-v4", sanitize=True)
+      self.assertRaisesRegex(RuntimeError, "sanitize=True", pool.submit(block).result)
+    self.assertTrue(settings.current().sanitize)
+
   def test_overlapping_blocks_leave_nothing_behind(self):
     entered, leave = threading.Event(), threading.Event()
 
     def other():
-      with smalti.enabled("h100"):
+      with smalti.enabled("tpu-v4"):
         entered.set()
         leave.wait(60)
 
@@ -69,7 +94,7 @@ class ActivationTest(parameterized.TestCase):
     still = chip_name()
     leave.set()
     thread.join()
-    self.assertEqual(still, "h100")
+    self.assertEqual(still, "tpu-v4")
     self.assertIsNone(settings.current())
     self.assertEqual(jax.default_backend(), "cpu")
 

@@ -58,5 +58,6 @@ def lower(
   params: dict[str, Any],
 ) -> Sequence[Any]:
   reason = str(error).partition(" `smalti.enable")[0]
-  warnings.warn(f"{reason} Running it in JAX's interpreter instead.", stacklevel=1)
+  unchecked = " The sanitizer does not check it there." if settings.sanitizes() else ""
+  warnings.warn(f"{reason} Running it in JAX's interpreter instead.{unchecked}", stacklevel=1)
   return jax_rule(ctx, *operands, **{**params, "interpret": _interpreter(params)})

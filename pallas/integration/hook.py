@@ -10,6 +10,7 @@ from smalti.pallas.frontend import all_rules, avals, grid_call, lowering, mesh_c
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import (
+  accelerators,
   broadcast_operands,
   custom_call,
   fallback,
@@ -18,6 +19,7 @@ from smalti.pallas.integration import (
   outer_refs,
   sanitizing,
   settings,
+  source_lines,
 )  # noqa: F401
 
 Frontend = Callable[
@@ -37,12 +39,14 @@ OBSERVERS: list[Callable[[Any, Mapping[str, Any]], None]] = []
 def install() -> None:
   outer_refs.install()
   inline_calls.install()
+  source_lines.install()
   for primitive, frontend in FRONTENDS.items():
     original = mlir._lowerings[primitive].rule
     rule = functools.partial(_lower, frontend, original)
     mlir.register_lowering(primitive, rule, platform="cpu")
     fallback.order_simulated_calls(primitive, frontend)
     nan_checks.install(primitive)
+    accelerators.install(primitive)
 
   # JAX's simulators order their calls with a token, through which one kernel's error would fail
   # every later call. Compiled kernels need none.

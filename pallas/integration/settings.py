@@ -18,6 +18,11 @@ class Settings:
   sanitize: bool = False
   fallback: bool = False
 
+  def __str__(self) -> str:
+    """As the arguments of `smalti.enable`."""
+    chosen = [f"{name}=True" for name, value in vars(self).items() if value is True]
+    return f"({', '.join([f'chip={self.chip and self.chip.name!r}', *chosen])})"
+
   def semantics(self, params: Mapping[str, Any]) -> Semantics:
     """What a call with these parameters behaves as."""
     return dataclasses.replace(Semantics.of_call(params, self.chip), sanitize=self.sanitize)
@@ -44,6 +49,16 @@ def current() -> Settings | None:
   if isinstance(state, Misconfigured):
     raise state.error_type(state.message)
   return state if isinstance(state, Settings) else None
+
+
+def is_on() -> bool:
+  """As `current() is not None`, for code that runs in every trace and so must not raise."""
+  return isinstance(_context.value, Settings)
+
+
+def sanitizes() -> bool:
+  state = current()
+  return state is not None and state.sanitize
 
 
 def publish(state: State) -> None:
