@@ -38,8 +38,12 @@ OWNERS = {
 @functools.cache
 def imports(module):
   """The line and dotted name of each thing that a file imports, in functions too."""
-  found = []
-  for node in ast.walk(ast.parse((ROOT / module).read_text())):
+  found, tree = [], ast.parse((ROOT / module).read_text())
+  # What only a type checker imports is no dependency.
+  tree.body = [
+    node for node in tree.body if getattr(getattr(node, "test", None), "id", "") != "TYPE_CHECKING"
+  ]
+  for node in ast.walk(tree):
     if isinstance(node, ast.Import):
       found += [(node.lineno, alias.name) for alias in node.names]
     elif isinstance(node, ast.ImportFrom):
