@@ -13,9 +13,11 @@ from smalti.mosaic.ir.core import (
   Type,
   Value,
 )
+from smalti.mosaic.ir.fills import Fill
 
 __all__ = [
   "Axes",
+  "Fill",
   "Kernel",
   "Op",
   "Ref",

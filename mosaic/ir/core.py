@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 from smalti.mosaic.ir import errors
 from smalti.mosaic.ir.checks import Checks
 from smalti.mosaic.ir.dtypes import DType
+from smalti.mosaic.ir.fills import Fill
 
 Shape = tuple[int, ...]
 # Dimension i of a window walks `step` along `dim` of its source, where axes[i] = (dim, step).
@@ -272,6 +273,7 @@ class Kernel:
   body: Region = dataclasses.field(default_factory=Region)
   stage: Stage = Stage.GRID
   collective: bool = False  # Whether it reaches other devices.
+  fill: Fill = Fill.ZERO  # What new memory holds, and a read out of range gives.
   checks: Checks | None = None  # What the sanitizer is to look for.
   # What passes find out for the runtime.
   max_workers: int = 1

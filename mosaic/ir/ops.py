@@ -7,12 +7,14 @@ make. Indices and sizes are i64 scalars, and a semaphore is a *cell*: a scalar i
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from smalti.mosaic.ir import dtypes, elementwise
 from smalti.mosaic.ir.core import Axes, Op, Region, Space, Stage, Tile, Type, Value
+from smalti.mosaic.ir.fills import Fill
 
 if TYPE_CHECKING:
   from smalti.mosaic.layout import Layout
@@ -102,8 +104,9 @@ class Operand(Buffer, mnemonic="operand"):
 
 
 class Alloc(Buffer, mnemonic="alloc"):
-  """Uninitialized memory, which lasts until the end of its region."""
+  """New memory, which lasts until the end of its region."""
 
+  fill: Fill | None = None  # What it holds at first, if not the kernel's `fill`.
   outlives_call: bool = False  # A semaphore whose count the next kernel gets.
   # On a GPU:
   chip_bytes: int | None = None
@@ -121,15 +124,43 @@ class Table(Buffer, mnemonic="table"):
   space: Space = dataclasses.field(default=Space.CONSTANT, kw_only=True)
 
 
+class Contents(enum.StrEnum):
+  """What a block holds when a step begins."""
+
+  FETCHED = "fetched"  # A copy of its window, made when the block last moved.
+  REFETCHED = "refetched"  # A copy made now. The array keeps what was written to its padding.
+  IN_PLACE = "in_place"  # It is the window itself, and no copy.
+  UNDEFINED = "undefined"  # Its `fill` once it has moved, and then what steps have written.
+  PREVIOUS = "previous"  # Its `fill` at the first step, and then what steps have written anywhere.
+
+
 class Block(Window, Buffer, mnemonic="block"):
-  """This grid step's copy of a window of the array `source`."""
+  """This grid step's window of the array `source`."""
 
   last_stage = Stage.GRID
   has_side_effect = True
 
-  output: bool
+  output: bool  # Whether what is written to it reaches the array.
   padding: tuple[tuple[int, int], ...]  # How far before and after the array it may start.
-  fill: float = 0  # What it holds where it overhangs.
+  fill: float = 0  # What it holds where it overhangs, or is not fetched.
+  contents: Contents = Contents.FETCHED
+
+  @property
+  def is_fetched(self) -> bool:
+    """Whether it starts from what its array holds."""
+    return self.contents not in (Contents.UNDEFINED, Contents.PREVIOUS)
+
+
+class Discard(Op, mnemonic="discard"):
+  """Makes the allocation `ref` as it was when new. It comes before all that uses it again."""
+
+  last_stage = Stage.GRID
+  has_side_effect = True
+
+  ref: Value
+
+  def is_well_formed(self) -> bool:
+    return self.ref.made_by(Alloc) is not None
 
 
 class View(Window, mnemonic="view"):
@@ -330,11 +361,18 @@ class Access(Op):
   atomic: bool = False  # It does not race with other atomic accesses.
 
 
+class OutOfRange(enum.StrEnum):
+  """What becomes of a read that is out of range. Such a write always fails the call."""
+
+  FILL = "fill"  # Those elements are the kernel's `fill`, as for a load.
+  FAIL = "fail"  # It fails the call, as for the source of a copy.
+
+
 class Reading(Access):
   """Gives what `ref` holds now."""
 
   _: dataclasses.KW_ONLY
-  checked: str = ""  # If it must be in range: what an error calls it, such as 'copy from'.
+  out_of_range: OutOfRange = OutOfRange.FILL
 
   @property
   def reads(self) -> Sequence[Value]:

@@ -24,10 +24,10 @@ def run(kernel: ir.Kernel) -> None:
         _check_copy(b, op)
       case ops.SemaphoreOp():
         bounds.check_window(b, op.cell, "use of")
-      case ops.Load() if op.checked:
-        bounds.check_window(b, op.ref, op.checked)
-      case ops.Gather() if op.checked:
-        bounds.check_elements(b, op.ref, op.indices, b.const(1, dtypes.BOOL), op.checked)
+      case ops.Load(out_of_range=ops.OutOfRange.FAIL):
+        bounds.check_window(b, op.ref, "copy from")
+      case ops.Gather(out_of_range=ops.OutOfRange.FAIL):
+        bounds.check_elements(b, op.ref, op.indices, b.const(1, dtypes.BOOL), "copy from")
       case ops.Gather():
         sized = zip(op.indices, op.ref.shape)
         op.indices = [b.clamp(i, 0, min(n - 1, i.dtype.limits[1])) for i, n in sized]

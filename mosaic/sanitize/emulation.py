@@ -95,7 +95,7 @@ def _fill_strays(kernel: ir.Kernel, fill: str) -> None:
     elif isinstance(op, ops.Copy) and bounds.is_inside(b, op.src).known != 1:
       return copy(b, op)
     elif isinstance(op, (ops.Load, ops.Gather)):
-      op.checked = ""
+      op.out_of_range = ops.OutOfRange.FILL
       if strays.may_stray(op):
         x = b.value(dataclasses.replace(op), op.result.type)
         ref, picked = op.ref, op.indices

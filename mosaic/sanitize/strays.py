@@ -11,7 +11,7 @@ from smalti.mosaic.sanitize import buffers
 
 
 def may_stray(op: ir.Op) -> TypeGuard[ops.Load | ops.Gather]:
-  if not isinstance(op, (ops.Load, ops.Gather)) or op.checked:
+  if not isinstance(op, (ops.Load, ops.Gather)) or op.out_of_range is ops.OutOfRange.FAIL:
     return False
   ref, picked = op.ref, op.indices
   if memory.buffer(ref).space in (ir.Space.CONSTANT, *buffers.INTERNAL_SPACES):

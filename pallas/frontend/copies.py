@@ -87,7 +87,7 @@ def _transfer(b: Builder, dst: refs.Ref, src: refs.Ref, sizes: Sequence[Index], 
       x = source.load(b)
     for op in loading.walk():
       if isinstance(op, ops.Reading) and not memory.is_temporary(op.ref):
-        op.checked = "copy from"
+        op.out_of_range = ops.OutOfRange.FAIL
     b.region.ops += loading.ops
     if add:
       accumulate(b, dst.index(b, window), x)
