@@ -17,7 +17,8 @@ import numpy as np
 from jax import P, lax
 
 import smalti
-from smalti.tests.spmd import devices, transformer
+from smalti.tests.spmd import transformer
+from smalti.xla_spmd import partition_test_util as devices
 
 MAX_TIME_RATIO = 1.1
 MAX_MEMORY_RATIO = 1.1

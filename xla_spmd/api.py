@@ -4,15 +4,19 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.tree_util import PyTreeDef
 
 from smalti.jaxlib_ext.arrays import creation, geometry, uneven
-from smalti.xla_spmd import jax_internals, program, replay, report, specs, tracing, transforms
+from smalti.xla_spmd import specs, tracing, transforms
+from smalti.xla_spmd.jaxprs import jax_internals
+from smalti.xla_spmd.lowering import interpreter, program, report
 from smalti.xla_spmd.signature import ArrayType, Signature, Static, type_of
+
+T = TypeVar("T")
 
 # How many signatures of one function are remembered.
 _CACHE_SIZE = 256
@@ -69,7 +73,7 @@ class Partitioned:
     self._auto_mesh = geometry.with_auto_axes(mesh)
     self._in_specs = tuple(in_specs) if isinstance(in_specs, list) else in_specs
     self._out_specs = out_specs
-    self._poison = poison  # For tests: see `replay.as_shard_map`.
+    self._poison = poison  # For tests: see `interpreter.as_shard_map`.
     self._specs_of: dict[PyTreeDef, list[Any]] = {}
     self._cache: dict[Any, Any] = {}
 
@@ -131,7 +135,7 @@ class Partitioned:
       arrays.append(leaf)
     return Signature(tree, tuple(types)), arrays
 
-  def _remember[T](
+  def _remember(
     self, key: Any, make: Callable[[], T], keep: Callable[[T], bool] = lambda _: True
   ) -> T:
     key = (key, jax_internals.trace_context())
@@ -174,7 +178,7 @@ class Partitioned:
     ]
 
     def partitioned(*args: Any) -> Any:
-      mapped = replay.as_shard_map(planned, self._mesh, ins, outs, self._poison)
+      mapped = interpreter.as_shard_map(planned, self._mesh, ins, outs, self._poison)
       return trace.out_tree.unflatten(mapped(*jax.tree.leaves(args)))
 
     partitioned.__name__ = getattr(self._fn, "__name__", "partitioned")

@@ -9,7 +9,7 @@ from jax.tree_util import KeyPath, PyTreeDef
 
 from smalti.jaxlib_ext.arrays import geometry
 
-type Namer = Callable[[KeyPath], str]
+Namer = Callable[[KeyPath], str]
 
 
 def argument_namer(function: Callable[..., Any]) -> Namer:

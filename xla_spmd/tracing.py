@@ -10,7 +10,8 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 
 from smalti.jaxlib_ext.arrays import geometry
-from smalti.xla_spmd import jax_internals, specs
+from smalti.xla_spmd import specs
+from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.signature import ArrayType, Signature
 
 

@@ -15,9 +15,11 @@ from jax.extend.core import Jaxpr
 from jax.interpreters import mlir
 
 from smalti.jaxlib_ext.arrays import geometry, uneven
-from smalti.xla_spmd import jax_internals, program, regions, replay, report
+from smalti.xla_spmd.importer import handler
+from smalti.xla_spmd.jaxprs import jax_internals
+from smalti.xla_spmd.lowering import interpreter, program, report
 
-_call_p = core.Primitive(regions.PARTITIONED_CALL)
+_call_p = core.Primitive(handler.PARTITIONED_CALL)
 core.register_call_primitive_rules(_call_p)
 _call_p.def_impl(functools.partial(jax_internals.apply_primitive, _call_p))
 
@@ -52,7 +54,7 @@ def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, mesh: geometry.AnyMesh) 
     )
     with jax_internals.ambient_mesh(mesh.abstract_mesh):
       padded = [_resize(x, geometry.padded_shape(x.shape, s), s) for x, s in zip(args, ins)]
-      results = replay.as_shard_map(planned, mesh, ins, outs)(*padded)
+      results = interpreter.as_shard_map(planned, mesh, ins, outs)(*padded)
       return [_resize(y, aval.shape, s) for y, aval, s in zip(results, ctx.avals_out, outs)]
 
   return mlir.lower_fun(partitioned)(ctx, *operands)

@@ -13,8 +13,9 @@ import warnings
 import jax
 import numpy as np
 
-from smalti.tests.spmd import devices, random_programs
+from smalti.tests.spmd import random_programs
 from smalti.xla_spmd import api
+from smalti.xla_spmd import partition_test_util as devices
 
 
 def check(seed: int) -> None:

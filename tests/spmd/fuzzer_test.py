@@ -6,8 +6,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import P
 
-from smalti.tests.spmd import devices, fuzzer
-from smalti.xla_spmd import elements
+from smalti.tests.spmd import fuzzer
+from smalti.xla_spmd import partition_test_util as devices
+from smalti.xla_spmd.device import elements
 
 
 class FuzzerTest(parameterized.TestCase):

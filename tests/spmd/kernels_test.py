@@ -13,8 +13,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import flash_attention, matmul, paged_attention
 
 import smalti
-from smalti.tests.spmd import devices
-from smalti.tests.spmd.devices import assert_same, check, ramp
+from smalti.xla_spmd import partition_test_util as devices
+from smalti.xla_spmd.partition_test_util import assert_same, check, ramp
 
 X, HEADS = P("x"), P(None, "x")
 ROWS = pl.BlockSpec((8, 128), lambda i, *_: (i, 0))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-type Function = Callable[..., Any]
+Function = Callable[..., Any]
 
 SIZES = (1, 2, 3, 3, 4, 5, 5, 6, 7, 8, 9, 12, 13)
 MESHES = ((2,), (3,), (4,), (5,), (7,), (8,), (2, 2), (3, 2), (2, 3), (2, 4), (1, 3), (2, 2, 2))

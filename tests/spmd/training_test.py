@@ -67,7 +67,9 @@ def run_worker(address: str, number: int) -> None:
 
 class TrainingTest(absltest.TestCase):
   def test_one_process(self):
-    from smalti.tests.spmd import devices  # A worker must not get its eight devices.
+    from smalti.xla_spmd import (
+      partition_test_util as devices,
+    )  # A worker must not get its eight devices.
 
     self.assertEqual(devices.mesh(3, 2).size, 6)
     train_and_compare()

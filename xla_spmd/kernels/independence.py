@@ -15,8 +15,11 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from smalti.xla_spmd import evaluate, folding, jax_internals, rule
+from smalti.jaxlib_ext.jaxprs import calls
+from smalti.xla_spmd.importer import folding
+from smalti.xla_spmd.jaxprs import evaluate, jax_internals
 from smalti.xla_spmd.kernels import positions
+from smalti.xla_spmd.rules import rule
 
 # These let one step wait for another, or for another device.
 _SYNCHRONISING = frozenset(
@@ -105,8 +108,8 @@ class _Walker:
       return [np.int32(self.position[axis]) if axis in self.position else None]
     if (value := folding.elementwise(eqn, args)) is not None:
       return [value[()]]
-    if name in evaluate.CALLS:
-      return self.walk(params[evaluate.CALLS[name]], args)
+    if name in calls.PRIMITIVES:
+      return self.walk(calls.body(name, params), args)
     match name:
       case "run_scoped":
         return self.walk(jax_internals.without_consts(params["jaxpr"]), args)

@@ -8,10 +8,10 @@ held whole, and indexed as before.
 from collections.abc import Sequence
 from typing import Any
 
-from smalti.xla_spmd import rule
-from smalti.xla_spmd._spmd import Priority
 from smalti.xla_spmd.kernels import independence, index_maps, positions, rewrite
-from smalti.xla_spmd.rule import Dim, Factor, Operation, Rule, Site, register
+from smalti.xla_spmd.planner._planner import Priority
+from smalti.xla_spmd.rules import rule
+from smalti.xla_spmd.rules.rule import Dim, Factor, Operation, Rule, Site, register
 
 
 def _obstacle(

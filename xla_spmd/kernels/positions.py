@@ -5,7 +5,7 @@ from typing import Any
 from jax.extend import core
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from smalti.xla_spmd import evaluate
+from smalti.xla_spmd.jaxprs import evaluate
 
 
 def visible_axes(grid: Any) -> list[int]:

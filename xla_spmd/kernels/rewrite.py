@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from smalti.pallas.compat import backends
-from smalti.xla_spmd import evaluate, jax_internals
+from smalti.xla_spmd.jaxprs import evaluate, jax_internals
 from smalti.xla_spmd.kernels import index_maps, positions
-from smalti.xla_spmd.rule import Site, Split
+from smalti.xla_spmd.rules.rule import Site, Split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Axis:
 
 
 # The axes that are split, each with how.
-type Splits = Sequence[tuple[Axis, Split]]
+Splits = Sequence[tuple[Axis, Split]]
 
 
 def can_prefetch(params: Mapping[str, Any], platform: str) -> bool:

@@ -1,7 +1,7 @@
 """Ops that treat each element, or each matrix of a batch, on its own."""
 
-from smalti.xla_spmd._spmd import Fill, Padding
-from smalti.xla_spmd.rule import Dim, Operation, Rule, factors_of, register
+from smalti.xla_spmd.planner._planner import Fill, Padding
+from smalti.xla_spmd.rules.rule import Dim, Operation, Rule, factors_of, register
 
 _KEEP_ZERO = """
   abs add add_any and asin asinh atan atanh conj convert_element_type expm1 imag log1p max min

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.xla_spmd import elements
-from smalti.xla_spmd._spmd import Priority, Reduction
-from smalti.xla_spmd.rule import (
+from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.planner._planner import Priority, Reduction
+from smalti.xla_spmd.rules.rule import (
   Dim,
   Expansion,
   Factor,

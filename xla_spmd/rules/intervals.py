@@ -10,9 +10,9 @@ from typing import Any
 
 from jax import lax
 
-from smalti.xla_spmd import elements
-from smalti.xla_spmd._spmd import Priority
-from smalti.xla_spmd.rule import (
+from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.planner._planner import Priority
+from smalti.xla_spmd.rules.rule import (
   Dim,
   Expansion,
   Operation,

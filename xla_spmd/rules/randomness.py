@@ -8,8 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.xla_spmd import elements, jax_internals
-from smalti.xla_spmd.rule import Expansion, Operation, Rule, Site, dims_of, factors_of, register
+from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.jaxprs import jax_internals
+from smalti.xla_spmd.rules.rule import (
+  Expansion,
+  Operation,
+  Rule,
+  Site,
+  dims_of,
+  factors_of,
+  register,
+)
 
 
 @register("random_bits", "raw_bits", "random_split")

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.xla_spmd import elements, evaluate
-from smalti.xla_spmd._spmd import Fill, Priority, Reduction
-from smalti.xla_spmd.collectives import Group
-from smalti.xla_spmd.rule import (
+from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.device.collectives import Group
+from smalti.xla_spmd.jaxprs import evaluate
+from smalti.xla_spmd.planner._planner import Fill, Priority, Reduction
+from smalti.xla_spmd.rules.rule import (
   Dim,
   Factor,
   Operation,
@@ -73,7 +74,7 @@ def _reduce_with_function(op: Operation) -> Rule:
 
   def lower(site: Site, *operands: Any) -> Sequence[Any]:
     xs, initial = operands[:count], operands[count:]
-    group = sum((site.splits[d].group for d in axes), Group(site.everyone.mesh, ()))
+    group = sum((site.splits[d].group for d in axes), Group(site.all_devices.mesh, ()))
     if group.size == 1:
       return site.bind(*operands)
     real = jnp.ones(xs[0].shape, bool)

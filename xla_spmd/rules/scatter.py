@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.xla_spmd import elements
-from smalti.xla_spmd._spmd import Fill, Priority, Reduction
-from smalti.xla_spmd.rule import (
+from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.planner._planner import Fill, Priority, Reduction
+from smalti.xla_spmd.rules.indexing import Addresses
+from smalti.xla_spmd.rules.rule import (
   Dim,
   Expansion,
   Factor,
@@ -21,7 +22,6 @@ from smalti.xla_spmd.rule import (
   factors_of,
   register,
 )
-from smalti.xla_spmd.rules.indexing import Addresses
 
 # How the results of disjoint sets of updates combine, and what one update does.
 _KINDS: dict[str, tuple[Reduction, Callable[[Any, Any], Any]]] = {

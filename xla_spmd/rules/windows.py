@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax import lax
 
-from smalti.xla_spmd import elements
-from smalti.xla_spmd._spmd import Fill, Priority, Reduction
-from smalti.xla_spmd.rule import (
+from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.planner._planner import Fill, Priority, Reduction
+from smalti.xla_spmd.rules.rule import (
   Dim,
   Factor,
   Operation,

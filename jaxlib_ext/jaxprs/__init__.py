@@ -1,0 +1,1 @@
+"""What the kernel compiler and the partitioner must agree on about jaxprs."""

@@ -1,0 +1,1 @@
+"""The code that one device runs between ops: collectives, exchanges and masks."""

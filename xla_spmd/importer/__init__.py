@@ -1,0 +1,1 @@
+"""From a jaxpr to the flat graph of ops that the planner takes."""

@@ -1,0 +1,214 @@
+"""What `f.plan(*args)` returns: collectives, replicated ops and memory, with source lines."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from smalti.xla_spmd.importer.graph import Node, itemsize
+from smalti.xla_spmd.jaxprs import evaluate, jax_internals, source_lines
+from smalti.xla_spmd.lowering.program import Program
+from smalti.xla_spmd.planner import _planner
+from smalti.xla_spmd.planner._planner import Reduction, StepKind
+
+_STEP_NAMES = {
+  StepKind.PERMUTE: "collective-permute",
+  StepKind.ALL_TO_ALL: "all-to-all",
+  StepKind.REDUCE_SCATTER: "reduce-scatter",
+  StepKind.ALL_REDUCE: "all-reduce",
+  StepKind.ALL_GATHER: "all-gather",
+  StepKind.BROADCAST: "all-reduce",
+}
+
+_PRIMITIVE_NAMES = {
+  "all_gather": "all-gather",
+  "all_to_all": "all-to-all",
+  "pmax": "all-reduce",
+  "pmin": "all-reduce",
+  "ppermute": "collective-permute",
+  "psum": "all-reduce",
+  "psum_invariant": "all-reduce",
+  "reduce_scatter": "reduce-scatter",
+}
+
+# Its kind, its mesh axes and its bytes.
+Transfer = tuple[str, tuple[Any, ...], int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+  kind: str  # As HLO names it, such as "all-reduce".
+  axes: tuple[Any, ...]
+  bytes: int  # What each device puts in, each time that it runs.
+  op: str
+  file: str
+  line: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Replication:
+  """An op whose work is not split as the arrays around it are."""
+
+  op: str
+  axes: tuple[Any, ...]
+  reason: str
+  file: str
+  line: int
+
+  def __str__(self) -> str:
+    axes = ", ".join(map(repr, self.axes))
+    return f"{self.file}:{self.line}: {self.op} is replicated over {axes}: {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+  mesh: Mapping[Any, int]
+  out_specs: Any
+  collectives: Sequence[Collective]
+  replicated: Sequence[Replication]
+  # For each device. The peak counts every intermediate, as if XLA fused nothing.
+  argument_bytes: int
+  result_bytes: int
+  peak_bytes: int
+
+  def __repr__(self) -> str:
+    mesh = ", ".join(f"{name}={size}" for name, size in self.mesh.items())
+    total = sum(c.bytes for c in self.collectives)
+    lines = [
+      f"mesh: {mesh}",
+      f"results: {self.out_specs}",
+      f"memory for each device: {self.argument_bytes} bytes of arguments, "
+      f"{self.result_bytes} bytes of results, {self.peak_bytes} bytes at the peak",
+      f"collectives: {len(self.collectives)}, {total} bytes from each device",
+    ]
+    rows = [
+      (c.kind, f"over {','.join(map(str, c.axes))}", f"{c.bytes} bytes", c.op, f"{c.file}:{c.line}")
+      for c in self.collectives
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if self.replicated:
+      lines += ["replicated:", *(f"  {r}" for r in self.replicated)]
+    return "\n".join(lines)
+
+
+def describe(program: Program, out_specs: Any, home: tuple[str, int]) -> Plan:
+  """`home` is the function's own line, for what is done to its arguments and results."""
+  plan, nodes = program.plan, program.graph.nodes
+  known: dict[Any, list[Transfer]] = {}
+  found = [
+    (step.before, nodes[step.op], transfer)
+    for step in plan.steps
+    for transfer in _of_step(program, step, known)
+  ]
+  found += [(n.index, n, transfer) for n in nodes for transfer in _of_op(program, n, known)]
+  found.sort(key=lambda entry: entry[0])
+
+  def collective(node: Node, transfer: Transfer) -> Collective:
+    origin = node.origin
+    if origin is None and isinstance(node.operands[0], int):  # A result of the function.
+      origin = program.graph.producers[node.operands[0]].origin
+    return Collective(*transfer, _name(node), *(source_lines.locate(origin) or home))
+
+  arguments = [plan.buffers(node.index)[-1] for node in program.inputs]
+  results = [plan.buffers(node.index)[-1] for node in program.outputs]
+  return Plan(
+    dict(program.graph.mesh.shape),
+    out_specs,
+    tuple(collective(node, transfer) for _, node, transfer in found if transfer[2]),
+    _replications(program),
+    sum(_bytes(program, buffer) for buffer in arguments),
+    sum(_bytes(program, buffer) for buffer in results),
+    _planner.peak_bytes(program.problem, plan, arguments + results),
+  )
+
+
+def warn_of_replication(program: Program) -> None:
+  for note in _replications(program):
+    warnings.warn_explicit(str(note), UserWarning, note.file, note.line)
+
+
+def _replications(program: Program) -> tuple[Replication, ...]:
+  found = []
+  for node in program.graph.nodes:
+    if not node.rule.limits:
+      continue
+    lost: set[int] = set()
+    for atom, dims in zip([*node.operands, *node.results], node.rule.tensors):
+      for axes, dim in zip(program.plan.sharding(atom) if isinstance(atom, int) else (), dims):
+        lost.update(() if dim else axes)
+    lost.difference_update(*program.plan.axes(node.index))
+    if lost:
+      where = source_lines.locate(node.origin) or ("<unknown>", 0)
+      names = program.group(sorted(lost)).names
+      found.append(Replication(_name(node), names, node.rule.limits, *where))
+  return tuple(dict.fromkeys(found))
+
+
+def _name(node: Node) -> str:
+  eqn = node.eqn or node.origin
+  return eqn.primitive.name if eqn else "result"
+
+
+def _bytes(program: Program, number: int) -> int:
+  buffer = program.plan.buffer(number)
+  return math.prod(buffer.shape) * itemsize(program.graph.avals[buffer.value])
+
+
+def _local_aval(program: Program, number: int) -> Any:
+  buffer = program.plan.buffer(number)
+  return jax.core.ShapedArray(tuple(buffer.shape), program.graph.avals[buffer.value].dtype)
+
+
+def _of_step(
+  program: Program, step: _planner.Step, known: dict[Any, list[Transfer]]
+) -> list[Transfer]:
+  if step.kind == StepKind.MASK:
+    return []
+  names, size = program.group(step.axes).names, _bytes(program, step.source)
+  if step.kind == StepKind.EXCHANGE:
+    row = size and size // program.plan.buffer(step.source).shape[step.dim]
+    return [("collective-permute", names, row * width) for width in step.exchange.sent_widths]
+  if step.reduction in (Reduction.NONE, Reduction.SUM, Reduction.PICK):
+    return [(_STEP_NAMES[step.kind], names, size)]
+  # How other reductions are carried out depends on the dtype.
+  aval = _local_aval(program, step.source)
+  if (key := (step.reduction, names, aval)) not in known:
+    group = program.group(step.axes)
+    known[key] = _traced(program, lambda x: group.all_reduce(x, step.reduction), [aval])
+  return known[key]
+
+
+def _of_op(program: Program, node: Node, known: dict[Any, list[Transfer]]) -> list[Transfer]:
+  """The collectives in an op's own code."""
+  if node.eqn is not None and node.eqn.primitive.name == "shard_map":
+    return list(_in_jaxpr(node.eqn.params["jaxpr"]))
+  if not any(factor.communicates for factor in node.rule.factors):
+    return []
+  axes = tuple(map(tuple, program.plan.axes(node.index)))
+  if not any(a and factor.communicates for a, factor in zip(axes, node.rule.factors)):
+    return []
+  if (key := (node.rule, axes)) not in known:
+    avals = [
+      _local_aval(program, buffer) if isinstance(atom, int) else atom.aval
+      for atom, buffer in zip(node.operands, program.plan.buffers(node.index))
+    ]
+    known[key] = _traced(program, lambda *xs: node.rule.lower(program.site(node), *xs), avals)
+  return known[key]
+
+
+def _traced(program: Program, function: Any, avals: Sequence[Any]) -> list[Transfer]:
+  with jax_internals.ambient_mesh(None):
+    jaxpr = jax.make_jaxpr(function, axis_env=program.graph.mesh.shape_tuple)(*avals)
+  return list(_in_jaxpr(jaxpr))
+
+
+def _in_jaxpr(jaxpr: Any) -> Iterator[Transfer]:
+  for eqn in evaluate.equations(jaxpr):
+    if kind := _PRIMITIVE_NAMES.get(eqn.primitive.name):
+      names = eqn.params.get("axes") or eqn.params["axis_name"]
+      size = sum(v.aval.size * itemsize(v.aval) for v in eqn.invars)  # type: ignore[attr-defined]
+      yield kind, names if isinstance(names, tuple) else (names,), size

@@ -1,0 +1,1 @@
+"""Propagates shardings and plans the collectives, in C++. It knows no op by name."""

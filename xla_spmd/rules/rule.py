@@ -1,0 +1,155 @@
+"""What a sharding rule is, and the table from primitive to rule.
+
+`planner/program.h` explains factors. A rule function looks at an operation's types and parameters, and
+returns either its factors with the code that each device runs, or an equivalent JAX function to
+partition in its place.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from smalti.xla_spmd.device.collectives import Group
+from smalti.xla_spmd.jaxprs import evaluate
+from smalti.xla_spmd.planner._planner import Fill, Padding, Priority, Reduction
+
+
+@dataclasses.dataclass(frozen=True)
+class Factor:
+  size: int
+  reduction: Reduction = Reduction.NONE
+  # The rule's own code calls collectives when this factor is sharded.
+  communicates: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Dim:
+  """A dimension that follows a factor. The fields are those of `Dim` in `planner/program.h`."""
+
+  factor: int
+  scale: int = 1
+  offset: int = 0
+  halo: int = 0
+  reversed: bool = False
+  segments: tuple[tuple[int, int, int], ...] = ()
+  fill: Fill = Fill.ANY
+  lends: bool = False
+
+
+# None stands for a dimension that the op needs whole.
+Dims = Sequence[Dim | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+  """How one factor is spread over devices."""
+
+  group: Group
+  chunk: int
+
+  @property
+  def sharded(self) -> bool:
+    return self.group.size > 1
+
+  def start(self) -> jax.Array:
+    """The first step of the factor on this device."""
+    return self.group.index() * np.int32(self.chunk)
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+  """One op, as its rule's code sees it on one device."""
+
+  eqn: JaxprEqn
+  splits: Sequence[Split]  # One for each factor.
+  shapes: Sequence[tuple[int, ...]]  # The local shape of each result.
+  all_devices: Group
+
+  def bind(self, *operands: Any, **changes: Any) -> list[jax.Array]:
+    """Applies the op's own primitive, with some of its parameters changed."""
+    return evaluate.bind(self.eqn, operands, changes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+  factors: Sequence[Factor]
+  tensors: Sequence[Dims]  # The operands, then the results.
+  # Maps local operands to local results. A dimension's window applies only if it is sharded.
+  lower: Callable[..., Sequence[Any]] = Site.bind
+  priority: Priority = Priority.PASS_THROUGH
+  padding: Padding = Padding.SCRAMBLES
+  # Why some dimensions have no factor, if the user should hear when that costs them a sharding.
+  limits: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Expansion:
+  """A function of the operands to partition instead."""
+
+  function: Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+  """All that a rule may depend on. Equal operations share one rule."""
+
+  name: str
+  params: Mapping[str, Any]
+  operands: Sequence[Any]  # Abstract values.
+  results: Sequence[Any]
+  # For a rule registered with `reads_indices`: the operands that are small integer constants.
+  constants: Sequence[np.ndarray | None]
+  platform: str
+
+
+RuleFunction = Callable[[Operation], Rule | Expansion]
+
+RULES: dict[str, RuleFunction] = {}
+READS_INDICES: set[str] = set()
+
+
+def register(*names: str, reads_indices: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+  def decorate(function: RuleFunction) -> RuleFunction:
+    RULES.update(dict.fromkeys(names, function))
+    if reads_indices:
+      READS_INDICES.update(names)
+    return function
+
+  return decorate
+
+
+def factors_of(shape: Sequence[int]) -> list[Factor]:
+  return [Factor(size) for size in shape]
+
+
+def communicating(shape: Sequence[int], axes: Sequence[int]) -> list[Factor]:
+  """`factors_of`, for a rule whose own code combines the shards along `axes`."""
+  return [Factor(size, communicates=d in axes) for d, size in enumerate(shape)]
+
+
+def dims_of(rank: int) -> list[Dim | None]:
+  """Dimension d follows factor d."""
+  return [Dim(d) for d in range(rank)]
+
+
+def add_factor(factors: list[Factor], factor: Factor) -> int:
+  factors.append(factor)
+  return len(factors) - 1
+
+
+def shape_of(aval: Any) -> tuple[int, ...]:
+  return getattr(aval, "shape", ())  # A token has none.
+
+
+def whole_tensors(op: Operation) -> list[list[Dim | None]]:
+  """The operands and results, with no dimension following a factor."""
+  return [[None] * len(shape_of(aval)) for aval in (*op.operands, *op.results)]
+
+
+def replicated(op: Operation, why: str, lower: Callable[..., Sequence[Any]] = Site.bind) -> Rule:
+  """Every device runs the whole op."""
+  return Rule((), whole_tensors(op), lower, limits=why)
