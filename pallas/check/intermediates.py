@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from smalti.jaxlib_ext.jaxprs import calls
 from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.integration import hook
 
-_INLINED = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "shard_map")
+_INLINED = calls.PRIMITIVES | {"shard_map"}
 
 
 def by_kernel(program: Any) -> dict[int, frozenset[int]]:

@@ -12,14 +12,13 @@ import jax
 import numpy as np
 
 from smalti.pallas.check import places, scalars
+from smalti.jaxlib_ext.jaxprs import calls
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.compat import jax_internals
 from smalti.pallas.compat.jax_internals import jax_core, state_types
 from smalti.pallas.frontend import avals, names
 from smalti.pallas.report.diagnostics import Place
-
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,8 +122,8 @@ class Body:
     """The results of an equation that holds jaxprs."""
     params = eqn.params
     match eqn.primitive.name:
-      case name if name in _CALLS:
-        return self._visit(scope, params.get("jaxpr") or params["call_jaxpr"], args)
+      case name if name in calls.PRIMITIVES:
+        return self._visit(scope, calls.body(name, params), args)
       case "cond":
         return self._cond(scope, params["branches"], *args)
       case "scan":

@@ -1,7 +1,7 @@
 """What a sharding rule is, and the table from primitive to rule.
 
-`planner/program.h` explains factors. A rule function looks at an operation's types and parameters, and
-returns either its factors with the code that each device runs, or an equivalent JAX function to
+`planner/program.h` explains factors. A rule function looks at an operation's types and parameters,
+and returns either its factors with the code that each device runs, or an equivalent JAX function to
 partition in its place.
 """
 

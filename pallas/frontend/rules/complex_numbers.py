@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from smalti.jaxlib_ext.jaxprs import calls
 from smalti.mosaic import ir
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import COMMON, COMPLEX, RULES, Context, Lowered, rule, traced
 
 # These treat both parts alike, or are defined by other primitives.
 _PART_BY_PART = """
-  add add_any addupdate broadcast_in_dim broadcast_to closed_call concatenate cond copy cumsum
-  custom_jvp_call custom_vjp_call dma_start dma_wait dynamic_slice dynamic_update_slice empty
-  eval_jaxpr gather get integer_pow jit neg optimization_barrier pad reduce_sum remat2 reshape rev
-  roll run_scoped run_state scan scatter-add scatter-sub select_n slice split squeeze stack stage
-  stop_gradient sub swap tile transpose triangular_solve cholesky custom_linear_solve unstack while
+  add add_any addupdate broadcast_in_dim broadcast_to concatenate cond copy cumsum dma_start
+  dma_wait dynamic_slice dynamic_update_slice empty gather get integer_pow neg optimization_barrier
+  pad reduce_sum reshape rev roll run_scoped run_state scan scatter-add scatter-sub select_n slice
+  split squeeze stack stage stop_gradient sub swap tile transpose triangular_solve cholesky
+  custom_linear_solve unstack while
 """
 
 
-@rule(*_PART_BY_PART.split(), dialect=COMPLEX)
+@rule(*_PART_BY_PART.split(), *calls.PRIMITIVES, dialect=COMPLEX)
 def _as_for_reals(ctx: Context, *args: Lowered, **params: Any) -> Any:
   return RULES[COMMON][ctx.eqn.primitive.name](ctx, *args, **params)
 

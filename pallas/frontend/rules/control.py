@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from smalti.jaxlib_ext.jaxprs import calls
 from smalti.mosaic import ir
 from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 
 
-@rule("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
-@rule("composite", "xla_metadata_call")
+@rule(*calls.PRIMITIVES)
 def _call(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
-  return ctx.lower(params.get("jaxpr") or params["call_jaxpr"], *args)
+  return ctx.lower(calls.body(ctx.eqn.primitive.name, params), *args)
 
 
 @rule("stage", "stop_gradient", "copy", "reshard", "sharding_constraint", "name")

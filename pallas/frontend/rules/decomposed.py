@@ -21,7 +21,6 @@ def _jax_rule(ctx: Context) -> Any:
 @rule(
   "cholesky_update",
   "custom_linear_solve",
-  "custom_vmap_call",
   "linear_call",
   "lu",
   "lu_pivots_to_permutation",
