@@ -167,6 +167,41 @@ class SplitTest(KernelTestCase):
     self.assertEmpty(f.plan(q, k, v).collectives)
 
 
+def column_sums(x, blocks=(8, 128), **options):
+  """The sum of each block's rows, padding and all. Adding one makes a shard's padding differ."""
+
+  def kernel(x_ref, o_ref):
+    o_ref[...] = x_ref[...].sum(0, keepdims=True) + x_ref[...].max()
+
+  grid = tuple(map(pl.cdiv, x.shape, blocks))
+  out = jax.ShapeDtypeStruct((grid[0], x.shape[1]), x.dtype)
+  specs = [pl.BlockSpec(shape, lambda i, j: (i, j)) for shape in (blocks, (1, blocks[1]))]
+  call = pl.pallas_call(kernel, out, grid=grid, in_specs=specs[:1], out_specs=specs[1], **options)
+  return call(x + 1)
+
+
+class EdgeBlockTest(parameterized.TestCase):
+  @parameterized.product(
+    [
+      {"shape": (13, 128), "mesh": (2,), "spec": X},
+      {"shape": (35, 128), "mesh": (4,), "spec": X},  # The last shard is empty.
+      {"shape": (5, 128), "mesh": (2,), "spec": X},
+      {"shape": (19, 300), "mesh": (2, 2), "spec": P("x", "y")},
+    ],
+    chip=[None, "tpu-v5e"],
+  )
+  def test_holds_what_it_does_on_one_device(self, shape, mesh, spec, chip):
+    with smalti.enabled(chip):
+      check(column_sums, mesh, [ramp(*shape)], spec)
+
+  def test_in_the_interpreter_of_jax(self):
+    check(functools.partial(column_sums, interpret=True), (3,), [ramp(35, 128)], X)
+
+  def test_vmapped(self):
+    with smalti.enabled():
+      check(jax.vmap(column_sums), (2, 2), [ramp(3, 21, 128)], P("x", "y"))
+
+
 class ReplicatedTest(KernelTestCase):
   def assert_replicated(self, fn, x, want, reason):
     with self.assertWarnsRegex(UserWarning, rf"kernels_test.py:\d+: pallas_call .*{reason}"):

@@ -1,12 +1,13 @@
 """Everything that the partitioner takes from JAX's private modules."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax._src import api_util, config, core, dispatch, flattree, source_info_util
 from jax._src import mesh as mesh_lib
+from jax._src.frozen_dict import FrozenDict
 from jax._src.interpreters import partial_eval
 from jax._src.lax.control_flow import conditionals
 from jax._src.pallas import core as pallas_core
@@ -15,15 +16,16 @@ from jax._src.random import prng
 from jax._src.state import types as state_types
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from smalti.pallas.compat import backends
-
 ReadEffect = state_types.ReadEffect
 
 apply_primitive = dispatch.apply_primitive
 random_bits = prng.random_bits_impl_base
+random_fold_in = prng.random_fold_in_impl_base
+random_seed = prng.random_seed_impl_base
 random_split = prng.random_split_impl_base
 raw_bits = prng.raw_bits_impl_base
 trace_context = config.trace_context
+wrap_keys = prng.random_wrap
 
 
 def is_tracing() -> bool:
@@ -98,6 +100,15 @@ def trace(function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
     return partial_eval.trace_to_jaxpr_nocache(function, flattree.flatten_args(*avals), info)[0]
 
 
+def named_like(jaxpr: Jaxpr, original: Jaxpr, inserted: Mapping[int, str]) -> Jaxpr:
+  """`jaxpr` under the name and line of `original`, whose arguments it has, with some `inserted`."""
+  count, names = len(jaxpr.invars) - len(inserted), list(original.debug_info.arg_names or ())
+  names = ([""] * count + names)[len(names) :]  # The first may have become constants.
+  for position, name in sorted(inserted.items()):
+    names.insert(position, name)
+  return jaxpr.replace(debug_info=original.debug_info._replace(arg_names=tuple(names)))
+
+
 def on_this_mesh(aval: Any, shape: Sequence[int] | None = None) -> Any:
   """The type of an array or ref as one device of the ambient mesh holds it."""
   if isinstance(aval, state_types.AbstractRef):
@@ -114,10 +125,10 @@ def prefetched_ref(x: jax.Array) -> Any:
   return state_types.AbstractRef(jax.typeof(x), tpu_core.MemorySpace.SMEM)
 
 
-def whole_array_mapping(x: jax.Array, grid: Any, compiler_params: Any) -> Any:
+def whole_array_mapping(x: jax.Array, grid: Any, on_mosaic_gpu: bool) -> Any:
   """A block mapping that shows a GPU kernel all of `x`, in global memory."""
   space: Any = pallas_core.MemorySpace.DEFAULT
-  if backends.backend_of({"compiler_params": compiler_params}) is backends.Backend.MOSAIC_GPU:
+  if on_mosaic_gpu:
     from jax.experimental.pallas import mosaic_gpu  # Its user has imported it already.
 
     space = mosaic_gpu.GMEM

@@ -1,6 +1,5 @@
 """Reads from a block's index map how a grid axis moves through its array."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,18 +8,12 @@ from jax.experimental import pallas as pl
 from jax.extend import core
 from jax.extend.core import Jaxpr
 
+from smalti.jaxlib_ext.jaxprs.grids import Tiling
+
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
-@dataclasses.dataclass(frozen=True)
-class Walk:
-  """Step i of a grid axis takes block i of a dimension, of `block` elements."""
-
-  dim: int
-  block: int
-
-
-def walk(mapping: Any, axis: int, steps: int) -> Walk | None:
+def tiling(mapping: Any, axis: int, steps: int) -> Tiling | None:
   """The dimension whose blocks the `steps` of `axis` take one by one, if there is one."""
   jaxpr = mapping.index_map_jaxpr
   if len(jaxpr.outvars) != len(mapping.block_shape):
@@ -30,7 +23,7 @@ def walk(mapping: Any, axis: int, steps: int) -> Walk | None:
       continue
     length = block.block_size if isinstance(block, pl.Blocked) else 1
     if length and -(-size // length) == steps and _returns_input(jaxpr, dim, axis):
-      return Walk(dim, length)
+      return Tiling(dim, length)
   return None
 
 

@@ -8,14 +8,16 @@ held whole, and indexed as before.
 from collections.abc import Sequence
 from typing import Any
 
-from smalti.xla_spmd.kernels import independence, index_maps, positions, rewrite
+from smalti.jaxlib_ext.jaxprs.grids import Tiling
+from smalti.pallas.compat import backends
+from smalti.xla_spmd.kernels import independence, index_maps, positions, grid_slices
 from smalti.xla_spmd.planner._planner import Priority
 from smalti.xla_spmd.rules import rule
 from smalti.xla_spmd.rules.rule import Dim, Factor, Operation, Rule, Site, register
 
 
 def _obstacle(
-  op: Operation, axis: int, walks: Sequence[index_maps.Walk | None], prefetch: bool
+  op: Operation, axis: int, walks: Sequence[Tiling | None], prefetch: bool
 ) -> str | None:
   """Why a grid axis cannot be split, if it cannot."""
   grid = op.params["grid_mapping"]
@@ -32,7 +34,7 @@ def _obstacle(
   return independence.carried_by(op.params["jaxpr"], grid, axis, walks)
 
 
-def _survey(op: Operation, prefetch: bool) -> tuple[list[rewrite.Axis], list[str]]:
+def _survey(op: Operation, prefetch: bool) -> tuple[list[grid_slices.Axis], list[str]]:
   """The grid axes that can be split, and the reasons why the others cannot."""
   grid = op.params["grid_mapping"]
   if len(op.operands) != grid.num_dynamic_grid_bounds + grid.num_index_operands + grid.num_inputs:
@@ -44,10 +46,10 @@ def _survey(op: Operation, prefetch: bool) -> tuple[list[rewrite.Axis], list[str
     if not isinstance(steps, int):
       obstacles.append(f"grid axis {axis} has a dynamic size")
       continue
-    walks = [index_maps.walk(mapping, axis, steps) for mapping in grid.block_mappings]
+    walks = [index_maps.tiling(mapping, axis, steps) for mapping in grid.block_mappings]
     obstacle = _obstacle(op, axis, walks, prefetch)
     if obstacle is None:
-      axes.append(rewrite.Axis(axis, steps, walks))
+      axes.append(grid_slices.Axis(axis, steps, [None] * (len(op.operands) - grid.num_inputs) + walks))
     elif steps > 1:
       obstacles.append(f"grid axis {axis} {obstacle}")
   return axes, obstacles
@@ -55,19 +57,23 @@ def _survey(op: Operation, prefetch: bool) -> tuple[list[rewrite.Axis], list[str
 
 @register("pallas_call")
 def _pallas_call(op: Operation) -> Rule:
-  prefetch = rewrite.can_prefetch(op.params, op.platform)
-  axes, obstacles = _survey(op, prefetch)
+  language = backends.backend_of(op.params, op.platform)
+  backend = grid_slices.Backend(
+    prefetches_scalars=op.params["grid_mapping"].num_index_operands > 0
+    or language in (backends.Backend.MOSAIC_TPU, None),
+    is_mosaic_gpu=language is backends.Backend.MOSAIC_GPU,
+    pads_with_garbage=op.platform == "tpu" and not op.params["interpret"],
+  )
+  axes, obstacles = _survey(op, backend.prefetches_scalars)
   tensors = rule.whole_tensors(op)
-  # Dynamic grid sizes and prefetched scalars come first, and have no blocks.
-  blocked = tensors[len(op.operands) - op.params["grid_mapping"].num_inputs :]
   for factor, axis in enumerate(axes):
-    for dims, walk in zip(blocked, axis.walks):
-      if walk:
-        dims[walk.dim] = Dim(factor, walk.block)
+    for dims, tiling in zip(tensors, axis.tilings):
+      if tiling:
+        dims[tiling.dim] = Dim(factor, tiling.block)
 
   def lower(site: Site, *operands: Any) -> list[Any]:
     split = [(axis, s) for axis, s in zip(axes, site.splits) if s.sharded]
-    return rewrite.call_slice_of_grid(site, operands, split, prefetch)
+    return grid_slices.call(site, operands, split, backend)
 
   name = op.params["name"] or op.params["jaxpr"].debug_info.func_name
   why = "; ".join(obstacles) or "no grid axis walks the blocks of the sharded dimension"

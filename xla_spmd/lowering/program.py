@@ -36,7 +36,7 @@ class Program:
   def site(self, node: Node) -> rule.Site:
     assert node.eqn is not None
     groups = map(self.group, self.plan.axes(node.index))
-    splits = [rule.Split(g, -(-f.size // g.size)) for f, g in zip(node.rule.factors, groups)]
+    splits = [rule.Split(g, f.size) for f, g in zip(node.rule.factors, groups)]
     results = self.plan.buffers(node.index)[len(node.operands) :]
     shapes = [tuple(self.plan.buffer(buffer).shape) for buffer in results]
     return rule.Site(node.eqn, splits, shapes, self.group(range(len(self.graph.mesh.axis_names))))

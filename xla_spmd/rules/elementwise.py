@@ -13,8 +13,8 @@ _OTHERS = """
   cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 floor fma fmuladd ge gt
   integer_pow is_finite le le_to lgamma log log2 log2p1 logistic lt lt_to mulhi ne nextafter not
   one_minus_square philox2x32 philox4x32 polygamma polynomial population_count pow random_clone
-  random_fold_in random_seed reciprocal rem round rsqrt select_n shift_left shift_right_arithmetic
-  shift_right_logical sinpi tanpi threefry2x32 threefry4x32 xla_metadata_value zeta
+  reciprocal rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sinpi
+  tanpi threefry2x32 threefry4x32 xla_metadata_value zeta
 """.split()
 
 # These loop until every element converges, so the padding must not be left to chance.

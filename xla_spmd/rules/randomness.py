@@ -18,6 +18,7 @@ from smalti.xla_spmd.rules.rule import (
   dims_of,
   factors_of,
   register,
+  replicated,
 )
 
 
@@ -31,10 +32,38 @@ def _generate(op: Operation) -> Expansion:
     function = getattr(jax_internals, op.name)
     result = function(impl, jax.random.key_data(keys), keys.ndim, **params)
     if op.name == "random_split":
-      return jax.random.wrap_key_data(result, impl=jax.random.key_impl(keys))
+      return jax_internals.wrap_keys(result, impl=impl)
     return result
 
   return Expansion(generate)
+
+
+# A generator's functions are written for one key, and vmapped. That need not make them elementwise:
+# `unsafe_rbg` draws for a whole batch from its first key.
+
+
+@register("random_seed")
+def _seed(op: Operation) -> Expansion:
+  impl = op.params["impl"]
+  return Expansion(
+    lambda seeds: jax_internals.wrap_keys(jax_internals.random_seed(seeds, impl=impl), impl=impl)
+  )
+
+
+@register("random_fold_in")
+def _fold_in(op: Operation) -> Expansion:
+  impl = jax_internals.key_impl(op.operands[0].dtype)
+
+  def fold_in(keys: jax.Array, messages: jax.Array) -> Any:
+    data = jax_internals.random_fold_in(impl, jax.random.key_data(keys), messages, keys.shape)
+    return jax_internals.wrap_keys(data, impl=impl)
+
+  return Expansion(fold_in)
+
+
+@register("rng_bit_generator")
+def _xla_generator(op: Operation) -> Rule:
+  return replicated(op, "XLA's generator, which `rbg` keys use, cannot draw a part of its bits")
 
 
 @register("iota_2x32_shape")

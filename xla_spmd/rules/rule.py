@@ -49,7 +49,17 @@ class Split:
   """How one factor is spread over devices."""
 
   group: Group
-  chunk: int
+  size: int  # Of the whole factor.
+
+  @property
+  def chunk(self) -> int:
+    """How many steps each shard has room for."""
+    return -(-self.size // self.group.size)
+
+  @property
+  def last(self) -> int:
+    """The last shard that is not empty."""
+    return max(0, self.size - 1) // max(1, self.chunk)
 
   @property
   def sharded(self) -> bool:

@@ -1,6 +1,7 @@
 """Ops that slide a window: convolutions and pooling. Neighbours exchange halos."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax import lax
 
 from smalti.xla_spmd.device import elements
 from smalti.xla_spmd.planner._planner import Fill, Priority, Reduction
+from smalti.xla_spmd.rules import edges
 from smalti.xla_spmd.rules.rule import (
   Dim,
   Factor,
@@ -54,8 +56,8 @@ class Sliding:
   def operand(self, factor: int, fill: Fill = Fill.ANY) -> Dim:
     return Dim(factor, self.stride, self.offset, self.halo, fill=fill)
 
-  def result(self, factor: int, fill: Fill = Fill.ANY) -> Dim:
-    return Dim(factor, self.dilation, fill=fill)
+  def result(self, factor: int) -> Dim:
+    return Dim(factor, self.dilation)
 
   def start(self, split: Split) -> jax.Array:
     """The element of the operand with which this device's window begins."""
@@ -94,7 +96,7 @@ def _convolution(op: Operation) -> Rule:
   lhs_dims, rhs_dims, out_dims = tensors
   factors: list[Factor] = []
 
-  slides = []
+  slides, summed_taps = [], []
   for n, (l, r, o) in enumerate(zip(lhs_space, rhs_space, out_space)):
     stride, spacing = params["window_strides"][n], params["rhs_dilation"][n]
     low, dilation = params["padding"][n][0], params["lhs_dilation"][n]
@@ -103,13 +105,14 @@ def _convolution(op: Operation) -> Rule:
       out_dims[o] = slide.result(add_factor(factors, slide.factor()))
     else:  # A filter's gradient: the window is the large one, so it and the output swap roles.
       slide = Sliding(rhs[r], spacing, _extent(out[o], stride), low, dilation)
-      rhs_dims[r] = slide.result(add_factor(factors, slide.factor(Reduction.SUM)), Fill.ZERO)
+      rhs_dims[r] = slide.result(add_factor(factors, slide.factor(Reduction.SUM)))
+      summed_taps.append(n)
     lhs_dims[l] = slide.operand(n, Fill.ZERO)
     slides.append(slide)
 
   # With groups, features are split between groups only.
-  count = "batch_group_count" if params["batch_group_count"] > 1 else "feature_group_count"
-  groups = params[count]
+  group_count = "batch_group_count" if params["batch_group_count"] > 1 else "feature_group_count"
+  groups = params[group_count]
   features = add_factor(factors, Factor(groups if groups > 1 else rhs[rhs_out]))
   rhs_dims[rhs_out] = out_dims[out_feature] = Dim(features, rhs[rhs_out] // factors[features].size)
   if params["batch_group_count"] > 1:
@@ -123,9 +126,24 @@ def _convolution(op: Operation) -> Rule:
     lhs_dims[lhs_in] = rhs_dims[rhs_in] = Dim(summed, fill=Fill.ZERO)
 
   def lower(site: Site, x: Any, w: Any) -> list[Any]:
-    padding = _local_padding(slides, site.splits, params["padding"])
     local_groups = site.splits[features].chunk if groups > 1 else 1
-    return site.bind(x, w, padding=padding, **{count: local_groups})
+    # Taps past the end of the window are cut off. As zeros they would turn an infinity into NaN.
+    uneven = [
+      n
+      for n in summed_taps
+      if w.shape[rhs_space[n]] * site.splits[n].group.size > rhs[rhs_space[n]]
+    ]
+
+    def convolve(is_last: Sequence[bool]) -> list[Any]:
+      taps, padding = w, list(_local_padding(slides, site.splits, params["padding"]))
+      for n in itertools.compress(uneven, is_last):
+        dim, (low, high) = rhs_space[n], padding[n]
+        count = rhs[dim] - site.splits[n].last * w.shape[dim]
+        taps = lax.slice_in_dim(taps, 0, count, axis=dim)
+        padding[n] = low, high - (w.shape[dim] - count) * slides[n].stride
+      return site.bind(x, taps, padding=tuple(padding), **{group_count: local_groups})
+
+    return edges.without_padding(site, [site.splits[n] for n in uneven], convolve)
 
   return Rule(factors, tensors, lower, Priority.CONTRACTION)
 

@@ -1,0 +1,40 @@
+"""Gives the last shard a program of its own, for ops to which no value of padding is neutral.
+
+Zero is not, where it is multiplied by an infinity, and a kernel can tell where its array ends.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.rules.rule import Site, Split
+
+
+def without_padding(
+  site: Site, splits: Sequence[Split], run: Callable[[Sequence[bool]], list[Any]]
+) -> list[Any]:
+  """Branches to `run(is_last)`, which is told for each split whether this shard is its last.
+
+  A device that holds no step of some split runs nothing, and has zeros for results.
+  """
+  if not splits:
+    return run(())
+
+  def idle() -> list[Any]:
+    avals: list[Any] = [var.aval for var in site.eqn.outvars]
+    return [elements.zeros(shape, aval.dtype) for shape, aval in zip(site.shapes, avals)]
+
+  choices = [(False, True) if split.last else (True,) for split in splits]
+  branches = [lambda is_last=is_last: run(is_last) for is_last in itertools.product(*choices)]
+  number: Any = 0
+  for split in splits:
+    if split.last:
+      number = 2 * number + (split.group.index() == split.last).astype(jnp.int32)
+  for split in splits:
+    number = jnp.where(split.group.index() > split.last, len(branches), number)
+  has_idle = any(split.last + 1 < split.group.size for split in splits)
+  return lax.switch(number, branches + [idle] * has_idle)
