@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr
 # By the primitive's name: the parameter that holds its body.
 _BODIES = {
   "closed_call": "call_jaxpr",
-  "composite": "jaxpr",
+  "composite": "call_jaxpr",
   "custom_jvp_call": "call_jaxpr",
   "custom_vjp_call": "call_jaxpr",
   "custom_vmap_call": "call",

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from smalti.pallas.check import places, scalars
 from smalti.jaxlib_ext.jaxprs import calls
+from smalti.pallas.check import places, scalars
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.compat import jax_internals

@@ -106,5 +106,7 @@ def _apply(eqn: JaxprEqn, args: list[Any], override: Override | None) -> Sequenc
       scope = jax_internals.without_consts(params["jaxpr"])  # The operands are its constants.
       refs = [jax_internals.on_this_mesh(aval) for aval in scope.in_avals[len(args) :]]
       inner = jax_internals.trace(lambda *refs: call(scope, *args, *refs), refs)
-      return bind(eqn, inner.consts, {"jaxpr": jax_internals.named_like(inner, params["jaxpr"], {})})
+      return bind(
+        eqn, inner.consts, {"jaxpr": jax_internals.named_like(inner, params["jaxpr"], {})}
+      )
   return bind(eqn, args, {})

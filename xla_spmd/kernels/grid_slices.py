@@ -40,7 +40,6 @@ class Backend:
 
   prefetches_scalars: bool  # The GPU backends do not.
   is_mosaic_gpu: bool
-  pads_with_garbage: bool  # Then a shard's padding will do for an edge block's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +59,7 @@ def call(
   overhanging = [
     (axis, part)
     for axis, part in split
-    if not backend.pads_with_garbage
-    and any(t and shape[t.dim] % t.block for t, shape in zip(axis.tilings, whole))
+    if any(t and shape[t.dim] % t.block for t, shape in zip(axis.tilings, whole))
   ]
 
   def run(is_last: Sequence[bool]) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from smalti.jaxlib_ext.jaxprs.grids import Tiling
 from smalti.pallas.compat import backends
-from smalti.xla_spmd.kernels import independence, index_maps, positions, grid_slices
+from smalti.xla_spmd.kernels import grid_slices, independence, index_maps, positions
 from smalti.xla_spmd.planner._planner import Priority
 from smalti.xla_spmd.rules import rule
 from smalti.xla_spmd.rules.rule import Dim, Factor, Operation, Rule, Site, register
@@ -49,7 +49,9 @@ def _survey(op: Operation, prefetch: bool) -> tuple[list[grid_slices.Axis], list
     walks = [index_maps.tiling(mapping, axis, steps) for mapping in grid.block_mappings]
     obstacle = _obstacle(op, axis, walks, prefetch)
     if obstacle is None:
-      axes.append(grid_slices.Axis(axis, steps, [None] * (len(op.operands) - grid.num_inputs) + walks))
+      axes.append(
+        grid_slices.Axis(axis, steps, [None] * (len(op.operands) - grid.num_inputs) + walks)
+      )
     elif steps > 1:
       obstacles.append(f"grid axis {axis} {obstacle}")
   return axes, obstacles
@@ -62,7 +64,6 @@ def _pallas_call(op: Operation) -> Rule:
     prefetches_scalars=op.params["grid_mapping"].num_index_operands > 0
     or language in (backends.Backend.MOSAIC_TPU, None),
     is_mosaic_gpu=language is backends.Backend.MOSAIC_GPU,
-    pads_with_garbage=op.platform == "tpu" and not op.params["interpret"],
   )
   axes, obstacles = _survey(op, backend.prefetches_scalars)
   tensors = rule.whole_tensors(op)

@@ -18,14 +18,14 @@ def with_infinity(x, at):
 class InfinityTest(parameterized.TestCase):
   @parameterized.product(
     [
-      {"size": 10, "taps": 7, "devices": 2},
-      {"size": 7, "taps": 5, "devices": 4},  # The last shard of the window is empty.
-      {"size": 17, "taps": 7, "devices": 3, "spacing": 2},
-      {"size": 14, "taps": 11, "devices": 3, "stride": 2},
+      {"size": 10, "taps": 7, "devices": 2, "stride": 1, "spacing": 1},
+      {"size": 7, "taps": 5, "devices": 4, "stride": 1, "spacing": 1},  # One shard has no taps.
+      {"size": 17, "taps": 7, "devices": 3, "stride": 1, "spacing": 2},
+      {"size": 14, "taps": 11, "devices": 3, "stride": 2, "spacing": 1},
     ],
     at=[-1, -3],
   )
-  def test_a_long_window(self, size, taps, devices, at, stride=1, spacing=1):
+  def test_a_long_window(self, size, taps, devices, at, stride, spacing):
     def convolve(x, w):
       return lax.conv_general_dilated(x, w, (stride,), "VALID", rhs_dilation=(spacing,))
 
