@@ -2,13 +2,11 @@ load("//tools:defs.bzl", "smalti_package")
 
 smalti_package(
     name = "xla_spmd",
-    test_deps = ["//:smalti"],
-    visibility = [
-        "//:__pkg__",
-        "//cli:__pkg__",
-    ],
+    visibility = ["//:__pkg__"],
     deps = [
         "//jaxlib_ext",
-        "//pallas/compat",
+        "//xla_spmd/importer",
+        "//xla_spmd/jaxprs",
+        "//xla_spmd/lowering",
     ],
 )

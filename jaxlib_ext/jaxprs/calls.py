@@ -9,22 +9,17 @@ from typing import Any
 
 from jax.extend.core import Jaxpr
 
-# By the primitive's name: the parameter that holds its body.
-_BODIES = {
-  "closed_call": "call_jaxpr",
-  "composite": "call_jaxpr",
-  "custom_jvp_call": "call_jaxpr",
-  "custom_vjp_call": "call_jaxpr",
-  "custom_vmap_call": "call",
-  "eval_jaxpr": "call_jaxpr",
-  "jit": "jaxpr",
-  "remat2": "jaxpr",
-  "xla_metadata_call": "jaxpr",
-}
+PRIMITIVES = frozenset(
+  """
+  closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit remat2
+  xla_metadata_call
+  """.split()
+)
 
-PRIMITIVES = frozenset(_BODIES)
+# Which of these holds the body depends on the primitive, and on the release of JAX.
+BODY_PARAMETERS = ("jaxpr", "call_jaxpr", "call")
 
 
-def body(primitive: str, params: Mapping[str, Any]) -> Jaxpr:
-  """The jaxpr that a call applies to its operands."""
-  return params[_BODIES[primitive]]
+def body(params: Mapping[str, Any]) -> Jaxpr:
+  """The jaxpr that a call with these parameters applies to its operands."""
+  return next(params[name] for name in BODY_PARAMETERS if name in params)

@@ -8,6 +8,7 @@ smalti_package(
         "//cli:__pkg__",
     ],
     deps = [
+        "//jaxlib_ext/jaxprs",
         "//mosaic/analysis",
         "//mosaic/cpu:pipeline",
         "//mosaic/ir",

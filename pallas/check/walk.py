@@ -123,7 +123,7 @@ class Body:
     params = eqn.params
     match eqn.primitive.name:
       case name if name in calls.PRIMITIVES:
-        return self._visit(scope, calls.body(name, params), args)
+        return self._visit(scope, calls.body(params), args)
       case "cond":
         return self._cond(scope, params["branches"], *args)
       case "scan":

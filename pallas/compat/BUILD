@@ -6,6 +6,6 @@ smalti_package(
     visibility = [
         "//cli:__pkg__",
         "//pallas:__subpackages__",
-        "//xla_spmd:__pkg__",
+        "//xla_spmd:__subpackages__",
     ],
 )

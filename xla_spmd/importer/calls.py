@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @handles(*calls.PRIMITIVES - {"jit", "remat2"})
 def _call(importer: "Importer", eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
-  return importer.inline(calls.body(eqn.primitive.name, eqn.params), args)
+  return importer.inline(calls.body(eqn.params), args)
 
 
 @handles(PARTITIONED_CALL)

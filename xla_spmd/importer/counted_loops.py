@@ -72,7 +72,7 @@ def _follow(jaxpr: Jaxpr, args: Sequence[Any], numbers: np.ndarray) -> list[Any]
   for eqn in jaxpr.eqns:
     name, operands = eqn.primitive.name, [read(atom) for atom in eqn.invars]
     if name in calls.PRIMITIVES:
-      env.update(zip(eqn.outvars, _follow(calls.body(name, eqn.params), operands, numbers)))
+      env.update(zip(eqn.outvars, _follow(calls.body(eqn.params), operands, numbers)))
       continue
     if name in ("dynamic_slice", "dynamic_update_slice") and isinstance(operands[0], _Array):
       array, updates = operands.pop(0), name == "dynamic_update_slice"

@@ -81,7 +81,7 @@ def _apply(eqn: JaxprEqn, args: list[Any], override: Override | None) -> Sequenc
 
   match eqn.primitive.name:
     case name if name in calls.PRIMITIVES:
-      return call(calls.body(name, params), *args)
+      return call(calls.body(params), *args)
     case "reshard":  # On one device there is nothing to move.
       return args
     case "cond":

@@ -5,10 +5,10 @@ import os
 import jax
 from jax.extend.core import JaxprEqn
 
-from smalti import xla_spmd
 from smalti.xla_spmd.jaxprs import jax_internals
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (xla_spmd.__file__, jax.__file__))
+_PARTITIONER = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = (_PARTITIONER + os.sep, os.path.dirname(jax.__file__) + os.sep)
 
 
 def is_users(file: str) -> bool:

@@ -109,7 +109,7 @@ class _Walker:
     if (value := folding.elementwise(eqn, args)) is not None:
       return [value[()]]
     if name in calls.PRIMITIVES:
-      return self.walk(calls.body(name, params), args)
+      return self.walk(calls.body(params), args)
     match name:
       case "run_scoped":
         return self.walk(jax_internals.without_consts(params["jaxpr"]), args)

@@ -4,8 +4,6 @@ import enum
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from smalti.xla_spmd.rules.rule import Rule
-
 _Sharding: TypeAlias = list[list[int]]
 
 class Reduction(enum.Enum):
@@ -84,7 +82,7 @@ class Program:
   def __init__(
     self,
     mesh: Sequence[int],
-    rules: list[Rule],
+    rules: Sequence[object],  # Each a `Rule` of `rules/rule.py`.
     values: Sequence[tuple[Sequence[int], int]],  # Shape, item size.
     ops: Sequence[tuple[int, Sequence[int], int, int, int]],  # The fields of `Op`.
     pins: Sequence[tuple[int, int, Sequence[int]]],  # Value, dimension, axes.

@@ -8,6 +8,7 @@ smalti_package(
     ],
     visibility = ["//pallas/frontend:__subpackages__"],
     deps = [
+        "//jaxlib_ext/jaxprs",
         "//mosaic/analysis",
         "//mosaic/ir",
         "//pallas",

@@ -12,7 +12,7 @@ from smalti.pallas.frontend.lowering import Context, Lowered, rule
 
 @rule(*calls.PRIMITIVES)
 def _call(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
-  return ctx.lower(calls.body(ctx.eqn.primitive.name, params), *args)
+  return ctx.lower(calls.body(params), *args)
 
 
 @rule("stage", "stop_gradient", "copy", "reshard", "sharding_constraint", "name")

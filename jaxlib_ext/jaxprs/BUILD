@@ -1,0 +1,9 @@
+load("//tools:defs.bzl", "smalti_package")
+
+smalti_package(
+    name = "jaxprs",
+    visibility = [
+        "//pallas:__subpackages__",
+        "//xla_spmd:__subpackages__",
+    ],
+)

@@ -1,0 +1,20 @@
+load("//tools:defs.bzl", "smalti_package")
+
+smalti_package(
+    name = "importer",
+    test_deps = ["//xla_spmd:test_util"],
+    visibility = [
+        "//xla_spmd/kernels:__pkg__",
+        "//xla_spmd/lowering:__pkg__",
+        "//xla_spmd:__pkg__",
+    ],
+    deps = [
+        "//jaxlib_ext",
+        "//jaxlib_ext/jaxprs",
+        "//xla_spmd/device",
+        "//xla_spmd/jaxprs",
+        "//xla_spmd/kernels",
+        "//xla_spmd/planner",
+        "//xla_spmd/rules",
+    ],
+)

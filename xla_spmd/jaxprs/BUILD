@@ -1,0 +1,13 @@
+load("//tools:defs.bzl", "smalti_package")
+
+smalti_package(
+    name = "jaxprs",
+    visibility = [
+        "//xla_spmd/importer:__pkg__",
+        "//xla_spmd/kernels:__pkg__",
+        "//xla_spmd/lowering:__pkg__",
+        "//xla_spmd/rules:__pkg__",
+        "//xla_spmd:__pkg__",
+    ],
+    deps = ["//jaxlib_ext/jaxprs"],
+)

@@ -1,0 +1,15 @@
+load("//tools:defs.bzl", "smalti_package")
+
+smalti_package(
+    name = "kernels",
+    visibility = ["//xla_spmd/importer:__pkg__"],
+    deps = [
+        "//jaxlib_ext",
+        "//jaxlib_ext/jaxprs",
+        "//pallas/compat",
+        "//xla_spmd/importer",
+        "//xla_spmd/jaxprs",
+        "//xla_spmd/planner",
+        "//xla_spmd/rules",
+    ],
+)

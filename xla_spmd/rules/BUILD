@@ -1,0 +1,16 @@
+load("//tools:defs.bzl", "smalti_package")
+
+smalti_package(
+    name = "rules",
+    test_deps = ["//xla_spmd:test_util"],
+    visibility = [
+        "//xla_spmd/importer:__pkg__",
+        "//xla_spmd/kernels:__pkg__",
+        "//xla_spmd/lowering:__pkg__",
+    ],
+    deps = [
+        "//xla_spmd/device",
+        "//xla_spmd/jaxprs",
+        "//xla_spmd/planner",
+    ],
+)
