@@ -35,7 +35,14 @@ from smalti.mosaic.cpu.passes import (
 )
 from smalti.mosaic.ir import errors, printer, verifier
 from smalti.mosaic.passes import bound_accesses, schedule_grid, simplify
-from smalti.mosaic.sanitize import claims, emulation, probes, races, shadows, steps
+from smalti.mosaic.sanitize import (
+  check_grid_steps,
+  check_multiple_of,
+  detect_races,
+  emulation,
+  probes,
+  track_taint,
+)
 
 Pass = Callable[[ir.Kernel], None]
 
@@ -63,13 +70,13 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     *if_sanitized(
       ("start_sanitizer", probes.start),
       ("simplify", simplify.run),  # A load that nothing uses is no access.
-      ("sanitize_races", races.run),
+      ("detect_races", detect_races.run),
     ),
     *_SCHEDULING,  # Before checks and staging add effects of their own.
     *if_sanitized(
-      ("sanitize_values", shadows.run),  # First, to see the kernel's own operations alone.
-      ("sanitize_steps", steps.run),
-      ("sanitize_claims", claims.run),
+      ("track_taint", track_taint.run),  # First, to see the kernel's own operations alone.
+      ("check_grid_steps", check_grid_steps.run),
+      ("check_multiple_of", check_multiple_of.run),
       ("emulate_interpreter", emulation.run),
       ("simplify", simplify.run),
     ),

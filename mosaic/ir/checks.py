@@ -6,8 +6,8 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True)
 class Checks:
-  # What only `sanitize=True` asks for: tracing bad values to where they matter, unwritten outputs,
-  # leftover semaphores, `multiple_of`, and tensor-core instructions that are still in flight.
+  # What only `sanitize=True` asks for: tainted values, unwritten outputs, leftover semaphores,
+  # missed phases, `multiple_of`, and what is in flight when its memory is read, freed or refilled.
   thorough: bool = False
   races: Literal["raise", "warn"] | None = None
   parallel_steps: bool = False  # Races between grid steps that a chip may run at once.
@@ -15,4 +15,4 @@ class Checks:
   revisits: bool = False
   # As JAX's interpreters have them: what new memory holds, and what a read out of bounds does.
   fill: Literal["nan", "zero"] | None = None
-  stray_reads: Literal["raise", "fill"] | None = None
+  out_of_bounds_reads: Literal["raise", "fill"] | None = None

@@ -112,6 +112,7 @@ class Alloc(Buffer, mnemonic="alloc"):
   chip_bytes: int | None = None
   tiled: bool = False
   accumulator: bool = False
+  period: int = 0  # Of barriers: the count that each phase takes.
   offset: int | None = None  # In the arena, once it is allocated.
 
 
@@ -599,6 +600,19 @@ class Drain(Op, mnemonic="drain"):
 
   def is_well_formed(self) -> bool:
     return _is_cell(self.queue) and are_indices([self.count])
+
+
+class Free(Op, mnemonic="free"):
+  """On the chip, something else may take the memory of `ref` from here on."""
+
+  last_stage = Stage.GRID
+  has_side_effect = True
+
+  ref: Value
+  cause: str  # What messages call it, such as 'the end of a `run_scoped`'.
+
+  def is_well_formed(self) -> bool:
+    return self.ref.is_ref
 
 
 class RuntimeOp(Op):

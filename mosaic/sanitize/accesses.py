@@ -7,9 +7,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds, memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index, Values
-from smalti.mosaic.sanitize import buffers, probes, strays
-
-_WRITE, _ATOMIC, _SCATTERED = 1, 2, 4  # `AccessFlags` of probes.h.
+from smalti.mosaic.sanitize import buffers, out_of_bounds_reads, probes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,13 +17,15 @@ class Access:
   sizes: Sequence[ir.Value] | None = None  # Of a copy.
   indices: Sequence[ir.Value] | None = None  # Of a gather or scatter.
   mask: ir.Value | None = None
+  atomic: bool = False
+  frees: bool = False  # It is the end of the memory's life.
 
 
 def of(op: ir.Op, load_mask: ir.Value | None = None) -> Iterator[Access]:
   if isinstance(op, (ops.Load, ops.Gather)):
-    yield Access(op.ref, False, indices=op.indices or None, mask=load_mask)
+    yield Access(op.ref, False, indices=op.indices or None, mask=load_mask, atomic=op.atomic)
   elif isinstance(op, (ops.Store, ops.Scatter)):
-    yield Access(op.ref, True, indices=op.indices or None, mask=op.mask)
+    yield Access(op.ref, True, indices=op.indices or None, mask=op.mask, atomic=op.atomic)
   elif isinstance(op, ops.Copy):
     yield Access(op.src, False, sizes=op.sizes)
     yield Access(op.dst, True, sizes=op.sizes)
@@ -65,27 +65,29 @@ def describe(access: Access, enclosing: probes.Enclosing) -> tuple[str, list[ir.
   return f"{action} {buffers.name_of(access.ref)}{who}", members
 
 
-def report(b: Builder, op: ir.Op, access: Access, send: Callable[[list[Index]], object]) -> None:
-  """Calls `send` with the flags, geometry and footprint of an access that `op` has just made."""
+def report(b: Builder, access: Access, send: Callable[[list[Index]], object]) -> None:
+  """Calls `send` with the kind, geometry and footprint of an access that has just been made."""
   ref, root = access.ref, buffers.root_of(access.ref)
-  flags = _WRITE * access.write + _ATOMIC * (isinstance(op, ops.Access) and op.atomic)
-  geometry = [root.dtype.itemsize, *probes.listed(root.shape)]
+  head: list[Index] = [access.write, access.atomic, access.frees, root.dtype.itemsize]
+  head += probes.listed(root.shape)
   strides = _byte_strides(ref)
 
   def window() -> Values:
     sizes: Sequence[Index] = access.sizes or ref.shape
     pairs = [x for size, stride in zip(sizes, strides) for x in (size, stride)]
-    send([flags, *geometry, _offset(b, ref), ref.dtype.itemsize, *probes.listed(pairs)])
+    send([*head, False, _offset(b, ref), ref.dtype.itemsize, *probes.listed(pairs)])
     return []
 
   def elements() -> Values:
-    indices = strays.indices(b, ref, access.indices)
+    indices = out_of_bounds_reads.indices(b, ref, access.indices)
     offsets = _offset(b, ref)
     for index, stride in zip(indices, strides):
       offsets = b.add(offsets, b.mul(index, stride))
-    live = b.all([b.apply("not", strays.outside(b, ref, indices)), *filter(None, [access.mask])])
+    live = b.all(
+      [b.apply("not", out_of_bounds_reads.outside(b, ref, indices)), *filter(None, [access.mask])]
+    )
     spilled = b.spill(b.select(live, offsets, b.const(-1, dtypes.I64)))
-    send([flags + _SCATTERED, *geometry, spilled, ref.dtype.itemsize, 1, spilled.size])
+    send([*head, True, spilled, ref.dtype.itemsize, 1, spilled.size])
     return []
 
   if access.indices:

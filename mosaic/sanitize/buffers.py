@@ -49,7 +49,7 @@ def is_remote(ref: ir.Value) -> bool:
   return any(isinstance(op, ops.Peer) for op in derivation(ref))
 
 
-def beside(b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
+def on_same_peer(b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
   """`buffer` on the core and device where `ref` is."""
   for op in derivation(ref):
     if isinstance(op, ops.Peer):

@@ -12,7 +12,7 @@ from smalti.mosaic.analysis import bounds, memory
 from smalti.mosaic.analysis.affine import Linear
 from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, Values
-from smalti.mosaic.sanitize import accesses, buffers, probes, strays
+from smalti.mosaic.sanitize import accesses, buffers, out_of_bounds_reads, probes
 
 _ANYWHERE = 1 << 50  # Padding that no block index gets beyond.
 _HINT = "Keep the read in range, or pass `out_of_bounds_reads='uninitialized'`."
@@ -20,11 +20,11 @@ _HINT = "Keep the read in range, or pass `out_of_bounds_reads='uninitialized'`."
 
 def run(kernel: ir.Kernel) -> None:
   wanted = probes.checks_of(kernel)
-  if wanted.stray_reads == "raise":
-    _reject_strays(kernel)
+  if wanted.out_of_bounds_reads == "raise":
+    _reject_out_of_bounds_reads(kernel)
   if wanted.fill:
-    if wanted.stray_reads == "fill":
-      _fill_strays(kernel, wanted.fill)
+    if wanted.out_of_bounds_reads == "fill":
+      _fill_out_of_bounds_reads(kernel, wanted.fill)
     _fill_new_memory(kernel, wanted.fill)
 
 
@@ -63,19 +63,19 @@ def _fill_new_memory(kernel: ir.Kernel, fill: str) -> None:
         dtype, shape = op.result.dtype, op.result.shape
         b.store(op.result, b.const(_filler(fill, dtype), dtype, shape))
     elif probes.is_start(op):
-      for output in op.arguments[2:]:
+      for output in op.arguments[3:]:
         fill_once(b, output, output)
 
   probes.instrument(kernel.body, None, after)
 
 
-def _reject_strays(kernel: ir.Kernel) -> None:
+def _reject_out_of_bounds_reads(kernel: ir.Kernel) -> None:
   masks = accesses.load_masks(kernel.body)
 
   def before(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
-    if strays.may_stray(op) and op not in masks and not op.atomic:
+    if out_of_bounds_reads.is_possible(op) and op not in masks and not op.atomic:
       first = len(b.region.ops)
-      strays.check(b, strays.as_one_view(b, op.ref), op.indices)
+      out_of_bounds_reads.check(b, out_of_bounds_reads.as_one_view(b, op.ref), op.indices)
       for added in b.region.ops[first:]:
         if isinstance(added, ops.Check):
           added.hint = _HINT
@@ -83,11 +83,11 @@ def _reject_strays(kernel: ir.Kernel) -> None:
   probes.instrument(kernel.body, before, None)
 
 
-def _fill_strays(kernel: ir.Kernel, fill: str) -> None:
+def _fill_out_of_bounds_reads(kernel: ir.Kernel, fill: str) -> None:
   def filled(b: Builder, ref: ir.Value, picked: Values, x: ir.Value) -> ir.Value:
-    ref = strays.as_one_view(b, ref)
-    stray = strays.outside(b, ref, strays.indices(b, ref, picked))
-    return b.select(stray, b.const(_filler(fill, x.dtype), x.dtype), x)
+    ref = out_of_bounds_reads.as_one_view(b, ref)
+    outside = out_of_bounds_reads.outside(b, ref, out_of_bounds_reads.indices(b, ref, picked))
+    return b.select(outside, b.const(_filler(fill, x.dtype), x.dtype), x)
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     if isinstance(op, ops.Block) and not op.output and _may_start_outside(op):
@@ -96,10 +96,12 @@ def _fill_strays(kernel: ir.Kernel, fill: str) -> None:
       return copy(b, op)
     elif isinstance(op, (ops.Load, ops.Gather)):
       op.out_of_range = ops.OutOfRange.FILL
-      if strays.may_stray(op):
+      if out_of_bounds_reads.is_possible(op):
         x = b.value(dataclasses.replace(op), op.result.type)
         ref, picked = op.ref, op.indices
-        return b.if_(strays.has_strayed(b, op), lambda: [filled(b, ref, picked, x)], lambda: [x])
+        return b.if_(
+          out_of_bounds_reads.has_happened(b, op), lambda: [filled(b, ref, picked, x)], lambda: [x]
+        )
     return None
 
   def copy(b: Builder, op: ops.Copy) -> Values:

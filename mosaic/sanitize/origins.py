@@ -1,4 +1,4 @@
-"""Where bad values come from. A shadow holds the number of an origin, or zero for a sound value."""
+"""Where tainted values come from. A shadow holds an origin's number, or zero for a clean value."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ def carried(root: ir.Value, axes: Sequence[int], writes: Sequence[errors.Locatio
   )
 
 
-def stray(root: ir.Value, loc: errors.Location) -> Origin:
+def out_of_bounds(root: ir.Value, loc: errors.Location) -> Origin:
   return Origin(
     f"out of bounds read of {_name(root)} at {loc}",
     "Keep the index in range, or discard what is read beyond it with `jnp.where`.",
@@ -77,5 +77,5 @@ class Table:
     return self._numbers.setdefault(origin, len(self._numbers) + 1)
 
   def to_bytes(self) -> bytes:
-    """As `runtime/sanitizer/trail.h` reads it."""
+    """As `runtime/sanitizer/provenance_log.h` reads it."""
     return "".join(f"{o.what}\0{o.hint}\0" for o in self._numbers).encode(errors="replace") + b"\0"

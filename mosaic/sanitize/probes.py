@@ -16,8 +16,6 @@ from smalti.mosaic.sanitize import buffers
 Enclosing = tuple[ir.Op, ...]  # Outermost first.
 Hook = Callable[[Builder, ir.Op, Enclosing], None]
 
-_ON_RACE = {None: 0, "raise": 1, "warn": 2}  # `OnRace` of probes.h.
-
 
 def checks_of(kernel: ir.Kernel) -> Checks:
   assert kernel.checks is not None, "the kernel is not sanitized"
@@ -38,8 +36,8 @@ def start(kernel: ir.Kernel) -> None:
   origins = b.table(np.zeros(1, np.uint8), dtypes.U8)
   # Naming the outputs keeps one that the kernel never touches from being dropped.
   outputs = [op.result for op in operands if op.role == "output"]
-  on_race = _ON_RACE[checks_of(kernel).races]
-  probe(b, "start", [origins, on_race, *outputs])
+  races = checks_of(kernel).races
+  probe(b, "start", [origins, races is not None, races == "warn", *outputs])
   kernel.body.ops = b.region.ops + [op for op in kernel.body.ops if not isinstance(op, ops.Operand)]
 
 
@@ -98,7 +96,7 @@ def identity(b: Builder, ref: ir.Value, buffer: ir.Value | None = None) -> list[
   buffer = buffer or buffers.root_of(ref)
   number = memory.buffer(buffer).number
   assert number is not None
-  return [buffers.beside(b, ref, buffer), number]
+  return [buffers.on_same_peer(b, ref, buffer), number]
 
 
 def box(b: Builder, where: IndexMap) -> list[Index]:

@@ -1,6 +1,6 @@
-"""How badness passes from an operation's operands to its result.
+"""How taint passes from an operation's operands to its result.
 
-A shadow is a u8 tile of its value's shape, or None if the value is sure to be sound. Where origins
+A shadow is a u8 tile of its value's shape, or None if the value is sure to be clean. Where origins
 meet, the highest number wins.
 """
 
@@ -19,7 +19,7 @@ def join(b: Builder, shadows: Sequence[Shadow]) -> Shadow:
   return functools.reduce(functools.partial(b.apply, "max"), present) if present else None
 
 
-def or_sound(b: Builder, shadow: Shadow, shape: ir.Shape) -> ir.Value:
+def or_clean(b: Builder, shadow: Shadow, shape: ir.Shape) -> ir.Value:
   return b.broadcast(shadow, shape) if shadow else b.const(0, dtypes.U8, shape)
 
 
@@ -34,9 +34,9 @@ def through(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:
     return _elementwise(b, op, shadows)
   if isinstance(op, ops.Slice):
     window = first and b.slice(first, op.starts, shape, op.axes)
-    return or_sound(b, join(b, [window, *shadows[1:]]), shape)
+    return or_clean(b, join(b, [window, *shadows[1:]]), shape)
   if isinstance(op, ops.Concatenate):
-    pieces = [or_sound(b, s, x.shape) for s, x in zip(shadows, op.operands)]
+    pieces = [or_clean(b, s, x.shape) for s, x in zip(shadows, op.operands)]
     return b.concatenate(pieces, op.dim)
   if isinstance(op, ops.Dot):
     (lhs, rhs), last = shadows, len(shape) - 1
@@ -62,18 +62,18 @@ def through(b: Builder, op: ir.Op, shadows: Sequence[Shadow]) -> Shadow:
 def _elementwise(b: Builder, op: ops.Elementwise, shadows: Sequence[Shadow]) -> Shadow:
   dtype, shape = op.result.dtype, op.result.shape
   if op.kind == "select":
-    chosen = b.select(op.args[0], *(or_sound(b, s, shape) for s in shadows[1:]))
+    chosen = b.select(op.args[0], *(or_clean(b, s, shape) for s in shadows[1:]))
     return join(b, [shadows[0], chosen if any(shadows[1:]) else None])
   if op.kind == "or" and dtype.is_integer and all(map(_is_field, op.operands)):
-    # A word that is being packed may be unpacked again, and its bad part dropped.
+    # A word that is being packed may be unpacked again, and its tainted part dropped.
     return b.apply("min", *filter(None, shadows)) if all(shadows) else None
   result = join(b, shadows)
   if result and op.kind in ("and", "or", "mul") and not dtype.is_float:
-    # A sound operand may decide the result alone. A float zero does not: NaN * 0 is NaN.
+    # A clean operand may decide the result alone. A float zero does not: NaN * 0 is NaN.
     absorbing = -1 if op.kind == "or" else 0
     for x, shadow, other in zip(op.operands, shadows, reversed(shadows)):
       if other:
-        decides = b.all([b.apply("eq", x, absorbing), b.apply("eq", or_sound(b, shadow, shape), 0)])
+        decides = b.all([b.apply("eq", x, absorbing), b.apply("eq", or_clean(b, shadow, shape), 0)])
         result = b.select(decides, 0, result)
   return result
 

@@ -14,22 +14,22 @@ from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Values
 from smalti.mosaic.sanitize import buffers, origins, probes, propagation
 from smalti.mosaic.sanitize.propagation import Shadow
-from smalti.mosaic.sanitize.suspects import Suspects
+from smalti.mosaic.sanitize.taint import Taint
 
 _LONGEST_ZERO_ROW = 1 << 14
 
 
 class ShadowMemory:
-  def __init__(self, suspects: Suspects, table: origins.Table) -> None:
-    self._suspects, self._table = suspects, table
+  def __init__(self, taint: Taint, table: origins.Table) -> None:
+    self._taint, self._table = taint, table
     self._shadows: dict[ir.Value, ir.Value] = {}  # By root.
 
   def has(self, ref: ir.Value) -> bool:
-    return buffers.root_of(ref) in self._suspects.values
+    return buffers.root_of(ref) in self._taint.values
 
   def define(self, b: Builder, op: ops.Buffer) -> None:
     """Sets up the shadow of the buffer that `op` has just made."""
-    root, reached = op.result, op.result in self._suspects.reached
+    root, reached = op.result, op.result in self._taint.reached
     if isinstance(op, ops.Operand) or (isinstance(op, ops.Alloc) and reached):
       shadow = self._shared(b, root, root)
     elif isinstance(op, ops.Block) and op.output:
@@ -45,11 +45,11 @@ class ShadowMemory:
     self._shadows[root] = shadow
 
   def _type(self, ref: ir.Value) -> ir.Ref:
-    by_byte = buffers.root_of(ref) in self._suspects.retyped
+    by_byte = buffers.root_of(ref) in self._taint.retyped
     return ir.Ref(ref.shape, dtypes.unsigned(8 * ref.dtype.itemsize) if by_byte else dtypes.U8)
 
   def _initial(self, root: ir.Value) -> int:
-    origin = self._suspects.fresh.get(root)
+    origin = self._taint.fresh.get(root)
     return self._table.number(origin) if origin else 0
 
   def _shared(self, b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
@@ -57,7 +57,7 @@ class ShadowMemory:
     op = memory.buffer(buffer)
     is_output = ref is buffer and buffers.is_result(buffer)
     arguments = [*probes.identity(b, ref, buffer), self._initial(buffer), is_output]
-    arguments += probes.listed(buffer.shape)
+    arguments += [self._type(buffer).dtype.itemsize, *probes.listed(buffer.shape)]
     what = f"{'the output ' * is_output}{buffers.name_of(buffer)}"
     return probes.probe_buffer(b, "shadow", arguments, what, op, self._type(buffer))
 
@@ -101,20 +101,20 @@ class ShadowMemory:
     shadow = _narrowed(b, b.gather(source, picked, op.result.shape) if picked else b.load(source))
     root = buffers.root_of(ref)
     block = root.made_by(ops.Block)
-    carried = self._suspects.carried.get(root)
-    fresh = self._suspects.fresh.get(block.source if block and block.output else root)
+    carried = self._taint.carried.get(root)
+    fresh = self._taint.fresh.get(block.source if block and block.output else root)
     for mark in filter(None, (fresh, carried.origin if carried else None)):
       if not self._table.is_filling_up:
         marked = b.apply("eq", shadow, self._table.number(mark))
         origin = self._table.number(mark.read_at(op.loc))
         shadow = b.select(marked, origin, shadow)
         with b.when(b.apply("ne", propagation.worst(b, b.convert(marked, dtypes.U8)), 0)):
-          _note_read(b, ref, mark, origin)
+          _log_read(b, ref, mark, origin)
     return shadow
 
   def store(self, b: Builder, op: ops.Writing, shadow: Shadow) -> None:
     target = self.mirror(b, op.ref)
-    stored = _widened(b, propagation.or_sound(b, shadow, op.value.shape), target.dtype)
+    stored = _widened(b, propagation.or_clean(b, shadow, op.value.shape), target.dtype)
     b.op(dataclasses.replace(op, ref=target, value=stored, atomic=False))
 
   def copy(self, b: Builder, dst: ir.Value, src: ir.Value, sizes: Values) -> None:
@@ -130,18 +130,20 @@ class ShadowMemory:
       b.copy(target, _zeros(b, target), sizes)
 
   def mark(self, b: Builder, root: ir.Value, origin: origins.Origin) -> None:
-    """Gives `origin` to all that is sound in a buffer."""
+    """Gives `origin` to all that is clean in a buffer."""
     target = self._shadows[root]
     old = _narrowed(b, b.load(target))
     new = b.select(b.apply("eq", old, 0), self._table.number(origin), old)
     b.store(target, _widened(b, new, target.dtype))
 
 
-def _note_read(b: Builder, ref: ir.Value, mark: origins.Origin, origin: int) -> None:
+def _log_read(b: Builder, ref: ir.Value, mark: origins.Origin, origin: int) -> None:
   where = buffers.extent(ref)
   ranges = [(s + where.reach(d)[0], s + where.reach(d)[1] + 1) for d, s in enumerate(where.starts)]
   message = f"{ops.escape(mark.what)}, in a read of [{', '.join(['{}:{}'] * len(ranges))}]"
-  probes.probe(b, "bad_read", [origin], message, [end.emit(b) for pair in ranges for end in pair])
+  probes.probe(
+    b, "tainted_read", [origin], message, [end.emit(b) for pair in ranges for end in pair]
+  )
 
 
 def _widened(b: Builder, shadow: ir.Value, dtype: dtypes.DType) -> ir.Value:
@@ -150,7 +152,7 @@ def _widened(b: Builder, shadow: ir.Value, dtype: dtypes.DType) -> ir.Value:
 
 
 def _narrowed(b: Builder, words: ir.Value) -> ir.Value:
-  """A word counts as bad only if it is so at both ends: its sound part may be all that is used."""
+  """A word is tainted only if it is so at both ends: its clean part may be all that is used."""
   if words.dtype is dtypes.U8:
     return words
   top = b.apply("shr_logical", words, words.dtype.bits - 8)

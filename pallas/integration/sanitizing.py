@@ -55,5 +55,5 @@ def _as_interpreter(semantics: Semantics) -> Checks:
     parallel_steps=on_tpu and params.detect_races and params.num_cores_or_threads > 1,
     revisits=on_tpu,
     fill=params.uninitialized_memory,
-    stray_reads="raise" if strict else "fill",
+    out_of_bounds_reads="raise" if strict else "fill",
   )

@@ -11,10 +11,16 @@ constexpr int kMaxReaders = 64;
 
 // Whether all that would conflict with `earlier` conflicts with `access` too,
 // given that `earlier` precedes it.
-bool StandsFor(const Access& access, const Access& earlier) {
-  return (access.write || !earlier.write) &&
-         (earlier.atomic || !access.atomic) &&
+bool Subsumes(const Access& access, const Access& earlier) {
+  return (access.kind.write || !earlier.kind.write) &&
+         (earlier.kind.atomic || !access.kind.atomic) &&
          access.region.Covers(earlier.region);
+}
+
+// Whether the two may touch the same bytes though nothing orders them.
+bool MayOverlap(const Access& access, const Access& earlier) {
+  return (access.kind.atomic && earlier.kind.atomic) ||
+         (access.kind.frees && earlier.copy && earlier.copy->queue);
 }
 
 }  // namespace
@@ -27,10 +33,10 @@ std::optional<Conflict> History::Search(Index& index, const Access& access,
     while (next != accesses.end() && next->first < region.end()) {
       const Access& earlier = next->second;
       if (precedes(earlier)) {
-        next = StandsFor(access, earlier) ? accesses.erase(next) : ++next;
+        next = Subsumes(access, earlier) ? accesses.erase(next) : ++next;
         continue;
       }
-      if (!(earlier.atomic && access.atomic)) {
+      if (!MayOverlap(access, earlier)) {
         if (const auto byte = region.Meet(earlier.region)) {
           return Conflict{earlier, *byte};
         }
@@ -43,17 +49,17 @@ std::optional<Conflict> History::Search(Index& index, const Access& access,
 
 std::optional<Conflict> History::Add(Access access, const Precedes& precedes) {
   if (auto conflict = Search(writes_, access, precedes)) return conflict;
-  if (access.write) {
+  if (access.kind.write) {
     if (auto conflict = Search(reads_, access, precedes)) return conflict;
   }
   const int64_t begin = access.region.begin();
   int64_t span = 1;
   while (span < access.region.end() - begin) span *= 2;
-  auto& accesses = (access.write ? writes_ : reads_)[span];
+  auto& accesses = (access.kind.write ? writes_ : reads_)[span];
   int alike = 0;
   for (auto [next, end] = accesses.equal_range(begin); next != end; ++next) {
     Access& earlier = next->second;
-    if (StandsFor(access, earlier) &&
+    if (Subsumes(access, earlier) &&
         (precedes(earlier) || ++alike == kMaxReaders)) {
       earlier = std::move(access);
       return std::nullopt;

@@ -15,10 +15,17 @@
 
 namespace smalti::runtime::sanitizer {
 
-struct Access {
-  Region region;
+struct AccessKind {
   bool write = false;
   bool atomic = false;
+  // The end of an allocation. It does not race with a tensor core's work: JAX's
+  // pipelines leave the last `wgmma` in flight when they free its operands.
+  bool frees = false;
+};
+
+struct Access {
+  Region region;
+  AccessKind kind = {};
   Epoch epoch = {};
   std::shared_ptr<Copy> copy = nullptr;  // That it is a part of, if any.
   Site site = {};
@@ -34,7 +41,7 @@ class History {
   // Whether an earlier access is sure to be over when the new one starts.
   using Precedes = std::function<bool(const Access&)>;
 
-  // Records `access` unless it conflicts, and drops those that it stands for.
+  // Records `access` unless it conflicts, and drops those that it subsumes.
   std::optional<Conflict> Add(Access access, const Precedes& precedes);
 
   // Drops the accesses that are over for everyone. It looks only now and then,

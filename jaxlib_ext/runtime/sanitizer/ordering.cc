@@ -11,6 +11,11 @@ void Merge(Clock& into, const Clock& from) {
   for (size_t i = 0; i < from.size(); ++i) into[i] = std::max(into[i], from[i]);
 }
 
+bool Includes(const Clock& clock, Epoch epoch) {
+  return static_cast<size_t>(epoch.actor) < clock.size() &&
+         clock[epoch.actor] >= epoch.time;
+}
+
 }  // namespace
 
 Actor Ordering::Start(std::optional<Actor> parent) {
@@ -38,9 +43,7 @@ void Ordering::Join(Actor parent, const std::vector<Actor>& members) {
 }
 
 bool Ordering::IsAfter(Actor actor, Epoch epoch) const {
-  const Clock& clock = clocks_[actor];
-  return static_cast<size_t>(epoch.actor) < clock.size() &&
-         clock[epoch.actor] >= epoch.time;
+  return Includes(clocks_[actor], epoch);
 }
 
 bool Ordering::IsAfterAny(Actor actor, const std::vector<Epoch>& epochs) const {
@@ -90,11 +93,34 @@ void Ordering::Receive(Actor actor, int64_t cell, int64_t at_least,
     }
   }
   seen = std::max(seen, std::min(reached, semaphore.signalled));
+  if (reached > semaphore.greatest_awaited) {
+    semaphore.greatest_awaited = reached;
+    semaphore.greatest_waits.clear();
+  }
+  if (reached == semaphore.greatest_awaited &&
+      !IsAfterAny(actor, semaphore.greatest_waits)) {
+    semaphore.greatest_waits.push_back(Now(actor));
+  }
   semaphore.consumed += decrement;
   while (!pending.empty() && pending.front().end <= semaphore.consumed) {
     Merge(semaphore.past, pending.front().clock);
     pending.pop_front();
   }
+}
+
+const Site* Ordering::MissedPhase(int64_t cell, int64_t period) const {
+  const Semaphore& barrier = semaphores_.at(cell);
+  const int64_t phase_start = barrier.signalled - period;
+  if (barrier.signalled % period || phase_start <= 0) return nullptr;
+  const bool awaited = barrier.greatest_awaited == phase_start;
+  auto arrival = barrier.pending.rbegin();
+  for (; arrival != barrier.pending.rend(); ++arrival) {
+    if (arrival->end <= phase_start) return &arrival->signal.site;
+    for (Epoch wait : barrier.greatest_waits) {
+      if (awaited && Includes(arrival->clock, wait)) return nullptr;
+    }
+  }
+  return nullptr;
 }
 
 void Ordering::Enqueue(Actor actor, const std::shared_ptr<Copy>& copy) {

@@ -65,6 +65,11 @@ class Ordering {
   // For a wait that has ended.
   void Receive(Actor actor, int64_t cell, int64_t at_least, int64_t decrement);
 
+  // For a barrier whose phases end at each multiple of `period`, just after a
+  // signal. If that ended a phase, and no arrival of the phase comes after a
+  // wait for the one before, gives the arrival that ended the one before.
+  const Site* MissedPhase(int64_t cell, int64_t period) const;
+
   // A queue is a semaphore that each of its copies signals, and nothing
   // consumes. To have waited for one of them is to have waited for all before.
   void Enqueue(Actor actor, const std::shared_ptr<Copy>& copy);
@@ -88,6 +93,8 @@ class Ordering {
     std::deque<Pending> pending;
     Clock past;                     // Of the signals no longer pending.
     std::map<Actor, int64_t> seen;  // The sum that each has waited for.
+    int64_t greatest_awaited = 0;
+    std::vector<Epoch> greatest_waits;  // Those that waited for that sum.
   };
 
   std::vector<Clock> clocks_;

@@ -33,6 +33,22 @@ TEST(Ordering, ForksAndJoinsOrder) {
   EXPECT_FALSE(ordering.IsAfter(d, ordering.Now(c)));
 }
 
+TEST(Ordering, ABarriersPhaseMustFollowAWaitForTheOneBefore) {
+  for (bool ordered : {true, false}) {
+    Ordering ordering;
+    const Actor producer = ordering.Start(std::nullopt),
+                consumer = ordering.Start(std::nullopt);
+    ordering.Send(producer, kCell, {2, {"first"}});
+    EXPECT_EQ(ordering.MissedPhase(kCell, 2), nullptr);
+    ordering.Receive(consumer, kCell, 2, 0);
+    ordering.Send(ordered ? consumer : producer, kCell, {1, {}});
+    EXPECT_EQ(ordering.MissedPhase(kCell, 2), nullptr);
+    ordering.Send(producer, kCell, {1, {}});
+    const Site* missed = ordering.MissedPhase(kCell, 2);
+    EXPECT_EQ(missed ? missed->Text() : "", ordered ? "" : "first");
+  }
+}
+
 TEST(Ordering, AWaitComesAfterOnlyTheSignalsThatItNeeds) {
   Ordering ordering;
   const Actor a = ordering.Start(std::nullopt),

@@ -25,6 +25,7 @@ Integers ListAt(const int64_t* list) {
 struct Probe {
   int64_t Take() { return *arguments++; }
   BufferId TakeBuffer() { return BufferId{Take(), Take()}; }
+  AccessKind TakeKind() { return {Take() != 0, Take() != 0, Take() != 0}; }
   Integers TakeList() { return ListAt(SkipList()); }
   const int64_t* SkipList() {
     return std::exchange(arguments, arguments + 1 + *arguments);
@@ -53,9 +54,9 @@ Status Start(Probe& probe) {
     worker.sanitizer = &worker.call.sanitizer().AddWorker();
   }
   worker.sanitizer->origins = reinterpret_cast<const char*>(probe.Take());
-  const int64_t on_race = probe.Take();
-  worker.sanitizer->races_only_warn = on_race == kWarn;
-  if (on_race != kIgnore) {
+  const bool looks_for_races = probe.Take();
+  worker.sanitizer->races_only_warn = probe.Take();
+  if (looks_for_races) {
     std::call_once(worker.call.sanitizer().started, [] { race_found = false; });
   }
   probe.context.actor = worker.sanitizer->ordering.Start(std::nullopt);
@@ -69,6 +70,7 @@ uint8_t* Shadow(Probe& probe) {
   CallState::Shadow shadow;
   shadow.initial = probe.Take();
   if (probe.Take()) shadow.output = probe.site();
+  shadow.itemsize = probe.Take();
   shadow.shape = probe.TakeList();
   CallState& state = probe.context.worker.call.sanitizer();
   if (uint8_t* bytes = state.ShadowOf(buffer, std::move(shadow))) return bytes;
@@ -85,30 +87,30 @@ Status Fill(Probe& probe) {
   return 0;
 }
 
-Status BadRead(Probe& probe) {
-  probe.state().trail.NoteRead(probe.Take(), probe.site());
+Status TaintedRead(Probe& probe) {
+  probe.state().provenance.LogRead(probe.Take(), probe.site());
   return 0;
 }
 
 Status Sink(Probe& probe) {
   const WorkerState& state = probe.state();
-  return probe.Fail(DescribeBadValue(state.origins, probe.Take(),
-                                     state.trail.bad_reads(),
-                                     probe.site().Text()));
+  return probe.Fail(DescribeTaint(state.origins, probe.Take(),
+                                  state.provenance.tainted_reads(),
+                                  probe.site().Text()));
 }
 
 Status Write(Probe& probe) {
   const int64_t array = probe.Take();
-  probe.state().trail.NoteWrite(array, probe.TakeList(), probe.site());
+  probe.state().provenance.LogWrite(array, probe.TakeList(), probe.site());
   return 0;
 }
 
 Status Visit(Probe& probe) {
   const int64_t array = probe.Take(), step = probe.Take();
   const bool may_revisit = probe.Take();
-  Trail::Box box = probe.TakeList();
+  ProvenanceLog::Box box = probe.TakeList();
   const auto last =
-      probe.state().trail.NoteVisit(array, box, step, probe.site());
+      probe.state().provenance.LogVisit(array, box, step, probe.site());
   if (!last || may_revisit) return 0;
   box.resize(box.size() / 2);
   return probe.Fail(
@@ -123,7 +125,8 @@ Status Visit(Probe& probe) {
 
 // Calls `visit` with each region of a footprint, until one gives a Status.
 template <typename Visitor>
-Status ForEachRegion(Probe& probe, bool scattered, Visitor visit) {
+Status ForEachRegion(Probe& probe, Visitor visit) {
+  const bool scattered = probe.Take();
   const int64_t offset = probe.Take(), width = probe.Take();
   if (!scattered) {
     std::vector<Region::Dimension> dimensions(probe.Take() / 2 + 1, {width, 1});
@@ -153,17 +156,15 @@ Status ForEachRegion(Probe& probe, bool scattered, Visitor visit) {
 // Enters the access that the rest of the arguments describe. `advise` gives
 // the end of a report from the earlier access.
 template <typename Adviser>
-Status Record(Probe& probe, History& history, int64_t flags, Epoch epoch,
+Status Record(Probe& probe, History& history, AccessKind kind, Epoch epoch,
               const std::shared_ptr<Copy>& copy,
               const History::Precedes& precedes, Adviser advise) {
   WorkerState& state = probe.state();
   const int64_t itemsize = probe.Take();
   const int64_t* shape = probe.SkipList();  // Only a report needs it.
-  return ForEachRegion(probe, flags & kScattered, [&](Region region) {
-    const auto conflict =
-        history.Add({std::move(region), (flags & kWrite) != 0,
-                     (flags & kAtomic) != 0, epoch, copy, probe.site()},
-                    precedes);
+  return ForEachRegion(probe, [&](Region region) {
+    const auto conflict = history.Add(
+        {std::move(region), kind, epoch, copy, probe.site()}, precedes);
     if (!conflict) return 0;
     race_found = true;
     const Access& earlier = conflict->earlier;
@@ -186,15 +187,16 @@ Status CheckAccess(Probe& probe) {
   Ordering& ordering = state.ordering;
   const Actor actor = probe.context.actor;
   WorkerState::Buffer& buffer = state.buffers[probe.TakeBuffer()];
-  const int64_t flags = probe.Take();
+  const AccessKind kind = probe.TakeKind();
   const std::shared_ptr<Copy>& copy = state.issuing[actor];
   // A lock may be made of atomics, so they order those who use them.
-  if ((flags & kAtomic) && !copy) ordering.PassThrough(actor, buffer.atomics);
+  if (kind.atomic && !copy) ordering.PassThrough(actor, buffer.atomics);
 
   const auto is_over = [&](const Access& earlier) {
     if (!earlier.copy) return ordering.IsAfter(actor, earlier.epoch);
     return ordering.IsAfterAny(actor, earlier.copy->written) ||
-           (!earlier.write && ordering.IsAfterAny(actor, earlier.copy->read));
+           (!earlier.kind.write &&
+            ordering.IsAfterAny(actor, earlier.copy->read));
   };
   const auto precedes = [&](const Access& earlier) {
     const bool in_one_queue = copy && earlier.copy && copy->queue &&
@@ -206,13 +208,13 @@ Status CheckAccess(Probe& probe) {
   }
   const auto advise = [&](const Access& earlier) {
     if (earlier.copy && earlier.copy->written.empty() &&
-        (earlier.write || earlier.copy->read.empty())) {
+        (earlier.kind.write || earlier.copy->read.empty())) {
       return "The latter is still in flight: wait for it first.";
     }
     return "Nothing orders the two: signal a semaphore or barrier after the "
            "one and wait for it before the other, or give each its own memory.";
   };
-  return Record(probe, buffer.history, flags, ordering.Now(actor), copy,
+  return Record(probe, buffer.history, kind, ordering.Now(actor), copy,
                 std::cref(precedes), advise);
 }
 
@@ -221,7 +223,7 @@ Status CheckStepAccess(Probe& probe) {
   CallState::Steps& steps = probe.context.worker.call.sanitizer().steps;
   std::lock_guard lock(steps.mutex);
   History& history = steps.histories[probe.TakeBuffer()];
-  const int64_t flags = probe.Take();
+  const AccessKind kind = probe.TakeKind();
   const auto precedes = [&](const Access& earlier) {
     return earlier.epoch.time == key;
   };
@@ -230,7 +232,7 @@ Status CheckStepAccess(Probe& probe) {
            "them at once. Give each its own part of the array; or mark the "
            "axis 'arbitrary' on a TPU, and use atomics on a GPU.";
   };
-  return Record(probe, history, flags, {0, key}, nullptr, precedes, advise);
+  return Record(probe, history, kind, {0, key}, nullptr, precedes, advise);
 }
 
 Status Forget(Probe& probe) {
@@ -253,15 +255,22 @@ Status Issued(Probe& probe) {
 
 Status Send(Probe& probe) {
   const int64_t cell = probe.Take(), amount = probe.Take();
-  const int64_t flags = probe.Take();
   const Actor actor = probe.context.actor;
-  Signal signal{amount, probe.site(), (flags & kMustBeConsumed) != 0};
-  if (flags & (kSourceRead | kWritten)) {
-    signal.copy = probe.state().issuing[actor];
-    signal.written = flags & kWritten;
-  }
-  probe.state().ordering.Send(actor, cell, std::move(signal));
-  return 0;
+  Signal signal{amount, probe.site(), probe.Take() != 0};
+  const bool source_read = probe.Take();
+  signal.written = probe.Take();
+  if (source_read || signal.written) signal.copy = probe.state().issuing[actor];
+  Ordering& ordering = probe.state().ordering;
+  ordering.Send(actor, cell, std::move(signal));
+  const int64_t period = probe.Take();
+  const Site* missed = period ? ordering.MissedPhase(cell, period) : nullptr;
+  if (!missed) return 0;
+  return probe.Fail(
+      "a barrier completes twice with no wait in between: first by " +
+      missed->Text() + ", then by " + probe.site().Text() +
+      ". A wait tells only odd phases from even ones, so it could miss both "
+      "and hang. Wait for each phase before the next can end, or count both "
+      "in `num_arrivals`.");
 }
 
 Status Waited(Probe& probe) {
@@ -313,7 +322,7 @@ std::map<std::string, uintptr_t> ProbeSymbols() {
       Symbol<Start>("start"),
       Symbol<Shadow>("shadow"),
       Symbol<Fill>("fill"),
-      Symbol<BadRead>("bad_read"),
+      Symbol<TaintedRead>("tainted_read"),
       Symbol<Sink>("sink"),
       Symbol<Write>("write"),
       Symbol<Visit>("visit"),

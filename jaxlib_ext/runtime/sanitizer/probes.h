@@ -7,30 +7,36 @@
 // first indices and then last ones.
 //
 //   smalti_probe_    Arguments
-//   start            origins, OnRace. Precedes all others.
+//   start            origins, whether races are looked for, whether they only
+//                    warn. Precedes all others.
 //
-//   shadow           buffer, initial byte, whether it is an output, shape.
-//                    Returns the shadow, or null, in place of a Status.
+//   shadow           buffer, initial origin, whether it is an output, bytes of
+//                    shadow for each element, shape. Returns the shadow, or
+//                    null, in place of a Status.
 //   fill             buffer, count, itemsize, pattern. Once in a call.
-//   bad_read         origin: a read has just given values of it.
+//   tainted_read     origin: a read has just given values of it.
 //   sink             origin: a value of it is used, which fails the call.
-//   write            output, box: it may have been given bad values.
+//   write            output, box: it may have been given tainted values.
 //   visit            output, step, whether revisits are allowed, box.
 //
-//   access           buffer, flags, itemsize, shape, and a footprint.
+//   access           buffer; whether it writes, is atomic, and frees the
+//                    memory; itemsize, shape, and a footprint.
 //   step_access      a key that steps share if they run in order, then as
 //                    access.
 //   forget           buffer: it has been allocated anew.
 //   issue            queue or zero. The accesses until `issued` are one copy.
 //   issued           -.
-//   signal           cell, amount, flags.
+//   signal           cell, amount; whether it must be consumed, says that a
+//                    copy's source is read, and that its destination is
+//                    written; the arrivals in a barrier's phase, or zero.
 //   waited           cell, at least, decrement.
 //   drained          queue, how many may still be in flight.
 //   reset            first cell, count.
 //
-// A footprint is in bytes: an offset, a width, then a list of sizes each with
-// its stride. With kScattered the offset is the address of an array of offsets,
-// -1 where there is none, and the list is just that array's length.
+// A footprint is in bytes: whether it is scattered, an offset, a width, then a
+// list of sizes each with its stride. If it is scattered, the offset is the
+// address of an array of offsets, -1 where there is none, and the list is just
+// that array's length.
 
 #ifndef JAXLIB_EXT_RUNTIME_SANITIZER_PROBES_H_
 #define JAXLIB_EXT_RUNTIME_SANITIZER_PROBES_H_
@@ -40,10 +46,6 @@
 #include <string>
 
 namespace smalti::runtime::sanitizer {
-
-enum OnRace { kIgnore, kRaise, kWarn };
-enum AccessFlags { kWrite = 1, kAtomic = 2, kScattered = 4 };
-enum SignalFlags { kMustBeConsumed = 1, kSourceRead = 2, kWritten = 4 };
 
 // The addresses of the probes, by name.
 std::map<std::string, uintptr_t> ProbeSymbols();

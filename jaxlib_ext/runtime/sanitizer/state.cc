@@ -25,11 +25,14 @@ uint8_t* CallState::ShadowOf(BufferId buffer, Shadow shadow) {
   Allocated*& found = by_buffer_[buffer];
   if (!found) {
     const int64_t size =
-        std::accumulate(shadow.shape.begin(), shadow.shape.end(), int64_t{1},
-                        std::multiplies<>());
+        std::accumulate(shadow.shape.begin(), shadow.shape.end(),
+                        shadow.itemsize, std::multiplies<>());
     std::unique_ptr<uint8_t[]> bytes(new (std::nothrow) uint8_t[size]);
     if (!bytes) return nullptr;
-    std::memset(bytes.get(), shadow.initial, size);
+    std::memset(bytes.get(), shadow.itemsize == 1 ? shadow.initial : 0, size);
+    for (int64_t i = 0; shadow.itemsize > 1 && i < size; i += shadow.itemsize) {
+      bytes[i] = shadow.initial;
+    }
     found = &shadows_.emplace_back(
         Allocated{shadow, buffer, size, std::move(bytes)});
   }
@@ -55,9 +58,11 @@ void CallState::FillOnce(BufferId buffer, int64_t count, int64_t itemsize,
 std::string CallState::DescribeOutput(const Allocated& shadow,
                                       int64_t flat) const {
   const uint8_t* bytes = shadow.bytes.get();
-  const int64_t origin = bytes[flat];
-  const int64_t others =
-      std::count(bytes + flat + 1, bytes + shadow.size, origin);
+  const int64_t step = shadow.itemsize, origin = bytes[flat * step];
+  int64_t others = 0;
+  for (int64_t i = (flat + 1) * step; i < shadow.size; i += step) {
+    others += bytes[i] == origin;
+  }
   const Integers index = Unravel(flat, shadow.shape);
   const std::string elements =
       "element " + IndexText(index) +
@@ -68,25 +73,25 @@ std::string CallState::DescribeOutput(const Allocated& shadow,
     const std::string text =
         "never written: " + elements + shadow.output->Text();
     for (const WorkerState& worker : workers_) {
-      if (const Trail::Note* visit = worker.trail.VisitOf(array, index)) {
+      if (const ProvenanceLog::Entry* visit =
+              worker.provenance.VisitOf(array, index)) {
         return text + ". It lies in " + visit->site.Text() +
-               ". Write the whole of each block, or alias the output to an "
-               "input that holds the rest.";
+               ". Write the whole of each block that a step visits.";
       }
     }
     return text +
            ". Make the grid, index map or copies cover the whole output, or "
-           "alias it to an input that holds the rest.";
+           "alias it to an input that holds what they leave out.";
   }
   const char* origins = workers_.front().origins;
   for (const WorkerState& worker : workers_) {
-    if (const Trail::Note* write = worker.trail.WriteOf(array, index)) {
-      return DescribeBadValue(origins, origin, *write->bad_reads,
-                              elements + write->site.Text());
+    if (const ProvenanceLog::Entry* write =
+            worker.provenance.WriteOf(array, index)) {
+      return DescribeTaint(origins, origin, *write->tainted_reads,
+                           elements + write->site.Text());
     }
   }
-  return DescribeBadValue(origins, origin, {},
-                          elements + shadow.output->Text());
+  return DescribeTaint(origins, origin, {}, elements + shadow.output->Text());
 }
 
 std::optional<std::string> CallState::Verdict() const {
@@ -96,9 +101,9 @@ std::optional<std::string> CallState::Verdict() const {
   for (const Allocated& shadow : shadows_) {
     const uint8_t* bytes = shadow.bytes.get();
     if (!shadow.output || AllZero(bytes, shadow.size)) continue;
-    const auto* bad = std::find_if(bytes, bytes + shadow.size,
-                                   [](uint8_t origin) { return origin; });
-    return DescribeOutput(shadow, bad - bytes);
+    for (int64_t i = 0; i < shadow.size; i += shadow.itemsize) {
+      if (bytes[i]) return DescribeOutput(shadow, i / shadow.itemsize);
+    }
   }
   return std::nullopt;
 }

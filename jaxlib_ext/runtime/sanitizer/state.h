@@ -18,8 +18,8 @@
 
 #include "jaxlib_ext/runtime/sanitizer/history.h"
 #include "jaxlib_ext/runtime/sanitizer/ordering.h"
+#include "jaxlib_ext/runtime/sanitizer/provenance_log.h"
 #include "jaxlib_ext/runtime/sanitizer/site.h"
-#include "jaxlib_ext/runtime/sanitizer/trail.h"
 
 namespace smalti::runtime::sanitizer {
 
@@ -39,7 +39,7 @@ struct WorkerState {
   Ordering ordering;
   std::map<Actor, std::shared_ptr<Copy>> issuing;
   std::map<BufferId, Buffer> buffers;
-  Trail trail;
+  ProvenanceLog provenance;
 };
 
 // Thread-safe until `Verdict`.
@@ -47,6 +47,7 @@ class CallState {
  public:
   struct Shadow {
     Integers shape;
+    int64_t itemsize = 1;  // An element's origin is the first of its bytes.
     uint8_t initial = 0;
     std::optional<Site> output;  // Set if it must end up all zeros.
   };
@@ -74,7 +75,7 @@ class CallState {
  private:
   struct Allocated : Shadow {
     BufferId buffer;
-    int64_t size;
+    int64_t size;  // In bytes.
     std::unique_ptr<uint8_t[]> bytes;
   };
 

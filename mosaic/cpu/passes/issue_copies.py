@@ -15,7 +15,7 @@ from smalti.mosaic.ir.builder import Builder
 def run(kernel: ir.Kernel) -> None:
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     if not isinstance(op, ops.Async):
-      return [] if isinstance(op, ops.Drain) else None
+      return [] if isinstance(op, (ops.Drain, ops.Free)) else None
     for copy in (inner for inner in op.walk() if isinstance(inner, ops.Copy)):
       copy.asynchronous = True
     b.region.ops += op.accesses.ops

@@ -1,4 +1,4 @@
-"""Traces bad values, those uninitialized or read out of bounds, to an output, index or branch.
+"""Traces tainted values, those uninitialized or read out of bounds, to an output, index or branch.
 
 Working kernels read garbage and select it away, so a read proves nothing. Beside each suspect tile
 the kernel computes a shadow, in the same tile IR, which later passes fuse and vectorise like any
@@ -15,10 +15,10 @@ from smalti.mosaic.ir.builder import Builder, Values
 from smalti.mosaic.sanitize import (
   buffers,
   origins,
+  out_of_bounds_reads,
   probes,
   propagation,
-  strays,
-  suspects,
+  taint,
 )
 from smalti.mosaic.sanitize.propagation import Shadow
 from smalti.mosaic.sanitize.shadow_memory import ShadowMemory
@@ -27,7 +27,7 @@ from smalti.mosaic.sanitize.shadow_memory import ShadowMemory
 def run(kernel: ir.Kernel) -> None:
   if not probes.checks_of(kernel).thorough:
     return
-  tracer = _Tracer(suspects.Suspects(kernel))
+  tracer = _Tracer(taint.Taint(kernel))
   probes.instrument(kernel.body, tracer.before, tracer.after)
   b = Builder(ir.Region(), kernel.loc)
   start = next(op for op in kernel.body.ops if probes.is_start(op))
@@ -59,8 +59,8 @@ def _decision(op: ir.Op) -> tuple[str, Values] | None:
 
 
 class _Tracer:
-  def __init__(self, found: suspects.Suspects) -> None:
-    self.suspects, self.table = found, origins.Table()
+  def __init__(self, found: taint.Taint) -> None:
+    self.taint, self.table = found, origins.Table()
     self.memory = ShadowMemory(found, self.table)
     self.shadows: dict[ir.Value, Shadow] = {}
     self.carries: dict[ir.Op, list[int]] = {}  # Which results of a branch or loop have shadows.
@@ -68,16 +68,16 @@ class _Tracer:
   def of(self, values: Values) -> list[Shadow]:
     return [self.shadows.get(x) for x in values]
 
-  def or_sound(self, b: Builder, x: ir.Value) -> ir.Value:
-    return propagation.or_sound(b, self.shadows.get(x), x.shape)
+  def or_clean(self, b: Builder, x: ir.Value) -> ir.Value:
+    return propagation.or_clean(b, self.shadows.get(x), x.shape)
 
-  # Where a bad value is an error.
+  # Where a tainted value is an error.
 
   def before(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     if decision := _decision(op):
       use, decisive = decision
       self.require(b, propagation.join(b, self.of(decisive)), use, enclosing)
-    # A scalar read or a gather at a bad index only gives a bad value: kernels look ahead so.
+    # A scalar read or a gather at a tainted index only taints its result: kernels look ahead so.
     if not (isinstance(op, ops.Gather) or (isinstance(op, ops.Load) and not op.result.rank)):
       for ref in dict.fromkeys([*op.reads, *op.writes]):
         if shadow := self.of_address(b, op, ref):
@@ -101,8 +101,8 @@ class _Tracer:
   # Branches and loops carry shadows after their own values.
 
   def begin_carries(self, b: Builder, op: ops.If | ops.For | ops.While) -> None:
-    self.carries[op] = [i for i, x in enumerate(op.results) if x in self.suspects.values]
-    groups = list(suspects.carried_values(op))
+    self.carries[op] = [i for i, x in enumerate(op.results) if x in self.taint.values]
+    groups = list(taint.carried_values(op))
     for i in self.carries[op]:
       result, *args = groups[i][1]
       type = ir.Tile(result.shape, dtypes.U8)
@@ -110,7 +110,7 @@ class _Tracer:
       for region, arg in zip(op.regions, args):
         region.args.append(self.new_shadow(arg, ir.Value(type)))
       if not isinstance(op, ops.If):
-        op.inits = [*op.inits, self.or_sound(b, op.inits[i])]
+        op.inits = [*op.inits, self.or_clean(b, op.inits[i])]
 
   def new_shadow(self, x: ir.Value, shadow: ir.Value) -> ir.Value:
     self.shadows[x] = shadow
@@ -122,7 +122,7 @@ class _Tracer:
       if isinstance(op, ops.While) and region is op.test:
         self.require(b, self.shadows.get(region.yields[0]), "a loop's condition", enclosing)
       else:
-        region.yields += [self.or_sound(b, region.yields[i]) for i in self.carries[op]]
+        region.yields += [self.or_clean(b, region.yields[i]) for i in self.carries[op]]
 
   # What each operation does to shadows.
 
@@ -134,7 +134,7 @@ class _Tracer:
     elif isinstance(op, (ops.Store, ops.Scatter, ops.Copy)):
       if self.memory.has(op.writes[0]):
         self.write(b, op)
-    elif op.results and op.result in self.suspects.values:
+    elif op.results and op.result in self.taint.values:
       if isinstance(op, ops.Buffer):
         self.memory.define(b, op)
       elif isinstance(op, (ops.Load, ops.Gather)):
@@ -144,7 +144,7 @@ class _Tracer:
 
   def expire_scratch(self, grid: ops.Grid) -> None:
     step, b = grid.step, Builder(ir.Region(), grid.loc)
-    for root, carried in self.suspects.carried.items():
+    for root, carried in self.taint.carried.items():
       if carried.grid is grid:
         with b.when(b.all([b.apply("eq", i, 0) for i in step.args[carried.axis + 1 :]])):
           self.memory.mark(b, root, carried.origin)
@@ -153,48 +153,48 @@ class _Tracer:
   def read(self, b: Builder, op: ops.Load | ops.Gather) -> Shadow:
     ref, picked, shape = op.ref, op.indices, op.result.shape
     shadow = self.memory.load(b, op)
-    if op in self.suspects.straying:
-      inside = propagation.or_sound(b, shadow, shape)
-      origin = self.table.number(origins.stray(buffers.root_of(ref), op.loc))
+    if op in self.taint.may_be_out_of_bounds:
+      inside = propagation.or_clean(b, shadow, shape)
+      origin = self.table.number(origins.out_of_bounds(buffers.root_of(ref), op.loc))
 
-      def strayed() -> Values:
-        _note_stray(b, op, origin)
-        stray = strays.outside(b, ref, strays.indices(b, ref, picked))
-        return [b.select(stray, b.const(origin, dtypes.U8), inside)]
+      def out_of_bounds() -> Values:
+        _log_out_of_bounds(b, op, origin)
+        outside = out_of_bounds_reads.outside(b, ref, out_of_bounds_reads.indices(b, ref, picked))
+        return [b.select(outside, b.const(origin, dtypes.U8), inside)]
 
-      (shadow,) = b.if_(strays.has_strayed(b, op), strayed, lambda: [inside])
+      (shadow,) = b.if_(out_of_bounds_reads.has_happened(b, op), out_of_bounds, lambda: [inside])
     address = self.of_address(b, op, ref) if picked or not shape else None
-    # A bad index goes first, since it is the cause of whatever else is wrong with the read.
+    # A tainted index goes first, since it is the cause of whatever else is wrong with the read.
     if cause := propagation.join(b, [address, *self.of(picked)]):
-      return b.select(b.apply("ne", cause, 0), cause, propagation.or_sound(b, shadow, shape))
+      return b.select(b.apply("ne", cause, 0), cause, propagation.or_clean(b, shadow, shape))
     return shadow
 
   def write(self, b: Builder, op: ops.Writing | ops.Copy) -> None:
     if isinstance(op, ops.Copy):
       self.memory.copy(b, op.dst, op.src, op.sizes)
       if self.memory.has(op.src):
-        _note_write(b, op, None)
+        _log_write(b, op, None)
       return
     shadow = propagation.join(b, self.of([op.value, *filter(None, [op.mask])]))
     self.memory.store(b, op, shadow)
     if shadow:
-      _note_write(b, op, shadow)
+      _log_write(b, op, shadow)
 
 
-def _note_stray(b: Builder, op: ops.Load | ops.Gather, origin: int) -> None:
+def _log_out_of_bounds(b: Builder, op: ops.Load | ops.Gather, origin: int) -> None:
   """Notes what a check of the read's bounds would have failed with."""
   with b.inside(ir.Region()) as checking:
-    strays.check(b, op.ref, op.indices)
+    out_of_bounds_reads.check(b, op.ref, op.indices)
   for step in checking.ops:
     if isinstance(step, ops.Check):
       with b.when(b.apply("not", step.condition)):
-        probes.probe(b, "bad_read", [origin], step.message, step.values)
+        probes.probe(b, "tainted_read", [origin], step.message, step.values)
     else:
       b.region.ops.append(step)
 
 
-def _note_write(b: Builder, op: ir.Op, shadow: Shadow) -> None:
-  """If `op` may have put bad values in an output, notes where, for the report to name its line."""
+def _log_write(b: Builder, op: ir.Op, shadow: Shadow) -> None:
+  """If `op` may have put tainted values in an output, logs where, so a report has its line."""
   (ref,) = op.writes
   root = buffers.root_of(ref)
   block = root.made_by(ops.Block)
@@ -206,4 +206,4 @@ def _note_write(b: Builder, op: ir.Op, shadow: Shadow) -> None:
     where = where.then(IndexMap.of_window(block))
   with b.when(b.apply("ne", propagation.worst(b, shadow), 0) if shadow else b.all([])):
     what = f"the output {buffers.name_of(root)}, where it is written"
-    probes.probe(b, "write", [buffers.beside(b, ref, array), *probes.box(b, where)], what)
+    probes.probe(b, "write", [buffers.on_same_peer(b, ref, array), *probes.box(b, where)], what)

@@ -1,4 +1,4 @@
-"""Finds the tiles and buffers that may hold bad values. All others need no shadow."""
+"""Finds the tiles and buffers that may hold tainted values. All others need no shadow."""
 
 import collections
 import dataclasses
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds, carried_scratch, memory
 from smalti.mosaic.ir import ops
-from smalti.mosaic.sanitize import buffers, origins, probes, steps, strays
+from smalti.mosaic.sanitize import buffers, check_grid_steps, origins, out_of_bounds_reads, probes
 
 _MOST_LINES = 3  # Of the writes that a report lists.
 
@@ -21,7 +21,7 @@ class Carried:
   origin: origins.Origin
 
 
-class Suspects:
+class Taint:
   def __init__(self, kernel: ir.Kernel) -> None:
     walk = list(kernel.body.walk())
     self.reached = buffers.reached_by_peers(kernel)
@@ -32,7 +32,7 @@ class Suspects:
     self.carried = {
       root: found for root, found in _carried_scratch(kernel) if root not in self.reached
     }
-    self.straying = set(filter(strays.may_stray, walk))
+    self.may_be_out_of_bounds = set(filter(out_of_bounds_reads.is_possible, walk))
     self.values = self._spread(walk)
 
   def _without_room_for_a_shadow(self, walk: list[ir.Op]) -> Iterator[ir.Value]:
@@ -53,7 +53,7 @@ class Suspects:
       for source, target in _flows(op):
         successors[source].append(target)
     found: set[ir.Value] = set()
-    pending = [*self.fresh, *self.carried, *(op.result for op in self.straying)]
+    pending = [*self.fresh, *self.carried, *(op.result for op in self.may_be_out_of_bounds)]
     while pending:
       value = pending.pop()
       internal = value.is_ref and memory.buffer(value).space in (
@@ -87,7 +87,7 @@ def carried_values(
 
 
 def _flows(op: ir.Op) -> Iterator[tuple[ir.Value, ir.Value]]:
-  """Pairs of tiles and roots, of which the second may be bad if the first is."""
+  """Pairs of tiles and roots, of which the second may be tainted if the first is."""
   if isinstance(op, (ops.If, ops.For, ops.While)):
     for sources, targets in carried_values(op):
       yield from ((source, target) for source in sources for target in targets)
@@ -117,7 +117,7 @@ def _grid_and_its_scratch(region: ir.Region) -> tuple[ops.Grid | None, list[ir.V
 
 
 def _new_memory(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, origins.Origin]]:
-  """The buffers that start out bad, less scratch that is sure to be written before it is read."""
+  """The buffers that start out tainted, less scratch that is surely written before it is read."""
   for op in kernel.body.walk():
     if isinstance(op, ops.Operand) and op.role == "output":
       yield op.result, origins.new_memory(op.result)
@@ -135,7 +135,7 @@ def _carried_scratch(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, Carried]]:
   grid, scratch = _grid_and_its_scratch(kernel.body)
   if grid is None or not scratch:
     return
-  step, parallel = grid.step, steps.parallel_axes(grid, probes.checks_of(kernel))
+  step, parallel = grid.step, check_grid_steps.parallel_axes(grid, probes.checks_of(kernel))
   ordered = [a for a, free in enumerate(grid.independent) if not free and a not in parallel]
   axes_of = collections.defaultdict(list)
   for axis in parallel:

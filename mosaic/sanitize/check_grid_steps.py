@@ -18,7 +18,7 @@ def run(kernel: ir.Kernel) -> None:
     if wanted.parallel_steps:
       _watch_parallel_steps(grid, parallel_axes(grid, wanted))
     if wanted.revisits or wanted.thorough:
-      _note_visits(grid, wanted.revisits)
+      _log_visits(grid, wanted.revisits)
 
 
 def parallel_axes(grid: ops.Grid, wanted: Checks) -> list[int]:
@@ -31,7 +31,7 @@ def parallel_axes(grid: ops.Grid, wanted: Checks) -> list[int]:
   return [axis for axis in claimed if not grid.independent[axis]]
 
 
-def _note_visits(grid: ops.Grid, forbid_revisits: bool) -> None:
+def _log_visits(grid: ops.Grid, forbid_revisits: bool) -> None:
   """The notes also say which step should have written an element that none did."""
   step = grid.step
 
@@ -76,6 +76,6 @@ def _watch_parallel_steps(grid: ops.Grid, axes: list[int]) -> None:
   def after(b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     for access in accesses.of(op, masks.get(op)):
       if buffers.root_of(access.ref) in watched and not buffers.is_remote(access.ref):
-        accesses.report(b, op, access, functools.partial(send, b, access, enclosing))
+        accesses.report(b, access, functools.partial(send, b, access, enclosing))
 
   probes.instrument(step, None, after)

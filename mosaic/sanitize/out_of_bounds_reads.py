@@ -1,4 +1,4 @@
-"""Stray reads: those that may be out of bounds, which a plain run lets pass."""
+"""Reads that may be out of bounds, which a plain run lets pass."""
 
 from collections.abc import Sequence
 from typing import TypeGuard
@@ -10,7 +10,7 @@ from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.sanitize import buffers
 
 
-def may_stray(op: ir.Op) -> TypeGuard[ops.Load | ops.Gather]:
+def is_possible(op: ir.Op) -> TypeGuard[ops.Load | ops.Gather]:
   if not isinstance(op, (ops.Load, ops.Gather)) or op.out_of_range is ops.OutOfRange.FAIL:
     return False
   ref, picked = op.ref, op.indices
@@ -41,7 +41,7 @@ def outside(b: Builder, ref: ir.Value, at: Sequence[ir.Value]) -> ir.Value:
     at, ref = bounds.source_indices(b, op, at), op.source
 
 
-def has_strayed(b: Builder, op: ops.Load | ops.Gather) -> ir.Value:
+def has_happened(b: Builder, op: ops.Load | ops.Gather) -> ir.Value:
   ref, picked = op.ref, op.indices
   if not picked:
     return b.apply("not", bounds.is_inside(b, ref))
@@ -50,7 +50,7 @@ def has_strayed(b: Builder, op: ops.Load | ops.Gather) -> ir.Value:
 
 
 def check(b: Builder, ref: ir.Value, picked: Sequence[ir.Value]) -> None:
-  """Fails the call if a load of `ref`, or a gather of the `picked` elements, strays."""
+  """Fails the call if a load of `ref`, or a gather of the `picked` elements, is out of bounds."""
   if picked:
     bounds.check_elements(b, ref, picked, b.const(1, dtypes.BOOL), "read of")
   else:

@@ -13,10 +13,6 @@ from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.mosaic.sanitize import accesses, buffers, probes
 
-# `SignalFlags` of probes.h.
-_MUST_BE_CONSUMED = 1
-_EVENT_FLAGS = {"read": 2, "written": 4}
-
 
 def run(kernel: ir.Kernel) -> None:
   if probes.checks_of(kernel).races is None:
@@ -82,7 +78,7 @@ class _Instrumenter:
     for access in accesses.of(op, self.masks.get(op)):
       if buffers.root_of(access.ref) in self.watched:
         send = functools.partial(_send, b, access.ref, accesses.describe(access, enclosing))
-        accesses.report(b, op, access, send)
+        accesses.report(b, access, send)
 
   def end_copy(self, b: Builder, op: ops.Async, enclosing: probes.Enclosing) -> None:
     for event, cells in ("read", filter(None, [op.read])), ("written", op.written):
@@ -103,12 +99,13 @@ class _Instrumenter:
     transient = memory.buffer(root).space is ir.Space.SEMAPHORE and root not in self.counters
     outlives_call = isinstance(root.op, ops.Alloc) and root.op.outlives_call
     consumed = self.thorough and transient and not outlives_call
-    flags = _MUST_BE_CONSUMED * consumed + (_EVENT_FLAGS[event] if event else 0)
+    period = root.op.period if self.thorough and isinstance(root.op, ops.Alloc) else 0
+    arguments: list[Index] = [cell, amount, consumed, event == "read", event == "written", period]
     index = [start.emit(b) for start in buffers.extent(cell).starts]
     subscript = f"[{', '.join(['{}'] * len(index))}]" if index else ""
     who, members = probes.by_whom(enclosing)
     what = f"{'a copy that signals' if event else 'a signal of'} {buffers.name_of(cell)}{subscript}"
-    probes.probe(b, "signal", [cell, amount, flags], what + who, [*index, *members])
+    probes.probe(b, "signal", arguments, what + who, [*index, *members])
 
 
 def _send(
