@@ -8,7 +8,7 @@ import functools
 import os
 import unittest
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 from absl.testing import parameterized
@@ -21,9 +21,10 @@ os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("SMALTI_VERIFY", "1")
 
 ON_HARDWARE = environment.flag("SMALTI_TEST_HARDWARE")
+_T = TypeVar("_T", bound=Callable[..., Any])
 
 
-def virtual_only[T: Callable[..., Any]](test: T) -> T:
+def virtual_only(test: _T) -> _T:
   """Skips a test or class in the hardware twin: it is about Smalti, not about the kernel.
 
   Put it below a `parameterized` decorator.

@@ -8,77 +8,47 @@ from typing import Any
 import jax
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes, ops
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import pallas_primitives
 from smalti.pallas.frontend import lowering, peers, refs, semaphores
 from smalti.pallas.frontend.gpu import barriers, devices
 from smalti.pallas.frontend.gpu.threads import Thread, rule
 from smalti.pallas.frontend.lowering import Context
-from smalti.pallas.frontend.rules import atomics, reductions
+from smalti.pallas.frontend.rules import atomics, memory, reductions
 
 _BARRIER_SEMAPHORES = 1024
 
 
-@rule("load")
-def _load(ctx: Context, ref: refs.Ref, *leaves: Any, tree: Any, **_: Any) -> ir.Value:
-  return ctx.window(ref, tree.unflatten(leaves)).load(ctx.b)
-
-
-@rule("store", "async_store_tmem")
-def _store(
-  ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Any, tree: Any, **_: Any
-) -> list[Any]:
-  ctx.window(ref, tree.unflatten(leaves)).store(ctx.b, x)
-  return []
+# `optimized` only refuses an access whose threads conflict over SMEM's banks.
+rule("load", ignores="optimized")(memory.get)
+rule("store", "async_store_tmem", ignores="optimized")(memory.store)
 
 
 @rule("async_load")
 def _load_tmem(
   ctx: Context, ref: refs.Ref, *leaves: Any, tree: Any, reduce: str | None = None
 ) -> list[ir.Value]:
-  b, x = ctx.b, _load(ctx, ref, *leaves, tree=tree)
+  b, x = ctx.b, memory.get(ctx, ref, *leaves, tree=tree)
   if reduce is None:
     return [x]
   compared = b.apply("abs", x) if reduce.startswith("abs") else x
   return [x, b.reduce(reduce.removeprefix("abs"), compared, [x.rank - 1])]
 
 
-@rule(*(f"mosaic_gpu_reduce_{name}" for name in ("sum", "prod", "min", "max")))
-def _reduce(ctx: Context, x: ir.Value, *, axes: Sequence[int], **_: Any) -> ir.Value:
+@rule(
+  *(f"mosaic_gpu_reduce_{name}" for name in ("sum", "prod", "min", "max")),
+  ignores="accumulator_ilp",
+)
+def _reduce(ctx: Context, x: ir.Value, *, axes: Sequence[int]) -> ir.Value:
   b, kind = ctx.b, reductions.KINDS[ctx.eqn.primitive.name.rpartition("_")[2]]
   return b.convert(b.reduce(kind, reductions.widened(b, x), axes), x.dtype)
 
 
-def combine(b: Builder, how: str, old: ir.Value, x: ir.Value) -> ir.Value:
-  """What the reduction that PTX calls `how` makes of `old` and `x`."""
-  if how in ("inc", "dec", "umin", "umax", "smin", "smax"):
-    as_type = dtypes.ALL[f"{'int' if how[0] == 's' else 'uint'}{x.dtype.bits}"]
-    was, limit = b.bitcast(old, as_type), b.bitcast(x, as_type)
-    if how == "inc":
-      new = b.select(b.apply("ge", was, limit), 0, b.add(was, 1))
-    elif how == "dec":  # Zero wraps around to above any limit.
-      new = b.apply("min", b.sub(was, 1), limit)
-    else:
-      new = b.apply(how[1:], was, limit)
-    return b.bitcast(new, x.dtype)
-  return b.apply(how, old, x)
-
-
-def update(b: Builder, ref: refs.Ref, how: str, x: ir.Value, mask: ir.Value | None = None) -> None:
-  """An atomic update. A block's threads take turns, and so do blocks that read what they write."""
-  if not ref.may_repeat:
-    with atomics.marked(b):
-      ref.store(b, combine(b, how, ref.load(b), x), mask)
-    return
-  with b.loop(ref.shape[0]) as i:
-    update(b, ref.index(b, [i]), how, b.at(x, i), mask and b.at(mask, i))
-
-
-@rule("mgpu_atomic_store")
-def _atomic(ctx: Context, *leaves: Any, args_tree: Any, atomic_type: Any, **_: Any) -> list[Any]:
+@rule("mgpu_atomic_store", ignores="optimized")
+def _atomic(ctx: Context, *leaves: Any, args_tree: Any, atomic_type: Any) -> list[Any]:
   ref, applied, x = args_tree.unflatten(leaves)
-  update(ctx.b, ctx.window(ref, applied), atomic_type.value, x)
+  atomics.update(ctx.b, ctx.window(ref, applied), atomic_type.value, x)
   return []
 
 
@@ -96,8 +66,9 @@ def _multimem_load_reduce(
   ctx: Context, ref: refs.Ref, *leaves: Any, tree: Any, collective_axes: Any, reduction_op: str
 ) -> ir.Value:
   b, everywhere = ctx.b, devices.on_each(ctx, ref, collective_axes)
-  xs = [reductions.widened(b, _load(ctx, each, *leaves, tree=tree)) for each in everywhere]
-  return b.convert(functools.reduce(functools.partial(combine, b, reduction_op), xs), ctx.out.dtype)
+  xs = [reductions.widened(b, memory.get(ctx, each, *leaves, tree=tree)) for each in everywhere]
+  combine = functools.partial(atomics.combine, b, reduction_op)
+  return b.convert(functools.reduce(combine, xs), ctx.out.dtype)
 
 
 @rule("semaphore_signal_parallel")
@@ -118,8 +89,8 @@ def _signal_multicast(
   return []
 
 
-@rule("semaphore_wait")
-def _semaphore_wait(ctx: Context, *leaves: Any, args_tree: Any, **_: Any) -> list[Any]:
+@rule("semaphore_wait", ignores="memory_scope")
+def _semaphore_wait(ctx: Context, *leaves: Any, args_tree: Any) -> list[Any]:
   ref, applied, amount, decrements = args_tree.unflatten(leaves)
   b, cell = ctx.b, semaphores.cell(ctx.window(ref, applied))
   what, indices = semaphores.describe(b, cell)
@@ -146,7 +117,11 @@ def _barrier_semaphores(ctx: Context) -> refs.Ref:
   return refs.Strided(Thread.of(ctx).launch.once("barrier semaphores", bind))
 
 
-@rule("debug_print")
+@rule(
+  "debug_print",
+  takes="in_tree static_args has_placeholders",
+  ignores="logging_record np_printoptions ordered partitioned",
+)
 def _print(ctx: Context, *values: ir.Value, fmt: str, **params: Any) -> list[Any]:
   """A GPU prints an array an element a line, each after its index."""
   b, common = ctx.b, lowering.RULES[lowering.COMMON]["debug_print"]
@@ -163,13 +138,11 @@ def _print(ctx: Context, *values: ir.Value, fmt: str, **params: Any) -> list[Any
 
 @rule(
   "async_prefetch",
-  "commit_smem",
-  "commit_tmem",
-  "griddepcontrol_launch_dependents",
-  "griddepcontrol_wait",
-  "set_max_registers",
-  "wait_load_tmem",
+  ignores="ref_transforms_treedef has_user_predicate collective_axes leader_tracked",
 )
-def _already_so(ctx: Context, *_: Any, **__: Any) -> list[Any]:
+@rule("set_max_registers", ignores="n action")
+@rule("commit_smem", "commit_tmem", "wait_load_tmem")
+@rule("griddepcontrol_launch_dependents", "griddepcontrol_wait")
+def _already_so(ctx: Context, *_: Any) -> list[Any]:
   """Hints, and fences for operations that here take effect when they are issued."""
   return []

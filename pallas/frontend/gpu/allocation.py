@@ -117,9 +117,11 @@ def scope(
 
 @rule("run_scoped")
 def _run_scoped(
-  ctx: Context, *consts: Lowered, jaxpr: Any, collective_axes: Any, ref_transforms: Any, **_: Any
+  ctx: Context, *consts: Lowered, jaxpr: Any, collective_axes: Any, ref_transforms: Any
 ) -> Sequence[Lowered]:
   launch, first = Thread.of(ctx).launch, len(jaxpr.invars) - len(ref_transforms)
+  if ctx.semantics.interpreter_params:  # Each block has memory of its own all the same.
+    collective_axes = tuple(a for a in collective_axes if a not in launch.mesh.cluster_names)
   if collective_axes not in ((), (launch.mesh.thread_name,)):
     raise avals.Unsupported("only the warpgroups of one block can share an allocation")
   if collective_axes and launch.warpgroups > 1:
@@ -130,8 +132,12 @@ def _run_scoped(
   return inner.lower(jaxpr, *consts, *made)
 
 
-@rule("run_state")
-def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
+@rule("run_state", ignores="which_linear")
+def _run_state(
+  ctx: Context, *args: Lowered, jaxpr: Any, is_initialized: Sequence[bool]
+) -> Sequence[Lowered]:
+  if not all(is_initialized):
+    raise avals.Unsupported("a ref in a GPU's registers needs an initial value")
   states = [
     _in_registers(ctx, var.aval, name, arg) if isinstance(arg, ir.Value) else arg
     for arg, var, name in zip(args, jaxpr.invars, names.of_refs(jaxpr), strict=True)

@@ -77,10 +77,8 @@ def arrive_at(
     semaphores.signal(ctx.b, cell(ctx, barriers, applied, block), arrival(Thread.of(ctx)))
 
 
-@rule("barrier_arrive")
-def _arrive(
-  ctx: Context, barriers: Barriers, *leaves: Any, transforms_treedef: Any, **_: Any
-) -> list[Any]:
+@rule("barrier_arrive", ignores="has_user_predicate")  # The leaves that are left over tell.
+def _arrive(ctx: Context, barriers: Barriers, *leaves: Any, transforms_treedef: Any) -> list[Any]:
   """A cluster barrier hears of it in each block that differs in at most one group of axes."""
   b, thread = ctx.b, Thread.of(ctx)
   applied, predicate = storage.unflatten(leaves, transforms_treedef)
@@ -144,7 +142,7 @@ def _wait(ctx: Context, barriers: Barriers, *leaves: Any, transforms_treedef: An
   return []
 
 
-@rule("barrier_arrive_and_wait")
+@rule("barrier_arrive_and_wait", takes="transforms_treedef")
 def _arrive_and_wait(ctx: Context, *args: Any, **params: Any) -> list[Any]:
   return _arrive(ctx, *args, **params) + _wait(ctx, *args, **params)
 
@@ -185,7 +183,7 @@ def meet(ctx: Context, number: Index, lanes: Index, what: str, *, waits: bool = 
     wait(ctx, arrived, end, what, [number] * what.count("{}"))
 
 
-@rule("try_cluster_cancel")
+@rule("try_cluster_cancel", ignores="collective_axes")
 def _try_cancel(
   ctx: Context,
   response: refs.Ref,
@@ -193,7 +191,6 @@ def _try_cancel(
   *leaves: Any,
   result_transforms_tree: Any,
   barrier_transforms_tree: Any,
-  **_: Any,
 ) -> list[Any]:
   """It never takes another cluster's work, so every cluster runs and does its own."""
   applied = storage.unflatten(leaves, result_transforms_tree, barrier_transforms_tree)[1]
@@ -201,6 +198,6 @@ def _try_cancel(
   return []
 
 
-@rule("query_cluster_cancel")
-def _query_cancel(ctx: Context, *_: Any, grid_names: Sequence[Any], **__: Any) -> list[ir.Value]:
+@rule("query_cluster_cancel", ignores="transforms_tree")
+def _query_cancel(ctx: Context, *_: Any, grid_names: Sequence[Any]) -> list[ir.Value]:
   return [*(ctx.b.const(0, dtypes.I32) for _ in grid_names), ctx.b.const(False, dtypes.BOOL)]

@@ -58,7 +58,7 @@ def _new_module(chip: Chip | None) -> Any:
   return module
 
 
-@rule("inline_mgpu")
+@rule("inline_mgpu", ignores="pytree_ret_ty")
 def _inline(
   ctx: Context,
   *leaves: Any,
@@ -67,7 +67,6 @@ def _inline(
   flat_ret_ty: Sequence[Any],
   pytree_args: Any,
   pytree_ref_transforms: Any,
-  **_: Any,
 ) -> list[ir.Value]:
   thread, count = Thread.of(ctx), len(flat_arg_types)
   applied = pytree_ref_transforms.unflatten(leaves[count:])

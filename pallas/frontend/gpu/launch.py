@@ -115,9 +115,15 @@ def _run_together(b: Builder, shared: Launch, step: ir.Region) -> None:
       b.region.ops += step.ops
 
 
-@rule("mpmd_map")
+@rule(
+  "mpmd_map",
+  ignores="""
+    compiler_params cost_estimate debug external_meshes input_output_aliases interpret metadata name
+  """,
+  assumes={"out_avals": ()},
+)
 def _warp_map(
-  ctx: Context, *args: Lowered, meshes: Sequence[Any], jaxprs: Sequence[Any], **_: Any
+  ctx: Context, *args: Lowered, meshes: Sequence[Any], jaxprs: Sequence[Any]
 ) -> list[Any]:
   b, thread = ctx.b, Thread.of(ctx)
   if len(meshes) > 1 or not isinstance(meshes[0], gpu_core.WarpMesh) or thread.warp is not None:

@@ -30,7 +30,7 @@ def _mma(ctx: Context, acc: ir.Value, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
   return _multiply_add(ctx.b, acc, lhs, rhs, "mma")
 
 
-@rule("wgmma_ref")
+@rule("wgmma_ref", takes="acc_transforms_tree a_transforms_tree b_transforms_tree")
 def _wgmma(ctx: Context, *args: Any, **trees: Any) -> list[Any]:
   b = ctx.b
   applied = storage.unflatten(args[3:], *(trees[f"{x}_transforms_tree"] for x in ("acc", "a", "b")))
@@ -72,7 +72,10 @@ def _accumulator_store(ctx: Context, acc: refs.Ref, x: ir.Value) -> ir.Value:
   return x
 
 
-@rule("tcgen05_mma")
+_TCGEN05_REFS = "acc", "a", "b", "barrier", "a_scale", "b_scale", "a_sparse_metadata"
+
+
+@rule("tcgen05_mma", takes=" ".join(f"{name}_transforms_tree" for name in _TCGEN05_REFS))
 def _tcgen05_mma(
   ctx: Context,
   *args: Any,
@@ -162,14 +165,13 @@ def _swap_metadata_halves(b: Builder, x: ir.Value) -> ir.Value:
   return b.reshape(b.transpose(digits, (0, 5, 2, 3, 4, 1, 6)), x.shape)
 
 
-@rule("tcgen05_commit_arrive")
+@rule("tcgen05_commit_arrive", ignores="has_user_predicate", assumes={"commit_a_read_only": False})
 def _commit_arrive(
   ctx: Context,
   barrier: barriers.Barriers,
   *leaves: Any,
   barrier_transforms_tree: Any,
   collective_axis: Any,
-  **_: Any,
 ) -> list[Any]:
   b, thread, pair = ctx.b, Thread.of(ctx), axis_names(collective_axis)
   applied, predicate = storage.unflatten(leaves, barrier_transforms_tree)

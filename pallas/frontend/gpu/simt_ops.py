@@ -9,7 +9,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxlib.mlir.dialects import arith
@@ -73,10 +73,11 @@ class _Batch:
 
 
 _RULES: dict[str, Callable[..., Any]] = {}
+_R = TypeVar("_R", bound=Callable[..., Any])
 
 
-def _rule[R: Callable[..., Any]](*names: str) -> Callable[[R], R]:
-  def register(function: R) -> R:
+def _rule(*names: str) -> Callable[[_R], _R]:
+  def register(function: _R) -> _R:
     _RULES.update(dict.fromkeys(names, function))
     return function
 

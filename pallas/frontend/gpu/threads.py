@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Builder, Index
@@ -16,10 +17,9 @@ DIALECT = "gpu"
 WARPS = 4  # In a warpgroup.
 LANES = 32  # In a warp.
 THREADS = WARPS * LANES
+_T = TypeVar("_T")
 
-
-def rule(*primitives: str) -> Callable[[lowering.Rule], lowering.Rule]:
-  return lowering.rule(*primitives, dialect=DIALECT)
+rule = functools.partial(lowering.rule, dialect=DIALECT)
 
 
 def axis_names(axes: Any) -> tuple[Hashable, ...]:
@@ -53,7 +53,7 @@ class Launch:
   def warpgroups(self) -> int:
     return self.mesh.num_threads or 1
 
-  def once[T](self, key: Hashable, make: Callable[[], T]) -> T:
+  def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
     if key not in self.allocations:
       self.allocations[key] = make()
     return self.allocations[key]

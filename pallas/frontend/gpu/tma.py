@@ -10,9 +10,10 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import copies, refs, semaphores
-from smalti.pallas.frontend.gpu import accesses, barriers, storage
+from smalti.pallas.frontend.gpu import barriers, storage
 from smalti.pallas.frontend.gpu.threads import Thread, axis_names, rule
 from smalti.pallas.frontend.lowering import Context
+from smalti.pallas.frontend.rules import atomics
 
 _REMEMBERED_GROUPS = 64  # More than a wait can leave in flight.
 
@@ -68,7 +69,11 @@ def _copy_clipped(b: Builder, smem: refs.Ref, gmem: refs.Ref, *, inward: bool) -
   return True
 
 
-@rule("copy_gmem_to_smem")
+@rule(
+  "copy_gmem_to_smem",
+  takes="src_transforms_treedef dst_transforms_treedef barrier_transforms_treedef",
+  ignores="has_user_predicate",
+)
 def _copy_in(
   ctx: Context,
   src: refs.Ref,
@@ -106,7 +111,7 @@ def _copy_in(
   return []
 
 
-@rule("copy_smem_to_gmem")
+@rule("copy_smem_to_gmem", ignores="has_user_predicate")
 def _copy_out(
   ctx: Context,
   src: refs.Ref,
@@ -116,7 +121,6 @@ def _copy_out(
   dst_transforms_treedef: Any,
   commit_group: bool,
   reduction_op: str | None,
-  **_: Any,
 ) -> list[Any]:
   b, groups = ctx.b, _Groups(ctx, "copies to GMEM")
   trees = src_transforms_treedef, dst_transforms_treedef
@@ -126,7 +130,7 @@ def _copy_out(
     with semaphores.in_flight(b, 1, written=groups.written, read=groups.read):
       for gmem in targets:
         if reduction_op is not None:
-          accesses.update(b, gmem, reduction_op, smem.load(b), _inside(b, gmem))
+          atomics.update(b, gmem, reduction_op, smem.load(b), _inside(b, gmem))
         elif not _copy_clipped(b, smem, gmem, inward=False):
           gmem.store(b, smem.load(b), _inside(b, gmem))
   if commit_group:
@@ -134,7 +138,7 @@ def _copy_out(
   return []
 
 
-@rule("async_store_smem")
+@rule("async_store_smem", ignores="optimized")
 def _store_to_block(
   ctx: Context,
   x: ir.Value,
@@ -146,7 +150,6 @@ def _store_to_block(
   barrier_transforms_treedef: Any,
   cluster_dim: Any,
   atomic: str | None,
-  **_: Any,
 ) -> list[Any]:
   b, thread = ctx.b, Thread.of(ctx)
   trees = ref_transforms_treedef, barrier_transforms_treedef
@@ -158,7 +161,7 @@ def _store_to_block(
     if atomic is None:
       target.store(b, x)
     else:
-      accesses.update(b, target, atomic, x)
+      atomics.update(b, target, atomic, x)
   return []
 
 

@@ -6,13 +6,12 @@ atomic, and results, old values included, are the same on every run.
 """
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import ops
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import arguments, refs
 
@@ -28,18 +27,33 @@ def marked(b: Builder) -> Iterator[None]:
   b.region.ops += region.ops
 
 
+def combine(b: Builder, kind: str, old: ir.Value, x: ir.Value) -> ir.Value:
+  """What an atomic makes of `old` and `x`. `kind` is an elementwise op, or PTX's name for it."""
+  if kind == "xchg":
+    return x
+  if kind not in ("inc", "dec", "umin", "umax", "smin", "smax"):
+    return b.apply(kind, old, x)
+  as_type = dtypes.ALL[f"{'int' if kind[0] == 's' else 'uint'}{x.dtype.bits}"]
+  was, limit = b.bitcast(old, as_type), b.bitcast(x, as_type)
+  if kind == "inc":
+    new = b.select(b.apply("ge", was, limit), 0, b.add(was, 1))
+  elif kind == "dec":  # Zero wraps around to above any limit.
+    new = b.apply("min", b.sub(was, 1), limit)
+  else:
+    new = b.apply(kind[1:], was, limit)
+  return b.bitcast(new, x.dtype)
+
+
 def update(
   b: Builder, target: refs.Ref, kind: str, x: ir.Value, mask: ir.Value | None = None
 ) -> ir.Value:
-  """Combines `x` into `target` by an elementwise op, or by 'xchg'. Returns what was there."""
-  combine: Callable[[ir.Value, ir.Value], ir.Value]
-  combine = (lambda _, new: new) if kind == "xchg" else functools.partial(b.apply, kind)
+  """Combines `x` into `target`, and returns what was there."""
   shape = target.shape
   x, mask = b.broadcast(b.convert(x, target.dtype), shape), arguments.mask(b, mask, shape)
   with marked(b):
-    if isinstance(target, refs.Strided) and not memory.locate(target.value)[1].repeats:
+    if not target.may_repeat:
       old = target.load(b)
-      target.store(b, combine(old, x), mask)
+      target.store(b, combine(b, kind, old, x), mask)
       return old
     # Elements may collide, so each must see what those before it left.
     olds, xs, masks = b.alloc(shape, x.dtype), b.spill(x), mask and b.spill(mask)
@@ -47,6 +61,6 @@ def update(
       at = b.unravel(flat, shape)
       old = target.gather(b, at, ())
       b.store(b.at(olds, *at), old)
-      new = combine(old, b.load(b.at(xs, *at)))
+      new = combine(b, kind, old, b.load(b.at(xs, *at)))
       target.scatter(b, at, new, masks and b.load(b.at(masks, *at)))
     return b.load(olds)

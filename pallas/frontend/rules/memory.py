@@ -12,8 +12,13 @@ from smalti.pallas.frontend.scratch import allocate
 
 
 @rule("get")
-def _get(ctx: Context, ref: refs.Ref, *leaves: Lowered, tree: Any) -> ir.Value:
+def get(ctx: Context, ref: refs.Ref, *leaves: Lowered, tree: Any) -> ir.Value:
   return ctx.window(ref, tree.unflatten(leaves)).load(ctx.b)
+
+
+def store(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree: Any) -> list[Any]:
+  ctx.window(ref, tree.unflatten(leaves)).store(ctx.b, x)
+  return []
 
 
 @rule("swap")

@@ -27,8 +27,8 @@ def _atomic_cas(ctx: Context, ref: refs.Ref, expected: ir.Value, x: ir.Value) ->
   return old
 
 
-@rule("max_contiguous")
-def _max_contiguous(ctx: Context, x: ir.Value, **_: Any) -> ir.Value:
+@rule("max_contiguous", ignores="values")
+def _max_contiguous(ctx: Context, x: ir.Value) -> ir.Value:
   return x
 
 
@@ -38,8 +38,8 @@ def _debug_barrier(ctx: Context) -> list[ir.Value]:
   return []
 
 
-@rule("elementwise_inline_asm")
-def _inline_asm(ctx: Context, *xs: ir.Value, asm: str, pack: int, **_: Any) -> list[ir.Value]:
+@rule("elementwise_inline_asm", ignores="constraints result_shape_dtypes")
+def _inline_asm(ctx: Context, *xs: ir.Value, asm: str, pack: int) -> list[ir.Value]:
   found = _INSTRUCTION.fullmatch(asm)
   numbers = [int(digit) for digit in re.findall(r"\d", found[2])] if found else []
   if found and pack == 1 and all(1 <= n <= len(xs) for n in numbers):
