@@ -209,6 +209,14 @@ class StripsTest(harness.TpuTestCase):
     check(kernel, [x], want, grid=(4,), in_specs=[spec], out_specs=spec)
 
 
+class AddendsTest(harness.TpuTestCase):
+  @parameterized.parameters((8, 4096, 128), (64, 4096, 128), (2, 256, 1024), (64, 256, 64))
+  def test_a_large_addend_keeps_a_product_of_small_terms(self, m, k, n):
+    a, b = np.full((m, k), 1 / (32 * k), np.float32), np.ones((k, n), np.float32)
+    c = np.full((m, n), 2.0**18, np.float32)  # Its last bit is the whole product.
+    assert_equal(in_kernel(lambda a, b, c: c + a @ b)(a, b, c), c + np.float32(1 / 32))
+
+
 class MaskedDotsTest(harness.TpuTestCase):
   @parameterized.product(transposed=[False, True], dtype=["float32", "float64"])
   def test_zeros_at_either_end_of_a_row(self, transposed, dtype):

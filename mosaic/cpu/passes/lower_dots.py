@@ -2,7 +2,8 @@
 
 The right-hand side is packed into panels one register tile wide. Packing is an ordinary store, so
 whatever computes, transposes or converts that operand fuses into it. A dot that is stored, or
-added to something and stored, is computed in place.
+added to something and stored, is computed in place, unless a sum of floats would then be rounded
+to the addend's precision once for each piece of the contraction.
 
     store(%o, dot(%a, %b))
 becomes, for each piece of %b,
@@ -37,7 +38,7 @@ def run(kernel: ir.Kernel, target: Target) -> None:
   for region in kernel.body.regions():
     here = set(region.ops)
     for op in region.ops:
-      if (found := _stored_dot(op, uses)) and found[0] in here:
+      if (found := _stored_dot(op, uses, target)) and found[0] in here:
         in_place[op] = found
   deferred = {dot for dot, _ in in_place.values()}
 
@@ -58,7 +59,7 @@ def run(kernel: ir.Kernel, target: Target) -> None:
   rewrite.rewrite(kernel.body, visit)
 
 
-def _stored_dot(op: ir.Op, uses: dict[ir.Value, int]) -> tuple[ops.Dot, int | None] | None:
+def _stored_dot(op: ir.Op, uses: dict[ir.Value, int], target: Target) -> tuple[ops.Dot, int | None] | None:
   """For a store of `dot` or of `dot + addend`: the dot, and which operand the addend is."""
   if not isinstance(op, ops.Store) or op.mask is not None:
     return None
@@ -69,8 +70,17 @@ def _stored_dot(op: ir.Op, uses: dict[ir.Value, int]) -> tuple[ops.Dot, int | No
     return dot, None
   for i, term in enumerate(add.args if (add := ops.computing(x, "add")) else ()):
     if (dot := term.made_by(ops.Dot)) and uses[term] == 1:
-      return dot, 1 - i
+      k, plan = dot.lhs.shape[-1], dot_plans.plan(target, dot.lhs, dot.rhs, x.dtype)
+      return None if x.dtype.is_float and _depth(plan, k) < k else (dot, 1 - i)
   return None
+
+
+def _depth(plan: dot_plans.Plan, k: int) -> int:
+  """Of each piece along the contraction."""
+  if plan.streams:
+    return min(k, _STREAMED_DEPTH)
+  ideal = _DEPTH * (plan.product.group if plan.product else 1)
+  return k if k <= 2 * ideal else ideal
 
 
 def _batched(
@@ -82,10 +92,7 @@ def _batched(
     return
   plan = dot_plans.plan(target, lhs, rhs, out.dtype)
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
-  group = product.group if product else 1
-  depth = k if k <= 2 * _DEPTH * group else _DEPTH * group
-  if plan.streams:
-    depth = min(k, _STREAMED_DEPTH)
+  group, depth = product.group if product else 1, _depth(plan, k)
   room = _WIDE_PACKED_BYTES if target.vector_bytes >= 64 else _PACKED_BYTES
   breadth = max(1, room * group // (depth * width * out.dtype.itemsize)) * width
   if depth < k and not accumulate:
