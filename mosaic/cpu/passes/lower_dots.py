@@ -59,7 +59,9 @@ def run(kernel: ir.Kernel, target: Target) -> None:
   rewrite.rewrite(kernel.body, visit)
 
 
-def _stored_dot(op: ir.Op, uses: dict[ir.Value, int], target: Target) -> tuple[ops.Dot, int | None] | None:
+def _stored_dot(
+  op: ir.Op, uses: dict[ir.Value, int], target: Target
+) -> tuple[ops.Dot, int | None] | None:
   """For a store of `dot` or of `dot + addend`: the dot, and which operand the addend is."""
   if not isinstance(op, ops.Store) or op.mask is not None:
     return None
