@@ -14,6 +14,7 @@ _BASE = [
 # Whole calls, which need every backend.
 _CALLS = [
     "all_rules.py",
+    "call_parameters.py",
     "grid_call.py",
     "mesh_call.py",
 ]

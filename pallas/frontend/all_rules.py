@@ -5,4 +5,6 @@ from smalti.pallas.frontend.tpu import cores as cores
 from smalti.pallas.frontend.tpu import dma as dma
 from smalti.pallas.frontend.tpu import mxu as mxu
 from smalti.pallas.frontend.tpu import pipeline as pipeline
+from smalti.pallas.frontend.tpu import top_k as top_k
+from smalti.pallas.frontend.tpu import values as values
 from smalti.pallas.frontend.triton import rules as triton  # noqa: F401

@@ -19,7 +19,7 @@ from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import avals, locations, refs
 from smalti.pallas.frontend.parameters import Parameters
 from smalti.pallas.frontend.refs import transforms
-from smalti.pallas.frontend.semantics import Semantics
+from smalti.pallas.frontend.semantics import Semantics, Target
 
 if TYPE_CHECKING:
   from smalti.pallas.frontend.interface import Interface
@@ -32,8 +32,9 @@ _R = TypeVar("_R", bound=Rule)
 
 COMMON = "common"
 COMPLEX = "complex"  # An equation that touches complex numbers may use no other rules.
-# By dialect, then by the primitive's name. A kernel's own dialect goes before the common rules.
-RULES: dict[str, dict[str, Rule]] = collections.defaultdict(dict)
+# By dialect or target, then by the primitive's name. The rules of the kernel's dialect go first,
+# then those of what the call behaves as, and then the common ones.
+RULES: dict[str | Target, dict[str, Rule]] = collections.defaultdict(dict)
 # By dialect: what applies JAX's transforms to a ref. A dialect may have transforms of its own.
 RESOLVERS: dict[str, Callable[[Context, Any, Sequence[Any]], refs.Ref]] = {
   COMMON: transforms.resolve
@@ -55,7 +56,7 @@ _WHY_NO_RULE = {
 
 def rule(
   *primitives: str,
-  dialect: str = COMMON,
+  dialect: str | Target = COMMON,
   takes: str = "",
   ignores: str = "",
   assumes: Mapping[str, Any] | None = None,
@@ -172,17 +173,31 @@ class Context:
       jaxpr = jax.make_jaxpr(function)(*types)
     return self.replace(synthetic=True).lower(jaxpr, *args)
 
+  def lower_commonly(self, *args: Lowered) -> Any:
+    """Applies the equation's common rule to `args`, for a rule that only adjusts it."""
+    return RULES[COMMON][self.eqn.primitive.name](self, *args, **self._params)
+
+  @property
+  def _params(self) -> dict[str, Any]:
+    return {key: _plain_integers(value) for key, value in self.eqn.params.items()}
+
+  def _find_rule(self, name: str) -> Rule:
+    tables: list[str | Target] = [] if self.dialect == COMMON else [self.dialect]
+    # A jaxpr that a rule has made counts on the meaning that `jax.lax` gives each primitive.
+    tables += [COMMON] if self.synthetic else [self.semantics.target, COMMON]
+    if any(map(avals.is_complex, (*self.in_avals, *self.out_avals))):
+      tables = [COMPLEX]
+    for table in tables:
+      if name in RULES[table]:
+        return RULES[table][name]
+    raise avals.Unsupported(_WHY_NO_RULE.get(name, _NO_RULE))
+
   def _lower_equation(self, read: Callable[[Any], Lowered]) -> Sequence[Lowered]:
     eqn, loc = self.eqn, self.b.loc
     name = eqn.primitive.name
     try:
-      found = RULES[self.dialect].get(name) or RULES[COMMON].get(name)
-      if any(map(avals.is_complex, (*self.in_avals, *self.out_avals))):
-        found = RULES[COMPLEX].get(name)
-      if found is None:
-        raise avals.Unsupported(_WHY_NO_RULE.get(name, _NO_RULE))
-      params = {key: _plain_integers(value) for key, value in eqn.params.items()}
-      results = found(self, *map(read, eqn.invars), **params)
+      found = self._find_rule(name)
+      results = found(self, *map(read, eqn.invars), **self._params)
       return self._checked(results if eqn.primitive.multiple_results else [results], found)
     except avals.Unsupported as reason:
       operands, outputs = (

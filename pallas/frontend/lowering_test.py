@@ -19,10 +19,14 @@ _X = jax.ShapeDtypeStruct((4, 8), jnp.float32)
 
 
 def _lower(function, dialect=lowering.COMMON):
+  return _lower_jaxpr(jax.make_jaxpr(function)(_X), dialect)
+
+
+def _lower_jaxpr(jaxpr, dialect=lowering.COMMON):
   kernel = ir.Kernel("example", errors.UNKNOWN)
   b = Builder(kernel.body)
   ctx = lowering.Context(b, Interface(kernel, [], [], {}, Semantics()), dialect)
-  results = ctx.lower(jax.make_jaxpr(function)(_X), b.load(b.alloc(_X.shape, dtypes.F32)))
+  results = ctx.lower(jaxpr, b.load(b.alloc(_X.shape, dtypes.F32)))
   verifier.verify(kernel)
   return results
 
@@ -106,6 +110,45 @@ class DriverTest(parameterized.TestCase):
   def test_a_primitive_cannot_have_two_rules(self):
     with self.assertRaisesRegex(errors.CompilerBug, "`neg` has two common rules"):
       lowering.rule("neg")(_half)
+
+
+def _with_parameters(function, **extra):
+  """`function`'s one equation, as a release of JAX with other parameters would make it."""
+  jaxpr = jax.make_jaxpr(function)(_X)
+  (eqn,) = jaxpr.eqns
+  return jaxpr.replace(eqns=[eqn.replace(params={**eqn.params, **extra})])
+
+
+class ParametersTest(parameterized.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter_context(mock.patch.dict(lowering.RULES, example={}))
+
+  @parameterized.parameters(lax.exp, jax.jit(lax.exp), lax.asin, lax.cumsum, jax.checkpoint(abs))
+  def test_a_parameter_that_no_rule_names_is_refused(self, function):
+    with self.assertRaisesRegex(errors.UnsupportedError, "does not know the parameter `saturate`"):
+      _lower_jaxpr(_with_parameters(function, saturate=True))
+
+  def test_a_rule_gets_only_what_it_uses(self):
+    seen = []
+
+    @lowering.rule("neg", dialect="example", takes="c", ignores="d e", assumes={"f": 0})
+    def negate(ctx, x, *, a, b="absent", **rest):
+      seen.append((a, b, rest))
+      return x
+
+    _lower_jaxpr(_with_parameters(_negate, a=1, c=3, d=4, f=0), "example")
+    self.assertEqual(seen, [(1, "absent", {"c": 3})])
+    with self.assertRaisesRegex(
+      errors.UnsupportedError, r"lowering_test.py:.*`f` must be 0, not 6"
+    ):
+      _lower_jaxpr(_with_parameters(_negate, a=1, f=6), "example")
+    with self.assertRaisesRegex(errors.UnsupportedError, "no parameter `a`"):
+      _lower_jaxpr(_with_parameters(_negate), "example")
+
+  def test_a_rule_cannot_take_any_parameter(self):
+    with self.assertRaisesRegex(errors.CompilerBug, "would take any parameter"):
+      lowering.rule("neg", dialect="example", ignores="a")(lambda ctx, x, **_: x)
 
 
 if __name__ == "__main__":

@@ -50,3 +50,11 @@ class Parameters:
     if missing := self.required - given.keys():
       raise avals.Unsupported(f"this release of JAX gives it no parameter `{min(missing)}`")
     return {name: value for name, value in given.items() if name in self.used}
+
+
+def require_known_fields(record: Any, known: str) -> None:
+  """Refuses one of JAX's dataclasses if a field that `known` does not name is off its default."""
+  for field in dataclasses.fields(record):
+    if field.name not in known.split() and getattr(record, field.name) != field.default:
+      name = f"{type(record).__name__}.{field.name}"
+      raise avals.Unsupported(f"Smalti does not know the parameter `{name}`")

@@ -62,8 +62,8 @@ class Semantics:
     """For a call with these parameters: the interpreter that it asks for, or else the chip."""
     interpret = params["interpret"]
     if simulated := backends.simulated_by(interpret):
-      backend = backends.backend_of(params) or simulated
-      return Semantics(_INTERPRETERS[simulated], backend, chip, interpret)
+      written_for = backends.backend_of(params) or simulated
+      return Semantics(_INTERPRETERS[simulated], written_for, chip, interpret)
     if chip is not None and not interpret:
       return Semantics.of_chip(params, chip)
     backend = backends.backend_of(params, chip.platform if chip else None)

@@ -192,6 +192,22 @@ class LinearAlgebraTest(LaxTestCase):
     assert_matches_xla(lax.ragged_dot, self.b[0], self.b, np.int32([2, 3]))
 
 
+def _complex_grid(*sizes):
+  """Each pair of parts, out of `sizes` and infinity with either sign, and NaN."""
+  positive = np.float32([*sizes, np.inf])
+  parts = np.float32([*positive, *-positive, np.nan])
+  return np.stack(np.meshgrid(parts, parts), -1).view(np.complex64).ravel()
+
+
+class LongAxisTest(LaxTestCase):
+  def test_argmax_past_32_bits(self):
+    def find(target):
+      return jnp.argmax(lax.iota(np.uint32, 2**31 + 256) == target[0])[None]
+
+    with jax.enable_x64():
+      self.assertEqual(in_kernel(find)(np.uint32([2**31 + 77])), 2**31 + 77)
+
+
 class ComplexTest(LaxTestCase):
   @parameterized.named_parameters(
     ("arithmetic", lambda x, y: (x * y - 2j, x / y, -(x.conj() ** 3), x.real + y, x == y)),
@@ -212,17 +228,22 @@ class ComplexTest(LaxTestCase):
     x, y = (sample((3, 5), seed=i) + 1j * (0.5 + sample((3, 5), seed=i + 2)) for i in range(2))
     assert_matches_xla(function, x.astype(np.complex64), y.astype(np.complex64), tolerance=1e-5)
 
-  @parameterized.parameters(
-    (lambda x: x / (x * 0.5), [2e38j, 1 + 2e38j, 1e-30 + 1e-30j]),
-    (lambda x: (1 - 2j) / x, [0j]),
-    (jnp.exp, [89 + 1j, 89 + 1e-20j, 200 + 0j, -200 + 1j]),
-    (jnp.sin, [100j, -100j]),
-    (jnp.cos, [100j, -100j]),
-  )
-  def test_at_the_edge_of_overflow(self, function, values):
-    x = np.array(values, np.complex64)
-    got, want = np.asarray(in_kernel(function)(x)), np.asarray(function(jnp.asarray(x)))
-    np.testing.assert_allclose(got.view(np.float32), want.view(np.float32), rtol=1e-5, atol=1e-6)
+  def assertSameParts(self, function, *args):
+    got, want = (
+      np.asarray(f(*args)).astype(np.complex64).view(np.float32)
+      for f in (in_kernel(function), jax.jit(function))
+    )
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-37)
+    zeros = want == 0  # The sign of a zero decides on which side of a cut the next function lands.
+    np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(want[zeros]))
+
+  @parameterized.parameters("abs", "sqrt", "log", "exp", "sin", "cos", "square", "reciprocal")
+  def test_zeros_infinities_cuts_and_overflow(self, name):
+    self.assertSameParts(getattr(lax, name), _complex_grid(0, 1e-30, 1e-3, 1, 2.5, 89, 100, 3e38))
+
+  def test_division_at_zeros_infinities_and_overflow(self):
+    z = _complex_grid(0, 2.0**-100, 1, 2.0**127)
+    self.assertSameParts(lax.div, np.repeat(z, z.size), np.tile(z, z.size))
 
   def test_what_is_not_known_for_complex_numbers_is_refused(self):
     with self.assertRaisesRegex(smalti.UnsupportedError, r"`tanh` \(c64\[3\]\)"):

@@ -10,7 +10,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import indexing, pallas_core, state_types, tpu_core
-from smalti.pallas.frontend import arguments, avals, refs
+from smalti.pallas.frontend import arguments, avals, parameters, refs
 from smalti.pallas.frontend.refs import indexers, packed_refs
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ TRANSFORMS: dict[type, Callable[[Context, refs.Ref, Any], refs.Ref]] = {
   state_types.MemorySpaceCastTransform: lambda ctx, ref, t: ref,
   tpu_core.AccessAssumptionTransform: lambda ctx, ref, t: ref,
 }
+# What those know of the transforms' fields.
+_FIELDS = "indices shape int_indexer_shape validate permutation dtype memory_space assumption"
 
 
 def is_ref(x: object) -> bool:
@@ -91,6 +93,7 @@ def resolve(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
     apply = TRANSFORMS.get(type(transform))
     if apply is None:
       raise avals.Unsupported(f"the ref transform {type(transform).__name__} is not supported")
+    parameters.require_known_fields(transform, _FIELDS)
     ref = apply(ctx, ref, transform)
   return ref
 

@@ -8,6 +8,7 @@ from smalti.pallas.frontend.rules import dot as dot
 from smalti.pallas.frontend.rules import elementwise as elementwise
 from smalti.pallas.frontend.rules import folds as folds
 from smalti.pallas.frontend.rules import indexing as indexing
+from smalti.pallas.frontend.rules import interpreted as interpreted
 from smalti.pallas.frontend.rules import linalg as linalg
 from smalti.pallas.frontend.rules import memory as memory
 from smalti.pallas.frontend.rules import packing as packing

@@ -9,19 +9,34 @@ from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 
+# What calls hold for JAX's transformations, and for XLA's placement and naming of them.
+_OF_CALLS = """
+  name inline keep_unused donated_invars in_shardings out_shardings in_layouts out_layouts ctx_mesh
+  compiler_options_kvs xla_metadata ad_metadata attributes version differentiated policy prevent_cse
+  num_consts symbolic_zeros jvp_jaxpr_fun fwd_jaxpr_thunk bwd out_trees rule in_tree out_tree
+"""
 
-@rule(*calls.PRIMITIVES)
+
+@rule(*calls.PRIMITIVES, takes=" ".join(calls.BODY_PARAMETERS), ignores=_OF_CALLS)
 def _call(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
   return ctx.lower(calls.body(params), *args)
 
 
-@rule("stage", "stop_gradient", "copy", "reshard", "sharding_constraint", "name")
-def _identity(ctx: Context, x: Lowered, **_: Any) -> Lowered:
+@rule(
+  "stage",
+  "stop_gradient",
+  "copy",
+  "reshard",
+  "sharding_constraint",
+  "name",
+  ignores="name sharding layout context_mesh dst_sharding concrete_mesh reduction_order",
+)
+def _identity(ctx: Context, x: Lowered) -> Lowered:
   return x
 
 
-@rule("optimization_barrier", "pvary", "device_put")
-def _identities(ctx: Context, *xs: Lowered, **_: Any) -> Any:
+@rule("optimization_barrier", "pvary", "device_put", ignores="axes devices srcs copy_semantics")
+def _identities(ctx: Context, *xs: Lowered) -> Any:
   return xs if ctx.eqn.primitive.multiple_results else xs[0]
 
 
@@ -33,9 +48,9 @@ def _grid_query(ctx: Context, *, axis: int) -> ir.Value:
   return answers[axis]
 
 
-@rule("cond")
+@rule("cond", ignores="branches_platforms")
 def _cond(
-  ctx: Context, index: ir.Value, *args: Lowered, branches: Sequence[Any], **_: Any
+  ctx: Context, index: ir.Value, *args: Lowered, branches: Sequence[Any]
 ) -> Sequence[ir.Value]:
   def among(low: int, high: int) -> Sequence[ir.Value]:
     if low == high:
@@ -95,9 +110,9 @@ def _increments(jaxpr: Any, first: int, count: int) -> dict[int, int]:
   return {i: step for i, step in increments.items() if not jaxpr.outvars[i].aval.shape}
 
 
-@rule("scan")
+@rule("scan", ignores="ft_out unroll")
 def _scan(
-  ctx: Context, *args: Any, jaxpr: Any, length: int, reverse: bool, ft_in: Any, **_: Any
+  ctx: Context, *args: Any, jaxpr: Any, length: int, reverse: bool, ft_in: Any
 ) -> Sequence[ir.Value]:
   b = ctx.b
   first, count = map(len, ft_in.unpack()[:2])

@@ -37,9 +37,9 @@ def _rounded_for(ctx: Context, algorithm: Any, lhs: ir.Value, rhs: ir.Value) -> 
   return [ctx.b.convert(x, avals.element_type(t)) for x, t in zip((lhs, rhs), types)]
 
 
-@rule("dot_general")
+@rule("dot_general", ignores="preferred_element_type out_sharding")
 def _dot_general(
-  ctx: Context, lhs: ir.Value, rhs: ir.Value, *, dimension_numbers: Any, precision: Any, **_: Any
+  ctx: Context, lhs: ir.Value, rhs: ir.Value, *, dimension_numbers: Any, precision: Any
 ) -> ir.Value:
   b, out = ctx.b, ctx.out
   lhs, rhs = _rounded_for(ctx, precision, lhs, rhs)

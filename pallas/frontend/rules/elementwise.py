@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import lax
@@ -27,8 +26,8 @@ _PRIMITIVES = {
 _NATIVE = {name: op for op in elementwise.OPS for name in _PRIMITIVES.get(op, (op,))}
 
 
-@rule(*_NATIVE)
-def _native(ctx: Context, *xs: ir.Value, **_: Any) -> ir.Value:
+@rule(*_NATIVE, ignores="accuracy new_dtype out_dtype sharding weak_type")
+def _native(ctx: Context, *xs: ir.Value) -> ir.Value:
   op = _NATIVE[ctx.eqn.primitive.name]
   if elementwise.OPS[op].form == "uniform":  # `mul` may widen, and `pow` takes integer exponents.
     xs = tuple(ctx.b.convert(x, ctx.out.dtype) for x in xs)
@@ -69,14 +68,14 @@ def _one_minus_square(ctx: Context, x: ir.Value) -> ir.Value:
   return ctx.b.mul(ctx.b.add(x, 1), ctx.b.sub(1, x))
 
 
-@rule("reciprocal")
-def _reciprocal(ctx: Context, x: ir.Value, **_: Any) -> ir.Value:
+@rule("reciprocal", ignores="approx full_range")
+def _reciprocal(ctx: Context, x: ir.Value) -> ir.Value:
   """Exact even where an approximation is allowed, since each chip has its own."""
   return ctx.b.apply("div", 1, x)
 
 
-@rule("polynomial")
-def _polynomial(ctx: Context, x: ir.Value, *coefficients: ir.Value, **_: Any) -> ir.Value:
+@rule("polynomial", ignores="unroll")
+def _polynomial(ctx: Context, x: ir.Value, *coefficients: ir.Value) -> ir.Value:
   b, total = ctx.b, coefficients[-1]
   for term in reversed(coefficients[:-1]):
     total = b.apply("fma", total, x, term) if x.dtype.is_float else b.add(b.mul(total, x), term)

@@ -53,9 +53,9 @@ def fold(
   return [b.reshape(total, kept) for total in totals]
 
 
-@rule("reduce")
+@rule("reduce", ignores="computation")
 def _reduce(
-  ctx: Context, *args: ir.Value, jaxpr: Any, dimensions: Sequence[int], **_: Any
+  ctx: Context, *args: ir.Value, jaxpr: Any, dimensions: Sequence[int]
 ) -> Sequence[ir.Value]:
   xs, inits = args[: len(args) // 2], args[len(args) // 2 :]
   order = [*sorted(dimensions), *(d for d in range(xs[0].rank) if d not in dimensions)]
@@ -64,7 +64,7 @@ def _reduce(
 
 
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-def _cumulative(ctx: Context, x: ir.Value, *, axis: int, reverse: bool, **_: Any) -> ir.Value:
+def _cumulative(ctx: Context, x: ir.Value, *, axis: int, reverse: bool) -> ir.Value:
   b, n = ctx.b, x.shape[axis]
   if n < 2 or x.size == 0:
     return x

@@ -12,7 +12,7 @@ from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import avals, lowering
 from smalti.pallas.frontend.lowering import Context, rule
-from smalti.pallas.frontend.rules import folds
+from smalti.pallas.frontend.rules import folds, reductions
 
 _WORTH_COPYING = 16  # A window of this many elements is copied whole, not element by element.
 
@@ -56,7 +56,7 @@ def _with_words(dims: Sequence[int], aval: avals.Aval, rank: int) -> list[int]:
   return [*dims, *range(aval.ndim, rank)]
 
 
-@rule("gather")
+@rule("gather", ignores="indices_are_sorted unique_indices out_sharding")
 def _gather(
   ctx: Context,
   x: ir.Value,
@@ -66,7 +66,6 @@ def _gather(
   slice_sizes: Sequence[int],
   mode: lax.GatherScatterMode,
   fill_value: Any,
-  **_: Any,
 ) -> ir.Value:
   b, out, numbers = ctx.b, ctx.out, dimension_numbers
   fill = None
@@ -94,10 +93,11 @@ def _gather(
     components = [
       b.slice(indices, [*[0] * len(batch), i], shape, axes) for i in range(indices.shape[-1])
     ]
-    iotas = [b.iota(shape, d) for d in range(len(shape))]
+    wide = reductions.place_type(max(*shape, *x.shape, 0))
+    iotas = [b.iota(shape, d, wide) for d in range(len(shape))]
     starts, inside = placement.starts(b, components, iotas)
     for d, offset in zip(dims, iotas[len(batch) :]):
-      starts[d] = b.add(b.convert(starts[d], dtypes.I32), offset)
+      starts[d] = b.add(b.convert(starts[d], wide), offset)
     result = b.gather(source, starts, shape)
     result = result if fill is None else b.select(inside, result, fill)
 
@@ -108,7 +108,7 @@ def _gather(
 _UPDATES = {f"scatter-{kind}": kind for kind in ("add", "sub", "mul", "min", "max")}
 
 
-@rule("scatter", *_UPDATES)
+@rule("scatter", *_UPDATES, ignores="indices_are_sorted unique_indices out_sharding")
 def _scatter(
   ctx: Context,
   x: ir.Value,
@@ -119,7 +119,6 @@ def _scatter(
   mode: lax.GatherScatterMode,
   update_jaxpr: Any = None,
   update_consts: Sequence[Any] = (),
-  **_: Any,
 ) -> ir.Value:
   """One window after another, so that those that overlap combine in a fixed order."""
   b, numbers, kind = ctx.b, dimension_numbers, _UPDATES.get(ctx.eqn.primitive.name)

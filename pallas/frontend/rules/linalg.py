@@ -1,7 +1,5 @@
 """Rules for triangular solves and Cholesky factors, as loops that finish one row at a time."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -47,7 +45,7 @@ def _triangular_solve(
 
 
 @traced("cholesky")
-def _cholesky(a: jax.Array, **_: Any) -> jax.Array:
+def _cholesky(a: jax.Array) -> jax.Array:
   """Builds the factor's transpose. As in JAX, a matrix that has no factor gives all NaN."""
   if a.size == 0:
     return a

@@ -52,9 +52,13 @@ def _philox(b: Builder, key: Words, counter: Words) -> Words:
   return x
 
 
-def _positions(b: Builder, shape: ir.Shape) -> ir.Value:
-  """Each element's place in row-major order. No tile has 2^32 elements."""
-  return b.convert(b.ravel([b.iota(shape, d, U32) for d in range(len(shape))], shape), U32)
+def _positions(b: Builder, shape: ir.Shape) -> list[ir.Value]:
+  """The high and low words of each element's place in row-major order."""
+  wide = U32 if math.prod(shape) <= 1 << 32 else U64
+  places = b.convert(b.ravel([b.iota(shape, d, wide) for d in range(len(shape))], shape), wide)
+  if wide is U32:
+    return [b.const(0, U32, shape), places]
+  return [bit_fields.unpack(b, places, word, U32) for word in (1, 0)]
 
 
 @rule("threefry2x32")
@@ -67,14 +71,14 @@ def _philox4x32(ctx: Context, *words: ir.Value) -> Words:
   return _philox(ctx.b, words[:2], words[2:])
 
 
-@rule("iota_2x32_shape")
-def _iota_2x32_shape(ctx: Context, *, shape: ir.Shape, **_: Any) -> list[ir.Value]:
-  return [ctx.b.const(0, U32, shape), _positions(ctx.b, shape)]
+@rule("iota_2x32_shape", ignores="out_sharding")
+def _iota_2x32_shape(ctx: Context, *, shape: ir.Shape) -> list[ir.Value]:
+  return _positions(ctx.b, shape)
 
 
-@rule("rng_bit_generator")
+@rule("rng_bit_generator", ignores="dtype out_sharding")
 def _rng_bit_generator(
-  ctx: Context, state: ir.Value, *, shape: ir.Shape, algorithm: lax.RandomAlgorithm, **_: Any
+  ctx: Context, state: ir.Value, *, shape: ir.Shape, algorithm: lax.RandomAlgorithm
 ) -> list[ir.Value]:
   """Philox as XLA runs it on a CPU: the state's first half is the key, and its second counts."""
   if algorithm == lax.RandomAlgorithm.RNG_THREE_FRY:
@@ -99,8 +103,15 @@ def _rng_bit_generator(
 _TAKE_TYPED_KEYS = ("pallas_tpu", "_pallas_internal_stateful")  # And only one at a time.
 
 
-@rule("random_wrap", "random_unwrap", "random_clone", "to_edtype", "from_edtype")
-def _same_words(ctx: Context, words: ir.Value, **_: Any) -> ir.Value:
+@rule(
+  "random_wrap",
+  "random_unwrap",
+  "random_clone",
+  "to_edtype",
+  "from_edtype",
+  ignores="impl edtype dtype",
+)
+def _same_words(ctx: Context, words: ir.Value) -> ir.Value:
   return words
 
 
@@ -130,8 +141,8 @@ def _random_seed(ctx: Context, seeds: ir.Value, *, impl: Any) -> ir.Value:
   return ctx.b.bitcast(ctx.trace(seed, seeds), U32)
 
 
-@rule("random_split")
-def _random_split(ctx: Context, keys: ir.Value, *, shape: ir.Shape, **_: Any) -> ir.Value:
+@rule("random_split", ignores="out_sharding")
+def _random_split(ctx: Context, keys: ir.Value, *, shape: ir.Shape) -> ir.Value:
   return _for_each_key(ctx, lambda key: ctx.in_avals[0].dtype._impl.split(key, shape), keys)
 
 
@@ -140,9 +151,9 @@ def _random_fold_in(ctx: Context, keys: ir.Value, data: ir.Value) -> ir.Value:
   return _for_each_key(ctx, ctx.in_avals[0].dtype._impl.fold_in, keys, data)
 
 
-@rule("random_bits")
+@rule("random_bits", ignores="out_sharding")
 def _random_bits(
-  ctx: Context, keys: ir.Value, *, bit_width: int, shape: ir.Shape, num_streams: int, **_: Any
+  ctx: Context, keys: ir.Value, *, bit_width: int, shape: ir.Shape, num_streams: int
 ) -> Words:
   draw = functools.partial(prng._call_impl_random_bits, ctx.in_avals[0].dtype._impl)
   return _for_each_key(ctx, lambda key: draw(key, bit_width, shape, num_streams), keys)
@@ -154,13 +165,13 @@ def _raw_bits(ctx: Context, keys: ir.Value, *, shape: ir.Shape) -> Words:
   return _for_each_key(ctx, lambda key: draw(key, shape), keys)
 
 
-@traced("random_gamma")
-def _random_gamma(key: Any, a: jax.Array, *, log_space: bool, **_: Any) -> jax.Array:
+@traced("random_gamma", ignores="out_sharding")
+def _random_gamma(key: Any, a: jax.Array, *, log_space: bool) -> jax.Array:
   return random_core._gamma_impl_local(key, a, log_space=log_space, use_vmap=True)
 
 
-@traced("random_poisson")
-def _random_poisson(key: Any, rate: jax.Array, *, dtype: Any, **_: Any) -> jax.Array:
+@traced("random_poisson", ignores="out_sharding")
+def _random_poisson(key: Any, rate: jax.Array, *, dtype: Any) -> jax.Array:
   return random_core._poisson_impl_local(key, rate, dtype=dtype)
 
 
@@ -169,8 +180,8 @@ def _prng_split(ctx: Context, key: ir.Value) -> Words:
   return [ctx.b.at(key, 0, i) for i in range(key.shape[1])]
 
 
-@rule("prng_join")
-def _prng_join(ctx: Context, *words: ir.Value, **_: Any) -> ir.Value:
+@rule("prng_join", ignores="impl")
+def _prng_join(ctx: Context, *words: ir.Value) -> ir.Value:
   return ctx.b.concatenate([ctx.b.reshape(ctx.b.convert(x, U32), (1, 1)) for x in words], 1)
 
 
@@ -201,12 +212,12 @@ def _prng_seed(ctx: Context, *seeds: ir.Value) -> Words:
   return []
 
 
-@rule("prng_random_bits")
-def _prng_random_bits(ctx: Context, **_: Any) -> ir.Value:
+@rule("prng_random_bits", ignores="shape")
+def _prng_random_bits(ctx: Context) -> ir.Value:
   b, state = ctx.b, _generator(ctx)
   *key, draws = map(b.load, state)
   b.store(state[2], b.add(draws, 1))
-  bits = _xor(b, *_threefry(b, key, [draws, _positions(b, ctx.out.shape)]))
+  bits = _xor(b, *_threefry(b, key, [draws, _positions(b, ctx.out.shape)[1]]))
   return b.bitcast(bits, ctx.out.dtype)
 
 

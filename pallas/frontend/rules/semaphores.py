@@ -10,10 +10,8 @@ from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
 
 
-@rule("semaphore_signal")
-def _signal(
-  ctx: Context, *leaves: Lowered, args_tree: Any, device_id_type: Any, **_: Any
-) -> list[Any]:
+@rule("semaphore_signal", ignores="memory_scope")
+def _signal(ctx: Context, *leaves: Lowered, args_tree: Any, device_id_type: Any) -> list[Any]:
   ref, applied, amount, device_id, core_index = args_tree.unflatten(leaves)
   arguments.require_scalars(ctx.b, inc=amount)
   there = peers.address(ctx, device_id, device_id_type, core_index)
@@ -22,8 +20,8 @@ def _signal(
   return []
 
 
-@rule("semaphore_wait")
-def _wait(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> list[Any]:
+@rule("semaphore_wait", ignores="memory_scope")
+def _wait(ctx: Context, *leaves: Lowered, args_tree: Any) -> list[Any]:
   ref, applied, amount, decrements = args_tree.unflatten(leaves)
   arguments.require_scalars(ctx.b, value=amount)
   for semaphore in transforms.alternatives(ctx, ref, applied):
@@ -32,7 +30,7 @@ def _wait(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> list[Any]
 
 
 @rule("semaphore_read")
-def _read(ctx: Context, *leaves: Lowered, args_tree: Any, **_: Any) -> ir.Value:
+def _read(ctx: Context, *leaves: Lowered, args_tree: Any) -> ir.Value:
   semaphore = transforms.resolve(ctx, *args_tree.unflatten(leaves))
   return ctx.b.convert(semaphores.read(ctx.b, semaphores.cell(semaphore)), dtypes.I32)
 

@@ -5,32 +5,32 @@ A key's words are trailing dimensions that JAX's parameters do not mention, and 
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Index
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, rule
+from smalti.pallas.frontend.rules import reductions
 
 
-@rule("iota")
-def _iota(ctx: Context, *, dimension: int, **_: Any) -> ir.Value:
+@rule("iota", ignores="dtype shape sharding")
+def _iota(ctx: Context, *, dimension: int) -> ir.Value:
   out = ctx.out
-  counted_in = out.dtype if out.dtype.is_integer and out.dtype.bits >= 32 else dtypes.I32
+  is_wide = out.dtype.is_integer and out.dtype.bits >= 32
+  counted_in = out.dtype if is_wide else reductions.place_type(out.shape[dimension])
   return ctx.b.convert(ctx.b.iota(out.shape, dimension, counted_in), out.dtype)
 
 
-@rule("broadcast_in_dim")
+@rule("broadcast_in_dim", ignores="sharding")
 def _broadcast_in_dim(
-  ctx: Context, x: ir.Value, *, broadcast_dimensions: Sequence[int], shape: ir.Shape, **_: Any
+  ctx: Context, x: ir.Value, *, broadcast_dimensions: Sequence[int], shape: ir.Shape
 ) -> ir.Value:
   out = ctx.out
   return ctx.b.broadcast(x, out.shape, [*broadcast_dimensions, *range(len(shape), len(out.shape))])
 
 
-@rule("broadcast_to")
-def _broadcast_to(ctx: Context, x: ir.Value, **_: Any) -> ir.Value:
+@rule("broadcast_to", ignores="shape")
+def _broadcast_to(ctx: Context, x: ir.Value) -> ir.Value:
   return ctx.b.broadcast(x, ctx.out.shape)
 
 
@@ -39,14 +39,14 @@ def _transpose(ctx: Context, x: ir.Value, *, permutation: Sequence[int]) -> ir.V
   return ctx.b.transpose(x, [*permutation, *range(len(permutation), x.rank)])
 
 
-@rule("reshape")
-def _reshape(ctx: Context, x: ir.Value, *, dimensions: Sequence[int] | None, **_: Any) -> ir.Value:
+@rule("reshape", ignores="new_sizes sharding")
+def _reshape(ctx: Context, x: ir.Value, *, dimensions: Sequence[int] | None) -> ir.Value:
   ordered = x if dimensions is None else _transpose(ctx, x, permutation=dimensions)
   return ctx.b.reshape(ordered, ctx.out.shape)
 
 
-@rule("squeeze")
-def _squeeze(ctx: Context, x: ir.Value, **_: Any) -> ir.Value:
+@rule("squeeze", ignores="dimensions")
+def _squeeze(ctx: Context, x: ir.Value) -> ir.Value:
   return ctx.b.reshape(x, ctx.out.shape)
 
 
@@ -54,14 +54,13 @@ def _padded[T](values: Sequence[T], rank: int, fill: T) -> list[T]:
   return [*values, *[fill] * (rank - len(values))]
 
 
-@rule("slice")
+@rule("slice", ignores="limit_indices")
 def _slice(
   ctx: Context,
   x: ir.Value,
   *,
   start_indices: Sequence[int],
   strides: Sequence[int] | None,
-  **_: Any,
 ) -> ir.Value:
   axes = tuple(enumerate(_padded(strides or (), x.rank, 1)))
   return ctx.b.slice(x, _padded(start_indices, x.rank, 0), ctx.out.shape, axes)
@@ -82,8 +81,8 @@ def _clamped(ctx: Context, starts: Sequence[ir.Value], x: ir.Value, part: ir.Sha
   return _padded(clamped, x.rank, 0)
 
 
-@rule("dynamic_slice")
-def _dynamic_slice(ctx: Context, x: ir.Value, *starts: ir.Value, **_: Any) -> ir.Value:
+@rule("dynamic_slice", ignores="slice_sizes")
+def _dynamic_slice(ctx: Context, x: ir.Value, *starts: ir.Value) -> ir.Value:
   return ctx.b.slice(x, _clamped(ctx, starts, x, ctx.out.shape), ctx.out.shape)
 
 

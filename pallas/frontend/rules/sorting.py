@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
@@ -37,10 +36,11 @@ def _argsort(b: Builder, keys: Sequence[ir.Value]) -> ir.Value:
   """The stable order along the last dimension. Each level merges pairs of sorted runs."""
   *rows, n = keys[0].shape
   levels = (n - 1).bit_length()
-  order, sources = b.alloc(keys[0].shape, dtypes.I32), [b.spill(key) for key in keys]
+  wide = reductions.place_type(n)
+  order, sources = b.alloc(keys[0].shape, wide), [b.spill(key) for key in keys]
   with b.loop(math.prod(rows)) as flat:
     at = b.unravel(flat, rows)
-    columns = [*(b.load(b.at(source, *at)) for source in sources), b.iota((n,), 0)]
+    columns = [*(b.load(b.at(source, *at)) for source in sources), b.iota((n,), 0, wide)]
     # Levels go from one half to the other. The spare element is read when a run is used up.
     halves = [b.alloc((2, n + 1), column.dtype) for column in columns]
     for half, column in zip(halves, columns):
@@ -82,9 +82,10 @@ def _greatest(b: Builder, key: ir.Value, k: int) -> ir.Value:
   *rows, n = key.shape
   if k > _PASSES_PER_LEVEL * n.bit_length():
     return b.slice_dim(_argsort(b, [b.apply("not", key)]), len(rows), 0, k)
-  key, places, last = b.load(b.spill(key)), b.iota(key.shape, len(rows)), [len(rows)]
+  wide = reductions.place_type(n)
+  key, places, last = b.load(b.spill(key)), b.iota(key.shape, len(rows), wide), [len(rows)]
   lowest, highest = key.dtype.limits
-  found = b.alloc((k, *rows), dtypes.I32)
+  found = b.alloc((k, *rows), wide)
 
   def spread(x: ir.Value) -> ir.Value:
     return b.broadcast(x, key.shape, range(len(rows)))
@@ -97,7 +98,7 @@ def _greatest(b: Builder, key: ir.Value, k: int) -> ir.Value:
     b.store(b.at(found, i), place)
     return [best, place]
 
-  b.for_(0, k, [b.const(highest, key.dtype, rows), b.const(-1, dtypes.I32, rows)], step)
+  b.for_(0, k, [b.const(highest, key.dtype, rows), b.const(-1, wide, rows)], step)
   return b.transpose(b.load(found), [*range(1, key.rank), 0])
 
 
@@ -112,14 +113,13 @@ def _from_last(b: Builder, x: ir.Value, axis: int) -> ir.Value:
 def _take(b: Builder, x: ir.Value, places: ir.Value, axis: int) -> ir.Value:
   shape = (*places.shape, *x.shape[places.rank :])
   places = b.broadcast(places, shape, range(places.rank))
-  indices = [places if d == axis else b.iota(shape, d) for d in range(x.rank)]
+  wide = reductions.place_type(max(shape))
+  indices = [places if d == axis else b.iota(shape, d, wide) for d in range(x.rank)]
   return b.gather(b.spill(x), indices, shape)
 
 
-@rule("sort")
-def _sort(
-  ctx: Context, *xs: ir.Value, dimension: int, num_keys: int, **_: Any
-) -> Sequence[ir.Value]:
+@rule("sort", ignores="is_stable")
+def _sort(ctx: Context, *xs: ir.Value, dimension: int, num_keys: int) -> Sequence[ir.Value]:
   b = ctx.b
   if xs[0].size == 0 or xs[0].shape[dimension] == 1:
     return xs
@@ -134,17 +134,17 @@ def _extremes(ctx: Context, x: ir.Value, axis: int, *, greatest: bool) -> list[i
     return [b.const(0, x.dtype, shape), b.const(0, dtypes.I32, shape)]
   key = _to_last(b, _key(b, x, canonical=False), axis)
   places = _from_last(b, _greatest(b, key if greatest else b.apply("not", key), shape[axis]), axis)
-  return [_take(b, x, places, axis), places]
+  return [_take(b, x, places, axis), b.convert(places, dtypes.I32)]
 
 
-@rule("top_k")
-def _top_k(ctx: Context, x: ir.Value, *, axis: int, **_: Any) -> list[ir.Value]:
+@rule("top_k", ignores="k is_stable")
+def _top_k(ctx: Context, x: ir.Value, *, axis: int) -> list[ir.Value]:
   return _extremes(ctx, x, axis, greatest=True)
 
 
-@rule("approx_top_k")
+@rule("approx_top_k", ignores="k aggregate_to_topk recall_target reduction_input_size_override")
 def _approx_top_k(
-  ctx: Context, x: ir.Value, *, reduction_dimension: int, is_max_k: bool, **_: Any
+  ctx: Context, x: ir.Value, *, reduction_dimension: int, is_max_k: bool
 ) -> list[ir.Value]:
   """Exact, which meets any target of recall."""
   return _extremes(ctx, x, reduction_dimension, greatest=is_max_k)

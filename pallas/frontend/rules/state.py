@@ -9,18 +9,18 @@ from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.scratch import allocate
 
 
-@rule("empty", "empty2")
-def _empty(ctx: Context, **_: Any) -> ir.Value:
+@rule("empty", "empty2", ignores="shape dtype out_sharding memory_space")
+def _empty(ctx: Context) -> ir.Value:
   return ctx.b.const(0, ctx.out.dtype, ctx.out.shape)
 
 
-@rule("empty_ref")
-def _empty_ref(ctx: Context, **_: Any) -> refs.Ref:
+@rule("empty_ref", ignores="ty memory_space pin")
+def _empty_ref(ctx: Context) -> refs.Ref:
   return allocate(ctx.b, ctx.out_avals[0], f"the ref of line {ctx.b.loc.line}")
 
 
-@rule("new_ref")
-def _new_ref(ctx: Context, x: ir.Value, **_: Any) -> refs.Ref:
+@rule("new_ref", ignores="kind memory_space pin")
+def _new_ref(ctx: Context, x: ir.Value) -> refs.Ref:
   ref = _empty_ref(ctx)
   ref.store(ctx.b, x)
   return ref
@@ -31,9 +31,9 @@ def _freeze(ctx: Context, ref: refs.Ref) -> ir.Value:
   return ref.load(ctx.b)
 
 
-@rule("run_state")
-def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[Lowered]:
-  """Arrays become refs while `jaxpr` runs. Refs pass through."""
+@rule("run_state", ignores="which_linear is_initialized")
+def _run_state(ctx: Context, *args: Lowered, jaxpr: Any) -> Sequence[Lowered]:
+  """Arrays become refs while `jaxpr` runs. Refs pass through. JAX wants each initialized."""
   b, states = ctx.b, []
   for arg, var, name in zip(args, jaxpr.invars, names.of_refs(jaxpr), strict=True):
     states.append(arg if isinstance(arg, refs.Ref) else allocate(b, var.aval, name))
@@ -43,11 +43,11 @@ def _run_state(ctx: Context, *args: Lowered, jaxpr: Any, **_: Any) -> Sequence[L
   return [state if state is arg else state.load(b) for state, arg in zip(states, args)]
 
 
-@rule("with_memory_space_constraint")
-def _same_array(ctx: Context, x: ir.Value, **_: Any) -> ir.Value:
+@rule("with_memory_space_constraint", ignores="memory_space")
+def _same_array(ctx: Context, x: ir.Value) -> ir.Value:
   return x
 
 
-@rule("free_ref", "add_dependency", "delay", "request_p_state")
-def _nothing(ctx: Context, *_: Lowered, **__: Any) -> list[Any]:
+@rule("free_ref", "add_dependency", "delay", "request_p_state", ignores="p_state")
+def _nothing(ctx: Context, *_: Lowered) -> list[Any]:
   return []

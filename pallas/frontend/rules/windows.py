@@ -14,6 +14,9 @@ from smalti.pallas.frontend.rules import dot, folds, reductions
 Sizes = Sequence[int]
 Padding = Sequence[tuple[int, int]]
 
+# The parameters that place the windows.
+GEOMETRY = "window_dimensions window_strides padding base_dilation window_dilation"
+
 
 def pad(b: Builder, x: ir.Value, fill: ir.Value, config: Sequence[Sizes]) -> ir.Value:
   """Each dimension gets (low, high, interior) elements of `fill`. Negative edges cut."""
@@ -36,7 +39,7 @@ def pad(b: Builder, x: ir.Value, fill: ir.Value, config: Sequence[Sizes]) -> ir.
 
 
 @rule("pad")
-def _pad(ctx: Context, x: ir.Value, fill: ir.Value, *, padding_config: Any, **_: Any) -> ir.Value:
+def _pad(ctx: Context, x: ir.Value, fill: ir.Value, *, padding_config: Any) -> ir.Value:
   return pad(ctx.b, x, fill, padding_config)
 
 
@@ -100,7 +103,7 @@ def windows(
   return b.slice(b.load(b.spill(padded)), [0] * x.rank, shape, axes)
 
 
-@rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")
+@rule("reduce_window_sum", "reduce_window_max", "reduce_window_min", takes=GEOMETRY)
 def _reduce_window_natively(ctx: Context, x: ir.Value, **geometry: Any) -> ir.Value:
   b, wide = ctx.b, reductions.widened(ctx.b, x)
   kind = reductions.KINDS[ctx.eqn.primitive.name.removeprefix("reduce_window_")]
@@ -108,7 +111,7 @@ def _reduce_window_natively(ctx: Context, x: ir.Value, **geometry: Any) -> ir.Va
   return b.convert(b.reduce(kind, windows(b, wide, fill, **geometry), range(x.rank)), x.dtype)
 
 
-@rule("reduce_window")
+@rule("reduce_window", takes=GEOMETRY)
 def _reduce_window(
   ctx: Context, *args: ir.Value, jaxpr: Any, consts: Any, **geometry: Any
 ) -> Sequence[ir.Value]:
@@ -117,7 +120,7 @@ def _reduce_window(
   return folds.fold(ctx.b, views, inits, xs[0].rank, folds.elementwise(ctx, jaxpr, consts))
 
 
-@rule("select_and_scatter_add")
+@rule("select_and_scatter_add", takes="window_dimensions window_strides padding")
 def _select_and_scatter_add(
   ctx: Context, source: ir.Value, x: ir.Value, *, select_prim: Any, **geometry: Any
 ) -> ir.Value:
@@ -152,7 +155,7 @@ def _split(b: Builder, x: ir.Value, dim: int, groups: int) -> ir.Value:
   return b.reshape(x, (*x.shape[:dim], groups, x.shape[dim] // groups, *x.shape[dim + 1 :]))
 
 
-@rule("conv_general_dilated", "conv")
+@rule("conv_general_dilated", "conv", ignores="precision preferred_element_type out_sharding")
 def _convolution(
   ctx: Context,
   lhs: ir.Value,
@@ -167,7 +170,6 @@ def _convolution(
   feature_group_count: int,
   batch_group_count: int,
   window_reversal: Sequence[bool] | None = None,
-  **_: Any,
 ) -> ir.Value:
   """One matrix product for each group, of the windows of `lhs` with the filters."""
   b, out = ctx.b, ctx.out

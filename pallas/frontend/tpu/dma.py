@@ -27,10 +27,8 @@ def _unless_empty(b: Builder, *amounts: Index) -> AbstractContextManager[None]:
   return b.when(b.apply("not", b.all([b.apply("eq", amount, 0) for amount in amounts])))
 
 
-@rule("dma_start")
-def _start(
-  ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: bool, **_: Any
-) -> list[Any]:
+@rule("dma_start", ignores="priority _unsafe_no_write_effect")
+def _start(ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: bool) -> list[Any]:
   b, (*operands, device_id) = ctx.b, tree.unflatten(leaves)
   there = peers.address(ctx, device_id, device_id_type)
   for src, dst, arrival, departure in _cases(ctx, *operands):
@@ -46,8 +44,8 @@ def _start(
   return []
 
 
-@rule("dma_wait")
-def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool, **_: Any) -> list[Any]:
+@rule("dma_wait", ignores="device_id_type _unsafe_no_write_effect")
+def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool) -> list[Any]:
   """A wait for the sending side comes with the two sides already swapped."""
   ref, semaphore = tree.unflatten(leaves)[1:3]
   if semaphore is not None:

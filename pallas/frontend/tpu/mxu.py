@@ -94,6 +94,6 @@ def _enqueue(
   return []
 
 
-@rule("matmul_pop_fifo")
-def _dequeue(ctx: Context, *, mxu_index: int, **_: Any) -> ir.Value:
+@rule("matmul_pop_fifo", ignores="shape dtype")
+def _dequeue(ctx: Context, *, mxu_index: int) -> ir.Value:
   return _queue_rows(ctx, mxu_index, ctx.out, push=False).load(ctx.b)

@@ -9,8 +9,13 @@ from smalti.pallas.compat import jax_internals
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
 
+_PARAMETERS = """
+  args_tree body_jaxpr core_axis core_axis_name dimension_semantics grid_mapping no_pipelining
+  num_cores output_wait_read_only refs_tree tiling trace_scopes _explicit_indices
+"""
 
-@rule("emit_pipeline")
+
+@rule("emit_pipeline", takes=_PARAMETERS)
 def _pipeline(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
   names, sizes = tuple(ctx.axis_sizes), tuple(ctx.axis_sizes.values())
   expand = jax_internals.tpu_pipeline().emit_pipeline_to_jaxpr
@@ -18,8 +23,8 @@ def _pipeline(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
   return ctx.replace(synthetic=True).lower(jaxpr, *args)
 
 
-@rule("pipeline_body")
-def _body(ctx: Context, *leaves: Lowered, jaxpr: Any, in_tree: Any, **_: Any) -> Sequence[Lowered]:
+@rule("pipeline_body", ignores="num_inputs")
+def _body(ctx: Context, *leaves: Lowered, jaxpr: Any, in_tree: Any) -> Sequence[Lowered]:
   step, consts, windows = in_tree.unflatten(leaves)
   resolved = [transforms.resolve(ctx, window) for window in windows]
   return ctx.replace(synthetic=False).lower(jaxpr, *consts, *jax.tree.leaves(step), *resolved)
