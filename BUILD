@@ -32,6 +32,7 @@ py_library(
     deps = [
         "//cli",
         "//jaxlib_ext",
+        "//jaxlib_ext/jaxprs",
         "//pallas/check",
         "//pallas/integration",
         "//xla_spmd",

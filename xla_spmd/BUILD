@@ -5,8 +5,10 @@ smalti_package(
     visibility = ["//:__pkg__"],
     deps = [
         "//jaxlib_ext",
+        "//jaxlib_ext/jaxprs",
         "//xla_spmd/importer",
         "//xla_spmd/jaxprs",
         "//xla_spmd/lowering",
+        "//xla_spmd/rules",
     ],
 )

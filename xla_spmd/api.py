@@ -11,9 +11,11 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.tree_util import PyTreeDef
 
 from smalti.jaxlib_ext.arrays import creation, geometry, uneven
+from smalti.jaxlib_ext.jaxprs import grids
 from smalti.xla_spmd import specs, tracing, transforms
 from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.lowering import interpreter, program, report
+from smalti.xla_spmd.rules.rule import Target
 from smalti.xla_spmd.signature import ArrayType, Signature, Static, type_of
 
 T = TypeVar("T")
@@ -38,10 +40,6 @@ def partition(
     A function with the results of `fn`: `jax.Array`s where the sharding divides the shape, and
     `UnevenArray`s elsewhere. It also has `plan(*args)` and `lower(*args)`.
   """
-  if not callable(fn):
-    raise TypeError(f"partition needs a function, but got {fn!r}")
-  if not isinstance(mesh, Mesh | AbstractMesh) or mesh.empty:
-    raise TypeError(f"`mesh` must be a jax.sharding.Mesh or AbstractMesh with axes, not {mesh!r}")
   return Partitioned(fn, mesh, in_specs, out_specs)
 
 
@@ -66,7 +64,12 @@ class Partitioned:
     in_specs: Any,
     out_specs: Any,
     poison: bool = False,
+    analyze_kernel: grids.Analysis | None = None,
   ):
+    if not callable(fn):
+      raise TypeError(f"partition needs a function, but got {fn!r}")
+    if not isinstance(mesh, Mesh | AbstractMesh) or mesh.empty:
+      raise TypeError(f"`mesh` must be a jax.sharding.Mesh or AbstractMesh with axes, not {mesh!r}")
     functools.update_wrapper(self, fn, updated=())
     self._fn = fn
     self._mesh = mesh
@@ -74,6 +77,7 @@ class Partitioned:
     self._in_specs = tuple(in_specs) if isinstance(in_specs, list) else in_specs
     self._out_specs = out_specs
     self._poison = poison  # For tests: see `interpreter.as_shard_map`.
+    self._analyze_kernel = analyze_kernel
     self._specs_of: dict[PyTreeDef, list[Any]] = {}
     self._cache: dict[Any, Any] = {}
 
@@ -159,8 +163,10 @@ class Partitioned:
     )
 
   def _plan(self, trace: tracing.Trace) -> program.Program:
-    mesh = self._auto_mesh.abstract_mesh
-    return program.make(trace.jaxpr, mesh, trace.in_specs, trace.out_specs, self._platform())
+    return program.make(trace.jaxpr, self._target(), trace.in_specs, trace.out_specs)
+
+  def _target(self) -> Target:
+    return Target(self._auto_mesh, self._platform(), self._analyze_kernel)
 
   def _executable(self, signature: Signature) -> _Executable:
     return self._remember(signature, lambda: self._build(signature))
@@ -201,7 +207,7 @@ class Partitioned:
     def call(*arrays: Any) -> list[jax.Array]:
       shapes = (array.shape for array in signature.array_types)
       whole = [uneven.resize(x, shape) if shape else x for x, shape in zip(arrays, shapes)]
-      return transforms.call(trace.jaxpr, self._auto_mesh, whole)
+      return transforms.call(trace.jaxpr, self._target(), whole)
 
     stored = [uneven.storage(x) for x in arrays]
     outer = jax.sharding.get_abstract_mesh()

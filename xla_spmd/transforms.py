@@ -5,6 +5,7 @@ program, custom derivatives and all, and the outcome is partitioned only when it
 Differentiating the partitioned program would instead send cotangents through the padding.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -18,16 +19,17 @@ from smalti.jaxlib_ext.arrays import geometry, uneven
 from smalti.xla_spmd.importer import handler
 from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.lowering import interpreter, program, report
+from smalti.xla_spmd.rules.rule import Target
 
 _call_p = core.Primitive(handler.PARTITIONED_CALL)
 core.register_call_primitive_rules(_call_p)
 _call_p.def_impl(functools.partial(jax_internals.apply_primitive, _call_p))
 
 
-def call(jaxpr: Jaxpr, mesh: geometry.AnyMesh, args: Sequence[Any]) -> list[jax.Array]:
-  """Applies `jaxpr`, partitioned over `mesh`, whose axes must be automatic."""
+def call(jaxpr: Jaxpr, target: Target, args: Sequence[Any]) -> list[jax.Array]:
+  """Applies `jaxpr`, partitioned for `target`."""
   body = jax_internals.without_consts(jaxpr)
-  return _call_p.bind(*jaxpr.consts, *args, call_jaxpr=body, mesh=mesh)
+  return _call_p.bind(*jaxpr.consts, *args, call_jaxpr=body, target=target)
 
 
 def _resize(x: jax.Array, shape: geometry.Shape, sharding: jax.NamedSharding) -> jax.Array:
@@ -38,14 +40,16 @@ def _resize(x: jax.Array, shape: geometry.Shape, sharding: jax.NamedSharding) ->
   return jax.lax.with_sharding_constraint(resized, sharding)
 
 
-def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, mesh: geometry.AnyMesh) -> Any:
+def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, target: Target) -> Any:
+  mesh = target.mesh
+  platform = (ctx.platforms or ctx.module_context.platforms)[0]
+
   def partitioned(*args: jax.Array) -> list[jax.Array]:
     planned = program.make(
       call_jaxpr,
-      mesh.abstract_mesh,
+      dataclasses.replace(target, platform=platform),
       [None] * len(args),
       [None] * len(call_jaxpr.outvars),
-      (ctx.platforms or ctx.module_context.platforms)[0],
     )
     report.warn_of_replication(planned)
     ins, outs = (

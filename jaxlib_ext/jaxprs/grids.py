@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 _METADATA_KEY = "smalti_grid_slice"
 
@@ -41,3 +41,39 @@ class GridSlice:
     axes, offsets, shapes, tilings = json.loads(text)
     tilings = tuple(tuple(tiling and Tiling(*tiling) for tiling in row) for row in tilings)
     return GridSlice(tuple(axes), offsets, tuple(map(tuple, shapes)), tilings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Accumulation:
+  """Says that a kernel does nothing but accumulate along some axes, the last of its grid."""
+
+  axes: tuple[int, ...]
+  kind: str  # "add", "max" or "min".
+  # For each result: which of the kernel's refs holds its running total.
+  accumulators: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class GridFacts:
+  """What the compiler has proved of a call."""
+
+  backend: str | None  # JAX's name for it: "mosaic", "mosaic_gpu" or "triton".
+  failure: str | None = None  # Why nothing at all is proved.
+  # For each axis: what may pass between its steps, if anything.
+  dependences: tuple[str | None, ...] = ()
+  # For each axis: how it tiles each operand and then each result, for all their accesses.
+  tilings: tuple[tuple[Tiling | None, ...], ...] = ()
+  accumulation: Accumulation | None = None
+
+
+class Analysis(Protocol):
+  """Proves what it can of a call of a kernel, which is to be lowered for `platform`."""
+
+  def __call__(
+    self,
+    primitive: str,
+    in_avals: Sequence[Any],
+    out_avals: Sequence[Any],
+    params: Mapping[str, Any],
+    platform: str,
+  ) -> GridFacts: ...

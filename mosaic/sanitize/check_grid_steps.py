@@ -3,12 +3,11 @@
 import functools
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis import independence, memory
 from smalti.mosaic.analysis.affine import IndexMap
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.mosaic.ir.checks import Checks
-from smalti.mosaic.passes import schedule_grid
 from smalti.mosaic.sanitize import accesses, buffers, probes
 
 
@@ -57,7 +56,7 @@ def _watch_parallel_steps(grid: ops.Grid, axes: list[int]) -> None:
     root
     for root in memory.written_roots(walk)
     if (isinstance(root.op, ops.Block) and root.op.output)
-    or (root.made_by(ops.Operand) and not schedule_grid.touches_apart(grid, root))
+    or (root.made_by(ops.Operand) and not independence.touches_apart(grid, root))
   }
   masks = accesses.load_masks(step)
 

@@ -6,6 +6,5 @@ smalti_package(
     visibility = [
         "//cli:__pkg__",
         "//pallas:__subpackages__",
-        "//xla_spmd:__subpackages__",
     ],
 )

@@ -14,6 +14,7 @@ smalti_package(
     ],
     deps = [
         "//jaxlib_ext",
+        "//jaxlib_ext/jaxprs",
         "//mosaic",
         "//mosaic/analysis",
         "//mosaic/cpu:pipeline",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
   from smalti.pallas.integration.activation import disable as disable
   from smalti.pallas.integration.activation import enable as enable
   from smalti.pallas.integration.activation import enabled as enabled
-  from smalti.xla_spmd.api import partition as partition
+  from smalti.partitioning import partition as partition
 
 __version__ = "0.1.0"
 
@@ -34,7 +34,7 @@ _MODULE_OF = {
   "enabled": "smalti.pallas.integration.activation",
   "make_array_from_callback": "smalti.jaxlib_ext.arrays.creation",
   "make_array_from_single_device_arrays": "smalti.jaxlib_ext.arrays.creation",
-  "partition": "smalti.xla_spmd.api",
+  "partition": "smalti.partitioning",
 }
 
 # These load under any JAX. The others import its private modules, so the version comes first.

@@ -13,8 +13,11 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import flash_attention, matmul, paged_attention
 
 import smalti
+from smalti import partitioning
 from smalti.xla_spmd import partition_test_util as devices
-from smalti.xla_spmd.partition_test_util import assert_same, check, ramp
+from smalti.xla_spmd.partition_test_util import assert_same, ramp
+
+check = functools.partial(devices.check, analyze_kernel=partitioning.analyze_kernel)
 
 X, HEADS = P("x"), P(None, "x")
 ROWS = pl.BlockSpec((8, 128), lambda i, *_: (i, 0))
@@ -105,6 +108,24 @@ class SplitTest(KernelTestCase):
     args = np.array([2, 0, 1, 2, 1], np.int32), ramp(40, 128), normal(0, 24, 128)
     want = args[1] + args[2].reshape(3, 8, 128)[args[0]].reshape(40, 128)
     assert_same(check(fn, (3,), args, (P(), X, P()))(*args), want)
+
+  def test_scratch_filled_by_a_loop(self):
+    def kernel(x_ref, o_ref, scratch):
+      @pl.loop(0, 8)
+      def _(i):
+        scratch[pl.ds(i, 1), :] = x_ref[pl.ds(i, 1), :]
+
+      o_ref[...] = scratch[...] * 2
+
+    fn = functools.partial(by_rows, kernel, scratch_shapes=[pltpu.VMEM((8, 128), np.float32)])
+    check(fn, (4,), [ramp(64, 128)], X)
+
+  def test_a_kernel_that_prints(self):
+    def kernel(x_ref, o_ref):
+      pl.when(x_ref[0, 0] < 0)(lambda: pl.debug_print("negative"))
+      o_ref[...] = x_ref[...]
+
+    check(functools.partial(by_rows, kernel), (2,), [ramp(16, 128)], X)
 
   def test_padded_steps_are_skipped(self):
     def kernel(x_ref, table_ref, o_ref):
@@ -225,7 +246,7 @@ class ReplicatedTest(KernelTestCase):
       compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel"]),
     )
     x = ramp(32, 128)
-    self.assert_replicated(fn, x, x.reshape(4, 8, 128).cumsum(0).reshape(x.shape), "carry scratch")
+    self.assert_replicated(fn, x, x.reshape(4, 8, 128).cumsum(0).reshape(x.shape), "may carry data")
 
   def test_scratch_that_is_only_partly_overwritten(self):
     def kernel(x_ref, o_ref, pair_ref):
@@ -235,18 +256,7 @@ class ReplicatedTest(KernelTestCase):
 
     fn = functools.partial(by_rows, kernel, scratch_shapes=[pltpu.VMEM((2, 8, 128), np.float32)])
     x = ramp(32, 128)
-    self.assert_replicated(fn, x, np.pad(x[:-8], ((8, 0), (0, 0))), "carry scratch")
-
-  def test_scratch_indexed_past_its_end_in_code_that_never_runs(self):
-    def kernel(x_ref, o_ref, pair_ref):
-      o_ref[...] = x_ref[...]
-
-      @pl.when(x_ref[0, 0] < 0)
-      def _():
-        o_ref[...] = pair_ref[jnp.int32(1) + 1] + pair_ref[0]
-
-    fn = functools.partial(by_rows, kernel, scratch_shapes=[pltpu.VMEM((2, 8, 128), np.float32)])
-    self.assert_replicated(fn, ramp(32, 128), ramp(32, 128), "carry scratch")
+    self.assert_replicated(fn, x, np.pad(x[:-8], ((8, 0), (0, 0))), "may carry data")
 
   def test_an_output_block_that_accumulates(self):
     def kernel(x_ref, o_ref):

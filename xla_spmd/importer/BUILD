@@ -4,7 +4,6 @@ smalti_package(
     name = "importer",
     test_deps = ["//xla_spmd:test_util"],
     visibility = [
-        "//xla_spmd/kernels:__pkg__",
         "//xla_spmd/lowering:__pkg__",
         "//xla_spmd:__pkg__",
     ],

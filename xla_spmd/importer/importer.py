@@ -23,9 +23,9 @@ _MAKE_ARRAYS = frozenset(["broadcast_in_dim", "random_wrap"])
 
 
 class Importer:
-  def __init__(self, graph: Graph, platform: str, loops: maps.Loops):
+  def __init__(self, graph: Graph, target: rule.Target, loops: maps.Loops):
     self.graph = graph
-    self.platform = platform
+    self.target = target
     self.loops = loops
     self._known: dict[Any, Rule | Jaxpr] = {}
     self._absorbed: list[Node] = []
@@ -97,7 +97,7 @@ class Importer:
     name = eqn.primitive.name
     ins: list[Any] = [v.aval for v in eqn.invars]
     outs: list[Any] = [v.aval for v in eqn.outvars]
-    op = Operation(name, eqn.params, ins, outs, constants, self.platform)
+    op = Operation(name, eqn.params, ins, outs, constants, self.target)
     all_empty = bool(outs) and all(0 in rule.shape_of(aval) for aval in outs)
     if all_empty and not eqn.effects and name not in _MAKE_ARRAYS:
       return self._trace(lambda *_: [elements.zeros(a.shape, a.dtype) for a in outs], eqn, operands)

@@ -16,8 +16,6 @@ from jax._src.random import prng
 from jax._src.state import types as state_types
 from jax.extend.core import Jaxpr, JaxprEqn
 
-ReadEffect = state_types.ReadEffect
-
 apply_primitive = dispatch.apply_primitive
 random_bits = prng.random_bits_impl_base
 random_fold_in = prng.random_fold_in_impl_base

@@ -6,8 +6,6 @@ smalti_package(
     deps = [
         "//jaxlib_ext",
         "//jaxlib_ext/jaxprs",
-        "//pallas/compat",
-        "//xla_spmd/importer",
         "//xla_spmd/jaxprs",
         "//xla_spmd/planner",
         "//xla_spmd/rules",

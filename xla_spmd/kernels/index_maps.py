@@ -1,6 +1,6 @@
 """Reads from a block's index map how a grid axis moves through its array."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -27,12 +27,25 @@ def tiling(mapping: Any, axis: int, steps: int) -> Tiling | None:
   return None
 
 
-def reads_input(jaxpr: Jaxpr, outputs: Sequence[int], argument: int) -> bool:
+def revisits(grid: Any, axis: int) -> bool:
+  """Whether an outer axis makes `axis` walk the same blocks of some result again.
+
+  A chip does not fetch them again. A device with a single step would hide that bug.
+  """
+  return any(
+    size != 1 and not reads_input(mapping.index_map_jaxpr, range(len(mapping.block_shape)), outer)
+    for outer, size in enumerate(grid.grid[:axis])
+    for mapping in grid.block_mappings[grid.num_inputs :]
+  )
+
+
+def reads_input(jaxpr: Jaxpr, outputs: Collection[int], argument: int) -> bool:
   tainted = {jaxpr.invars[argument]}
   for eqn in jaxpr.eqns:
     if any(isinstance(v, core.Var) and v in tainted for v in eqn.invars):
       tainted.update(eqn.outvars)
-  return any(isinstance(v := jaxpr.outvars[n], core.Var) and v in tainted for n in outputs)
+  chosen = (v for n, v in enumerate(jaxpr.outvars) if n in outputs)
+  return any(isinstance(v, core.Var) and v in tainted for v in chosen)
 
 
 def _returns_input(jaxpr: Jaxpr, output: int, argument: int) -> bool:

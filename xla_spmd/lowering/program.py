@@ -44,16 +44,16 @@ class Program:
 
 def make(
   jaxpr: Jaxpr,
-  mesh: jax.sharding.AbstractMesh,
+  target: rule.Target,
   in_specs: Sequence[jax.P | None],
   out_specs: Sequence[jax.P | None],
-  platform: str,
 ) -> Program:
   """A spec of None leaves that sharding to the planner."""
+  mesh = target.mesh.abstract_mesh
   across_steps: frozenset[maps.LoopPath] = frozenset()
   while True:
     graph, loops = Graph(mesh), maps.Loops(across_steps)
-    importer = Importer(graph, platform, loops)
+    importer = Importer(graph, target, loops)
     inputs = [
       graph.source(aval, graph.pins_of(spec, aval))
       for aval, spec in zip(jaxpr.in_avals, in_specs, strict=True)

@@ -7,8 +7,11 @@ smalti_package(
         "//xla_spmd/importer:__pkg__",
         "//xla_spmd/kernels:__pkg__",
         "//xla_spmd/lowering:__pkg__",
+        "//xla_spmd:__pkg__",
     ],
     deps = [
+        "//jaxlib_ext",
+        "//jaxlib_ext/jaxprs",
         "//xla_spmd/device",
         "//xla_spmd/jaxprs",
         "//xla_spmd/planner",

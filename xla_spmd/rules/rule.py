@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from smalti.jaxlib_ext.arrays import geometry
+from smalti.jaxlib_ext.jaxprs import grids
 from smalti.xla_spmd.device.collectives import Group
 from smalti.xla_spmd.jaxprs import evaluate
 from smalti.xla_spmd.planner._planner import Fill, Padding, Priority, Reduction
@@ -104,6 +106,15 @@ class Expansion:
 
 
 @dataclasses.dataclass(frozen=True)
+class Target:
+  """What a program is partitioned for."""
+
+  mesh: geometry.AnyMesh  # Its axes are automatic.
+  platform: str
+  analyze_kernel: grids.Analysis | None  # Without it, every kernel is replicated.
+
+
+@dataclasses.dataclass(frozen=True)
 class Operation:
   """All that a rule may depend on. Equal operations share one rule."""
 
@@ -113,7 +124,7 @@ class Operation:
   results: Sequence[Any]
   # For a rule registered with `reads_indices`: the operands that are small integer constants.
   constants: Sequence[np.ndarray | None]
-  platform: str
+  target: Target
 
 
 RuleFunction = Callable[[Operation], Rule | Expansion]
