@@ -19,6 +19,7 @@ class Access:
   mask: ir.Value | None = None
   atomic: bool = False
   frees: bool = False  # It is the end of the memory's life.
+  action: str = ""  # What messages call it, if not a read, write or copy. The ref's name follows.
 
 
 def of(op: ir.Op, load_mask: ir.Value | None = None) -> Iterator[Access]:
@@ -29,6 +30,8 @@ def of(op: ir.Op, load_mask: ir.Value | None = None) -> Iterator[Access]:
   elif isinstance(op, ops.Copy):
     yield Access(op.src, False, sizes=op.sizes)
     yield Access(op.dst, True, sizes=op.sizes)
+  elif isinstance(op, ops.Free):
+    yield Access(op.ref, True, frees=True, action=f"{op.cause}, which frees")
 
 
 def load_masks(body: ir.Region) -> dict[ir.Op, ir.Value]:
@@ -55,7 +58,9 @@ def _before_broadcasting(x: ir.Value) -> ir.Value:
 def describe(access: Access, enclosing: probes.Enclosing) -> tuple[str, list[ir.Value]]:
   """A part of a message, and its values."""
   flight = next((op for op in enclosing if isinstance(op, ops.Async)), None)
-  if flight is None:
+  if access.action:
+    action = access.action
+  elif flight is None:
     action = "a write to" if access.write else "a read of"
   elif flight.queue:
     action = f"a tensor core's {'write to' if access.write else 'read of'}"

@@ -1,17 +1,22 @@
-"""Shows the race detector every signal, wait and copy, and the accesses that could race.
+"""Tells the runtime's race detector of every signal, wait and copy, and of accesses that may race.
 
-Copies are still marked `async` here. Memory that one member has to itself, and that no copy
-touches, is left alone.
+Memory that one member has to itself, and that no copy touches, is left alone.
+
+    async(4096, written=[%done]):  copy(%dst, %src)
+becomes
+    probe issue
+    async(4096, written=[%done]):
+      copy(%dst, %src);  probe access(%src);  probe access(%dst)
+      probe signal(%done);  probe issued
 """
 
-import functools
 from collections.abc import Iterator
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
-from smalti.mosaic.sanitize import accesses, buffers, probes
+from smalti.mosaic.sanitize import accesses, block_transfers, buffers, probes
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -40,7 +45,9 @@ class _Instrumenter:
     self.thorough = probes.checks_of(kernel).thorough
     self.reached = buffers.reached_by_peers(kernel)
     self.masks = accesses.load_masks(kernel.body)
-    shared = {*_shared_roots(kernel.body, None), *self.reached} & memory.written_roots(walk)
+    shared = {*_shared_roots(kernel.body, None), *self.reached}
+    self.transfers = block_transfers.BlockTransfers(kernel, shared)
+    shared &= memory.written_roots(walk) | self.transfers.written
     private_spaces = (ir.Space.REGS, *buffers.INTERNAL_SPACES)
     self.watched = {r for r in shared if memory.buffer(r).space not in private_spaces}
     self.queues = {op.queue for op in walk if isinstance(op, ops.Async)}
@@ -59,6 +66,8 @@ class _Instrumenter:
       probes.probe(b, "issue", [op.queue or 0])
     elif isinstance(op, ops.SemaphoreSignal):
       self.signal(b, op.cell, op.amount, None, enclosing)
+    elif isinstance(op, ops.Grid):
+      self.transfers.begin(b, op, enclosing)
 
   def after(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     if isinstance(op, ops.Async):
@@ -75,10 +84,24 @@ class _Instrumenter:
       probes.probe(b, "reset", [op.result, 1])
     elif isinstance(op, ops.Alloc) and op.result in self.watched and op.result not in self.reached:
       probes.probe(b, "forget", probes.identity(b, op.result))
-    for access in accesses.of(op, self.masks.get(op)):
-      if buffers.root_of(access.ref) in self.watched:
-        send = functools.partial(_send, b, access.ref, accesses.describe(access, enclosing))
-        accesses.report(b, access, send)
+    elif isinstance(op, ops.Block):
+      for access in self.transfers.on_entry(b, op):
+        self.access(b, access, enclosing)
+    elif isinstance(op, ops.Grid):
+      end = Builder(op.step, op.loc)
+      for access in self.transfers.on_exit(end, op):
+        self.access(end, access, enclosing)
+    if self.thorough or not isinstance(op, ops.Free):
+      for access in accesses.of(op, self.masks.get(op)):
+        self.access(b, access, enclosing)
+
+  def access(self, b: Builder, access: accesses.Access, enclosing: probes.Enclosing) -> None:
+    def send(footprint: list[Index]) -> None:
+      buffer = self.transfers.identity(b, access.ref)
+      probes.probe(b, "access", [*buffer, *footprint], *accesses.describe(access, enclosing))
+
+    if buffers.root_of(access.ref) in self.watched:
+      accesses.report(b, access, send)
 
   def end_copy(self, b: Builder, op: ops.Async, enclosing: probes.Enclosing) -> None:
     for event, cells in ("read", filter(None, [op.read])), ("written", op.written):
@@ -106,9 +129,3 @@ class _Instrumenter:
     who, members = probes.by_whom(enclosing)
     what = f"{'a copy that signals' if event else 'a signal of'} {buffers.name_of(cell)}{subscript}"
     probes.probe(b, "signal", arguments, what + who, [*index, *members])
-
-
-def _send(
-  b: Builder, ref: ir.Value, message: tuple[str, list[ir.Value]], footprint: list[Index]
-) -> None:
-  probes.probe(b, "access", [*probes.identity(b, ref), *footprint], *message)

@@ -37,6 +37,14 @@ def new_memory(root: ir.Value) -> Origin:
   )
 
 
+def unfetched(block: ir.Value) -> Origin:
+  return Origin(
+    f"uninitialized value of a block of {_name(block)}",
+    "The chip does not fetch an output's block, even if an input is aliased to it. Write the whole "
+    "block, and read the old values from the input's ref.",
+  )
+
+
 def padding(block: ir.Value) -> Origin:
   return Origin(
     f"uninitialized padding of a block of {_name(block)} that overhangs its array",

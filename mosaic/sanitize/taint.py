@@ -2,12 +2,23 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds, carried_scratch, memory
-from smalti.mosaic.ir import ops
-from smalti.mosaic.sanitize import buffers, check_grid_steps, origins, out_of_bounds_reads, probes
+from smalti.mosaic.ir import dtypes, ops
+from smalti.mosaic.sanitize import (
+  bit_taint,
+  buffers,
+  check_grid_steps,
+  control_flow,
+  origins,
+  out_of_bounds_reads,
+  probes,
+  propagation,
+)
+
+Flow = tuple[ir.Value, ir.Value]  # Tiles or roots. The second may be tainted if the first is.
 
 _MOST_LINES = 3  # Of the writes that a report lists.
 
@@ -22,18 +33,27 @@ class Carried:
 
 
 class Taint:
+  """Has the tiles and roots that may be tainted in `values`, and why those that start so are."""
+
   def __init__(self, kernel: ir.Kernel) -> None:
     walk = list(kernel.body.walk())
     self.reached = buffers.reached_by_peers(kernel)
     # Buffers that are seen as elements of several widths. Their shadows have a byte for each byte.
     self.retyped = {buffers.root_of(op.result) for op in walk if _retypes(op)}
     self._exempt = set(self._without_room_for_a_shadow(walk))
-    self.fresh = {root: o for root, o in _new_memory(kernel) if root not in self._exempt}
+    self.fresh = {r: o for r, o in _new_memory(kernel, self.reached) if r not in self._exempt}
     self.carried = {
       root: found for root, found in _carried_scratch(kernel) if root not in self.reached
     }
     self.may_be_out_of_bounds = set(filter(out_of_bounds_reads.is_possible, walk))
-    self.values = self._spread(walk)
+    controls = (op for op in walk if isinstance(op, control_flow.Control))
+    self.pure = set(filter(control_flow.is_pure, controls))
+    moves = [flow for op in walk for flow in _moves(op)]
+    flows = [*moves, *(flow for op in walk for flow in self._dependences(op))]
+    sources = [*self.fresh, *self.carried, *(op.result for op in self.may_be_out_of_bounds)]
+    flows = [flow for flow in flows if self._has_shadow(flow[1])]
+    self.values = _reachable(filter(self._has_shadow, sources), flows)
+    self.wide = self._partly_tainted(walk, moves)
 
   def _without_room_for_a_shadow(self, walk: list[ir.Op]) -> Iterator[ir.Value]:
     """The runtime holds the shadows of shared buffers: one byte for each element of a whole one."""
@@ -47,23 +67,46 @@ class Taint:
         if op.result in self.retyped or (op.result in self.reached and not is_array):
           yield from (op.result, array) if op.output else (op.result,)
 
-  def _spread(self, walk: list[ir.Op]) -> set[ir.Value]:
-    successors = collections.defaultdict(list)
-    for op in walk:
-      for source, target in _flows(op):
-        successors[source].append(target)
-    found: set[ir.Value] = set()
-    pending = [*self.fresh, *self.carried, *(op.result for op in self.may_be_out_of_bounds)]
-    while pending:
-      value = pending.pop()
-      internal = value.is_ref and memory.buffer(value).space in (
-        ir.Space.SEMAPHORE,
-        ir.Space.BARRIER,
-      )
-      if value not in found and value not in self._exempt and not internal:
-        found.add(value)
-        pending += successors[value]
-    return found
+  def _has_shadow(self, x: ir.Value) -> bool:
+    counts = x.is_ref and memory.buffer(x).space in (ir.Space.SEMAPHORE, ir.Space.BARRIER)
+    return not counts and x not in self._exempt
+
+  def _dependences(self, op: ir.Op) -> Iterator[Flow]:
+    """The flows through `op` in which any tainted bit of an element may taint all of another's."""
+    if isinstance(op, control_flow.Control):
+      if op in self.pure:
+        yield from ((x, result) for x in control_flow.conditions(op) for result in op.results)
+    elif isinstance(op, (ops.Load, ops.Gather)):
+      yield from ((x, op.result) for x in (*op.indices, *buffers.indices_of(op.ref)))
+    elif isinstance(op, (ops.Store, ops.Scatter)):
+      address = [*op.indices, *buffers.indices_of(op.ref)] if memory.is_temporary(op.ref) else []
+      yield from ((x, buffers.root_of(op.ref)) for x in (op.mask, *address) if x)
+    elif not op.has_side_effect and op.results and not op.result.is_ref:
+      yield from ((x, op.result) for x in op.operands)
+
+  def _partly_tainted(self, walk: list[ir.Op], moves: list[Flow]) -> set[ir.Value]:
+    """What needs a wide shadow: it may have clean bits, and later lose its tainted ones."""
+    arithmetic = [(x, op.result) for op in walk if bit_taint.has_rule(op) for x in op.operands]
+    flows = [flow for flow in (*moves, *arithmetic) if self.values.issuperset(flow)]
+    splitting = list(filter(bit_taint.splits_bits, walk))
+    after = _reachable([*self.retyped, *(op.result for op in splitting)], flows)
+    ends = [*self.retyped, *(x for op in splitting for x in op.operands)]
+    before = _reachable(ends, (flow[::-1] for flow in flows))
+    wide = (after & before & self.values) - self.retyped
+    return {x for x in wide if x.dtype is not dtypes.BOOL}
+
+
+def _reachable(sources: Iterable[ir.Value], flows: Iterable[Flow]) -> set[ir.Value]:
+  successors = collections.defaultdict(list)
+  for source, target in flows:
+    successors[source].append(target)
+  found: set[ir.Value] = set()
+  pending = list(sources)
+  while pending:
+    if (value := pending.pop()) not in found:
+      found.add(value)
+      pending += successors[value]
+  return found
 
 
 def _retypes(op: ir.Op) -> bool:
@@ -72,36 +115,22 @@ def _retypes(op: ir.Op) -> bool:
   )
 
 
-def carried_values(
-  op: ops.If | ops.For | ops.While,
-) -> Iterator[tuple[list[ir.Value], list[ir.Value]]]:
-  """For each result of a branch or loop: the values that it may be, and all that stand for it."""
-  count = len(op.results)
-  yielding = (op.body,) if isinstance(op, ops.While) else op.regions
-  for i, result in enumerate(op.results):
-    sources, targets = [region.yields[i] for region in yielding], [result]
-    if not isinstance(op, ops.If):
-      sources.append(op.inits[i])
-      targets += [region.args[i - count] for region in op.regions]
-    yield sources, targets
-
-
-def _flows(op: ir.Op) -> Iterator[tuple[ir.Value, ir.Value]]:
-  """Pairs of tiles and roots, of which the second may be tainted if the first is."""
-  if isinstance(op, (ops.If, ops.For, ops.While)):
-    for sources, targets in carried_values(op):
-      yield from ((source, target) for source in sources for target in targets)
+def _moves(op: ir.Op) -> Iterator[Flow]:
+  """The flows through `op` that leave an element's bits as they are."""
+  if isinstance(op, control_flow.Control):
+    for sources, targets in control_flow.carried_values(op):
+      # All that stand for a result have shadows of one type, so each leads to the others.
+      yield from ((source, target) for source in (*sources, *targets) for target in targets)
   elif isinstance(op, (ops.Load, ops.Gather)):
-    ref, picked = op.ref, op.indices
-    yield from ((x, op.result) for x in (buffers.root_of(ref), *picked, *buffers.indices_of(ref)))
+    yield buffers.root_of(op.ref), op.result
   elif isinstance(op, (ops.Store, ops.Scatter)):
-    yield from ((x, buffers.root_of(op.ref)) for x in (op.value, op.mask) if x)
+    yield op.value, buffers.root_of(op.ref)
   elif isinstance(op, ops.Copy):
     yield buffers.root_of(op.src), buffers.root_of(op.dst)
   elif isinstance(op, ops.Block) and op.output:
     yield from ((op.source, op.result), (op.result, op.source))
-  elif not op.has_side_effect and op.results and not op.result.is_ref:
-    yield from ((x, op.result) for x in op.operands)
+  else:
+    yield from ((x, op.result) for x in propagation.moved_operands(op))
 
 
 def _scratch(region: ir.Region) -> list[ir.Value]:
@@ -116,13 +145,20 @@ def _grid_and_its_scratch(region: ir.Region) -> tuple[ops.Grid | None, list[ir.V
   return grid, [ref for ref in _scratch(region) if grid and ref not in others]
 
 
-def _new_memory(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, origins.Origin]]:
+def _new_memory(
+  kernel: ir.Kernel, reached: set[ir.Value]
+) -> Iterator[tuple[ir.Value, origins.Origin]]:
   """The buffers that start out tainted, less scratch that is surely written before it is read."""
   for op in kernel.body.walk():
     if isinstance(op, ops.Operand) and op.role == "output":
       yield op.result, origins.new_memory(op.result)
-    elif isinstance(op, ops.Block) and not op.output and bounds.may_overhang(op):
-      yield op.result, origins.padding(op.result)
+    elif isinstance(op, ops.Block) and not buffers.is_output(op.source):
+      if not op.is_fetched:
+        yield op.result, origins.unfetched(op.result)
+        if op.result in reached:  # Its shadow is its array's, which a peer may write first.
+          yield op.source, origins.unfetched(op.result)
+      elif bounds.may_overhang(op):
+        yield op.result, origins.padding(op.result)
   for region in kernel.body.regions():
     grid, of_grid = _grid_and_its_scratch(region)
     unproved = carried_scratch.carriers(grid.step, -1, of_grid) if grid and of_grid else []

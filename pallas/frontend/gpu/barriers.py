@@ -54,6 +54,8 @@ class Barriers(storage.PerBlock):
     self.groups = [axis_names(axes) for axes in getattr(kind, "collective_axes", ())]
     blocks = 1 + sum(thread.axis_size(b, axes) - 1 for axes in self.groups)
     self.period = kind.num_arrivals * blocks * arrival(thread)
+    if allocation := cells.made_by(ops.Alloc):
+      allocation.period = self.period
 
 
 def _single(b: Builder, ref: refs.Ref) -> ir.Value:

@@ -8,7 +8,6 @@ from typing import Any
 from jax import lax
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import avals, lowering
 from smalti.pallas.frontend.lowering import Context, rule
@@ -136,11 +135,12 @@ def _scatter(
   with b.loop(math.prod(batch)) as flat:
     at = b.unravel(flat, batch)
     view, inside = placement.window(b, buffer, table, at, dims)
-    with b.when(b.const(1, dtypes.BOOL) if mode == lax.GatherScatterMode.CLIP else inside):
-      part = b.load(b.at(parts, *at))
-      if kind is not None:
-        part = b.apply(kind, b.load(view), part)
-      elif update_jaxpr is not None:
-        (part,) = folds.elementwise(ctx, update_jaxpr, update_consts)(b.load(view), part)
-      b.store(view, part)
+    part = b.load(b.at(parts, *at))
+    if kind is not None:
+      part = b.apply(kind, b.load(view), part)
+    elif update_jaxpr is not None:
+      (part,) = folds.elementwise(ctx, update_jaxpr, update_consts)(b.load(view), part)
+    # A mask and no branch, so that an index that is garbage only taints what it might update.
+    clips = mode == lax.GatherScatterMode.CLIP
+    b.store(view, part, None if clips else b.broadcast(inside, part.shape))
   return b.load(buffer)
