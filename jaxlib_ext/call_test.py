@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest
 from jax.experimental import serialize_executable
+from jax.interpreters import mlir
 
 from smalti.jaxlib_ext import call
 from smalti.jaxlib_ext import kernel_test_util as kernels
+from smalti.jaxlib_ext.lockstep import rewrite
 from smalti.jaxlib_ext.runtime import _runtime
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -165,6 +167,15 @@ class OneDeviceTest(absltest.TestCase):
 
 class SeveralDevicesTest(absltest.TestCase):
   x = np.arange(1, 9, dtype=np.float32)
+
+  def setUp(self):
+    def in_lockstep(*args, **options):
+      lowered = mlir.lower_jaxpr_to_module(*args, **options)
+      rewrite.run(lowered, options["axis_context"], may_splice_kernels=False)
+      return lowered
+
+    name = f"{mlir.lower_jaxpr_to_module.__module__}.lower_jaxpr_to_module"
+    self.enter_context(mock.patch(name, in_lockstep))
 
   def shift(self, x):
     return kernels.run(SHIFT, x)

@@ -3,15 +3,62 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstring>
+
 #include "jaxlib_ext/runtime/abi.h"
+#include "jaxlib_ext/runtime/execution.h"
 #include "jaxlib_ext/runtime/handlers.h"
+#include "jaxlib_ext/runtime/interrupt.h"
 #include "jaxlib_ext/runtime/kernel.h"
-#include "jaxlib_ext/runtime/rendezvous.h"
 #include "jaxlib_ext/runtime/sanitizer/probes.h"
 
 namespace smalti::runtime {
 
 namespace py = pybind11;
+
+namespace {
+
+py::handle on_interrupt;  // See set_interrupt_policy in _runtime.pyi.
+
+// Has the main thread raise `exception` as soon as it runs Python code again.
+void RaiseLater(py::object exception) {
+  Py_AddPendingCall(
+      [](void* argument) {
+        const auto raised =
+            py::reinterpret_steal<py::object>(static_cast<PyObject*>(argument));
+        PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
+        return -1;
+      },
+      exception.release().ptr());
+}
+
+bool InterruptStopsKernels() {
+  const py::gil_scoped_acquire gil;
+  py::object raised;
+  // A second signal may interrupt the policy itself.
+  while (true) {
+    try {
+      // On the main thread this runs the program's handler.
+      if (PyErr_CheckSignals() < 0) throw py::error_already_set();
+      const bool stops = on_interrupt(static_cast<bool>(raised)).cast<bool>();
+      if (raised) RaiseLater(raised);
+      return stops;
+    } catch (py::error_already_set& error) {
+      if (std::exchange(raised, error.value())) break;
+    }
+  }
+  RaiseLater(raised);
+  return true;
+}
+
+std::shared_ptr<Execution> ExecutionOf(const std::string& bytes) {
+  Execution::Id id;
+  if (bytes.size() != sizeof(id)) throw py::value_error("no execution's id");
+  std::memcpy(&id, bytes.data(), sizeof(id));
+  return Execution::Get(id);
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_runtime, m) {
   py::class_<Kernel, std::shared_ptr<Kernel>>(m, "Kernel")
@@ -35,18 +82,30 @@ PYBIND11_MODULE(_runtime, m) {
   m.def("abi_symbols", &AbiSymbols);
   m.def("race_found", &sanitizer::RaceFound);
   m.def("set_max_threads", &SetMaxThreads);
-  m.def("set_rendezvous_patience", [](int64_t milliseconds) {
-    SetRendezvousPatience(std::chrono::milliseconds(milliseconds));
+  m.def("set_interrupt_policy", [](py::object policy) {
+    if (policy.is_none()) return SetInterruptPolicy(nullptr);
+    on_interrupt = policy.release();
+    SetInterruptPolicy(&InterruptStopsKernels);
   });
+  m.def("stop_signalled_kernels", &InterruptWatch::StopSignalled);
+  m.attr("EXECUTION_ID_BYTES") = sizeof(Execution::Id);
+  m.def("execution_has_failed", [](const std::string& id) {
+    return ExecutionOf(id)->first_stopped() < 0;
+  });
+  m.def("fail_execution", [](const std::string& id, std::string message) {
+    ExecutionOf(id)->FailAll({Failure::kKernel, std::move(message)});
+  });
+  m.def("live_executions", &Execution::LiveCount);
   m.def("handlers", [] {
     const Handlers handlers = GetHandlers();
     py::dict capsules;
     capsules["type_id"] = py::capsule(handlers.site_type_id);
     capsules["type_info"] = py::capsule(handlers.site_type_info);
     capsules["instantiate"] = py::capsule(handlers.instantiate);
-    capsules["execute"] = py::capsule(handlers.execute);
-    capsules["execute_sharded"] = py::capsule(handlers.execute_sharded);
-    capsules["execute_collective"] = py::capsule(handlers.execute_collective);
+    capsules["execute"] = py::dict();
+    for (const auto& [target, handler] : handlers.execute) {
+      capsules["execute"][target.c_str()] = py::capsule(handler);
+    }
     return capsules;
   });
 }

@@ -1,4 +1,7 @@
+from collections.abc import Callable
 from typing import Any
+
+EXECUTION_ID_BYTES: int
 
 class Kernel:
   """Keeps a kernel's code alive; see kernel.h."""
@@ -35,6 +38,22 @@ def race_found() -> bool:
   """Whether the sanitizer has met a race since the last call that looks for them began."""
 
 def set_max_threads(threads: int, /) -> None: ...
-def set_rendezvous_patience(milliseconds: int, /) -> None: ...
+def set_interrupt_policy(policy: Callable[[bool], bool] | None, /) -> None:
+  """`policy` says whether a SIGINT stops kernels, given whether its handler has raised.
+
+  If a kernel's thread is the main one, it runs the handler first. What that raises is raised again
+  when the thread returns to Python.
+  """
+
+def stop_signalled_kernels() -> None:
+  """Stops the kernels that were running at the last SIGINT, though the policy let them go on."""
+
+def execution_has_failed(id: bytes, /) -> bool:
+  """Whether an error has stopped all its devices."""
+
+def fail_execution(id: bytes, message: str, /) -> None:
+  """Records an error that the devices raise at the end of their program; see execution.h."""
+
+def live_executions() -> int: ...
 def handlers() -> dict[str, Any]:
   """Capsules for `jax.ffi`; see handlers.h."""

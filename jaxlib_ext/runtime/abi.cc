@@ -14,9 +14,9 @@ namespace smalti::runtime {
 namespace {
 
 // For a call that is stopping. The reason is on record when this returns.
-Status GiveUp(Context& context) {
+Status StopWorker(Context& context) {
   Call& call = context.worker.call;
-  if (call.interrupted()) call.Fail(INT64_MIN, Interrupted(call.kernel()));
+  if (call.cancelled()) call.Fail(INT64_MIN, Interrupted(call.kernel()));
   context.worker.scheduler.Stop();
   return kStop;
 }
@@ -33,9 +33,9 @@ Status GiveUp(Context& context) {
     worker.deadlocked_task =
         std::min(worker.deadlocked_task.value_or(INT64_MAX), context.task);
     if (format) {
-      worker.stuck.push_back(context.DevicePrefix() + Format(format, values) +
-                             " (holds " + std::to_string(*cell) + ", needs " +
-                             std::to_string(at_least) + ")");
+      worker.blocked_waits.push_back(
+          context.DevicePrefix() + Format(format, values) + " (holds " +
+          std::to_string(*cell) + ", needs " + std::to_string(at_least) + ")");
     }
   }
   return kStop;
@@ -67,8 +67,8 @@ char* Translate(const char* address, const Device& from, const Device& to,
 }  // namespace
 
 int64_t smalti_next_task(Context* context) {
-  if (context->worker.call.stopping()) {
-    GiveUp(*context);
+  if (context->worker.call.Stops(INT64_MAX)) {
+    StopWorker(*context);
     return INT64_MAX;
   }
   if (context->worker.before_task) context->worker.before_task();
@@ -77,24 +77,25 @@ int64_t smalti_next_task(Context* context) {
 }
 
 void smalti_share(Context* context, Piece piece, void* env, int64_t count) {
-  if (Crew* crew = context->worker.crew) return crew->Run(piece, env, count);
+  if (HelperThreads* helpers = context->worker.helpers)
+    return helpers->Run(piece, env, count);
   for (int64_t i = 0; i < count; ++i) piece(env, i);
 }
 
 void smalti_queue_copy(Context* context, char* dst, const char* src,
                        int64_t rank, int64_t itemsize,
                        const int64_t* geometry) {
-  Crew* crew = context->worker.crew;
-  if (!crew) return smalti_copy(dst, src, rank, itemsize, geometry);
-  if (crew->copies().Add(dst, src, rank, itemsize, geometry))
-    crew->CallCopiers();
+  HelperThreads* helpers = context->worker.helpers;
+  if (!helpers) return smalti_copy(dst, src, rank, itemsize, geometry);
+  if (helpers->copies().Add(dst, src, rank, itemsize, geometry))
+    helpers->WakeForCopies();
 }
 
-void smalti_settle(Context* context, const char* address, int64_t first,
-                   int64_t end) {
+void smalti_await_copies(Context* context, const char* address, int64_t first,
+                         int64_t end) {
   const auto base = reinterpret_cast<uintptr_t>(address);
-  if (Crew* crew = context->worker.crew)
-    crew->copies().Settle(base + first, base + end);
+  if (HelperThreads* helpers = context->worker.helpers)
+    helpers->copies().WaitForOverlapping(base + first, base + end);
 }
 
 void smalti_fail(Context* context, const char* format, const int64_t* values) {
@@ -109,8 +110,8 @@ void smalti_print(Context* context, const char* format, const int64_t* values) {
 Status smalti_poll(Context* context) {
   const Worker& worker = context->worker;
   if (worker.scheduler.stopped()) return kStop;
-  if (worker.call.stopping() && worker.call.Abandons(context->task)) {
-    return GiveUp(*context);
+  if (worker.call.Stops(context->task)) {
+    return StopWorker(*context);
   }
   return 0;
 }
@@ -182,15 +183,21 @@ char* smalti_peer(Context* context, const char* address, int64_t device,
   return result ? result : fail("the remote address is out of bounds");
 }
 
-Status smalti_meet(Context* context) {
+Status smalti_device_barrier(Context* context) {
   Worker& worker = context->worker;
   const int64_t present =
       std::count_if(worker.devices, worker.devices + worker.device_count,
                     [](const Device& device) { return device.operands; });
   if (present == 1) return 0;
-  smalti_signal(context, &worker.meets, 1);
-  return smalti_wait(context, &worker.meets, ++context->device.meets * present,
-                     0, nullptr, nullptr);
+  smalti_signal(context, &worker.barrier_arrivals, 1);
+  return smalti_wait(context, &worker.barrier_arrivals,
+                     ++context->device.barriers_passed * present, 0, nullptr,
+                     nullptr);
+}
+
+Status smalti_lockstep(Context* context) {
+  context->worker.scheduler.YieldUntilIdle();
+  return smalti_poll(context);
 }
 
 void smalti_bind_barrier(Context* context, int64_t* cell, int64_t collective_id,
@@ -202,16 +209,16 @@ void smalti_bind_barrier(Context* context, int64_t* cell, int64_t collective_id,
 std::map<std::string, uintptr_t> AbiSymbols() {
 #define SMALTI_SYMBOL(name) {#name, reinterpret_cast<uintptr_t>(&name)}
   std::map<std::string, uintptr_t> symbols = {
-      SMALTI_SYMBOL(smalti_next_task),    SMALTI_SYMBOL(smalti_fail),
-      SMALTI_SYMBOL(smalti_print),        SMALTI_SYMBOL(smalti_poll),
-      SMALTI_SYMBOL(smalti_yield),        SMALTI_SYMBOL(smalti_copy),
-      SMALTI_SYMBOL(smalti_copy_clipped), SMALTI_SYMBOL(smalti_fork),
-      SMALTI_SYMBOL(smalti_signal),       SMALTI_SYMBOL(smalti_wait),
-      SMALTI_SYMBOL(smalti_read),         SMALTI_SYMBOL(smalti_device),
-      SMALTI_SYMBOL(smalti_device_count), SMALTI_SYMBOL(smalti_peer),
-      SMALTI_SYMBOL(smalti_meet),         SMALTI_SYMBOL(smalti_bind_barrier),
-      SMALTI_SYMBOL(smalti_share),        SMALTI_SYMBOL(smalti_queue_copy),
-      SMALTI_SYMBOL(smalti_settle),
+      SMALTI_SYMBOL(smalti_next_task),      SMALTI_SYMBOL(smalti_fail),
+      SMALTI_SYMBOL(smalti_print),          SMALTI_SYMBOL(smalti_poll),
+      SMALTI_SYMBOL(smalti_yield),          SMALTI_SYMBOL(smalti_copy),
+      SMALTI_SYMBOL(smalti_copy_clipped),   SMALTI_SYMBOL(smalti_fork),
+      SMALTI_SYMBOL(smalti_signal),         SMALTI_SYMBOL(smalti_wait),
+      SMALTI_SYMBOL(smalti_read),           SMALTI_SYMBOL(smalti_device),
+      SMALTI_SYMBOL(smalti_device_count),   SMALTI_SYMBOL(smalti_peer),
+      SMALTI_SYMBOL(smalti_device_barrier), SMALTI_SYMBOL(smalti_bind_barrier),
+      SMALTI_SYMBOL(smalti_share),          SMALTI_SYMBOL(smalti_queue_copy),
+      SMALTI_SYMBOL(smalti_await_copies),   SMALTI_SYMBOL(smalti_lockstep),
   };
 #undef SMALTI_SYMBOL
   symbols.merge(sanitizer::ProbeSymbols());

@@ -48,8 +48,8 @@ void smalti_fail(Context* context, const char* format, const int64_t* values);
 // Writes to file descriptor 1, whole lines at a time.
 void smalti_print(Context* context, const char* format, const int64_t* values);
 
-// Nonzero after Ctrl-C or a failure. A task below the one that failed is given
-// a moment to fail too, so that the error does not depend on timing.
+// Nonzero after Ctrl-C or a failure. A task below the one that failed runs to
+// its end, so that the error does not depend on timing.
 Status smalti_poll(Context* context);
 
 // As smalti_poll, and lets other members run: for loops that watch memory.
@@ -70,18 +70,18 @@ void smalti_copy_clipped(char* dst, const char* src, int64_t rank,
 // As smalti_copy, but another thread may do it later, if the call has only one
 // worker and there are cores to spare. Queued copies take effect in order, and
 // all have when the call ends. Any other access to memory that one may touch,
-// but a read of its source, must be settled first.
+// but a read of its source, must follow smalti_await_copies.
 void smalti_queue_copy(Context* context, char* dst, const char* src,
                        int64_t rank, int64_t itemsize, const int64_t* geometry);
 
 // Finishes the queued copies that touch [address + first, address + end).
-void smalti_settle(Context* context, const char* address, int64_t first,
-                   int64_t end);
+void smalti_await_copies(Context* context, const char* address, int64_t first,
+                         int64_t end);
 
 // Members and semaphores. The members of a worker's forks share its thread,
-// and change places only in smalti_fork, _wait, _yield and _meet. A semaphore
-// is an int64 in kernel memory, used by one worker or by the devices of a
-// collective call.
+// and change places only in smalti_fork, _wait, _yield, _device_barrier and
+// _lockstep. A semaphore is an int64 in kernel memory, used by one worker or by
+// the devices of a collective call.
 
 // Runs members 0 to count - 1 and returns when all are done. Member i gets
 // `arena + i * arena_stride`, and a stack of 512 KiB. Forks nest.
@@ -117,7 +117,12 @@ char* smalti_peer(Context* context, const char* address, int64_t device,
 // Waits until every device has called it as often. One call goes after set-up
 // that a peer's write must not precede. A semaphore that passes between kernels
 // is loaded into the arena before a first call, and stored after a second.
-Status smalti_meet(Context* context);
+Status smalti_device_barrier(Context* context);
+
+// Waits until each other member is here too, is blocked or has ended. Unlike
+// smalti_device_barrier it cannot deadlock, so a device need not call it at
+// all.
+Status smalti_lockstep(Context* context);
 
 // Makes `cell`, in the zeroed part of the arena, the barrier semaphore
 // `collective_id` of this device's `core`: it gains what earlier calls left,

@@ -11,21 +11,19 @@
 namespace smalti::runtime {
 namespace {
 
-// How long earlier tasks may go on after a failure. It has an end because they
-// may be spinning on a lock that the failed task holds.
-constexpr std::chrono::seconds kGrace{1};
-
 std::string DescribeDeadlock(const std::string& kernel,
-                             const std::vector<std::string>& stuck) {
+                             const std::vector<std::string>& blocked_waits) {
   constexpr size_t kMaxListed = 64;
   std::string text = "deadlock in kernel " + kernel + ": ";
-  if (stuck.empty()) return text + "some devices ended while others wait";
+  if (blocked_waits.empty())
+    return text + "some devices ended while others wait";
   text += "nothing is left running that could end these waits:";
-  for (size_t i = 0; i < std::min(stuck.size(), kMaxListed); ++i) {
-    text += "\n  " + stuck[i];
+  for (size_t i = 0; i < std::min(blocked_waits.size(), kMaxListed); ++i) {
+    text += "\n  " + blocked_waits[i];
   }
-  if (stuck.size() > kMaxListed) {
-    text += "\n  and " + std::to_string(stuck.size() - kMaxListed) + " more";
+  if (blocked_waits.size() > kMaxListed) {
+    text += "\n  and " + std::to_string(blocked_waits.size() - kMaxListed) +
+            " more";
   }
   return text;
 }
@@ -35,14 +33,8 @@ std::string DescribeDeadlock(const std::string& kernel,
 void Call::Fail(int64_t task, Failure failure) {
   std::lock_guard lock(mutex_);
   if (outcome_ && task >= failed_task_) return;
-  if (!outcome_) grace_end_ = Clock::now() + kGrace;
   outcome_ = std::move(failure);
   failed_task_ = task;
-}
-
-bool Call::Abandons(int64_t task) const {
-  return interrupted() || task >= failed_task_ ||
-         Clock::now() > grace_end_.load();
 }
 
 sanitizer::CallState& Call::sanitizer() {
@@ -64,7 +56,7 @@ void Worker::Finish() {
   const std::string& name = call.kernel().name;
   if (deadlocked_task) {
     call.Fail(*deadlocked_task,
-              {Failure::kKernel, DescribeDeadlock(name, stuck)});
+              {Failure::kKernel, DescribeDeadlock(name, blocked_waits)});
   } else if (scheduler.out_of_stacks()) {
     call.Fail(-1, {Failure::kOutOfMemory,
                    "kernel " + name +

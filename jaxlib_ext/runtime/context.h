@@ -5,7 +5,6 @@
 #define JAXLIB_EXT_RUNTIME_CONTEXT_H_
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -33,19 +32,23 @@ inline constexpr Status kStop = 1;
 // What the workers of one call share. Thread-safe.
 class Call {
  public:
-  explicit Call(const Kernel& kernel) : kernel_(kernel) {}
+  Call(const Kernel& kernel, Cancellation cancellation)
+      : kernel_(kernel), cancellation_(cancellation) {}
 
   const Kernel& kernel() const { return kernel_; }
 
+  // Of several failures, that of the lowest task is kept.
   void Fail(int64_t task, Failure failure);
-  bool interrupted() const { return interrupt_.fired(); }
-  bool stopping() const {
-    return failed_task_.load(std::memory_order_relaxed) != kNone ||
-           interrupted();
-  }
 
-  // Once stopping: whether `task` should give up now.
-  bool Abandons(int64_t task) const;
+  bool cancelled() const { return cancellation_.requested(); }
+
+  // Whether `task` should give up. One below a task that has failed goes on,
+  // since its error would come first. It cannot be waiting for the other: tasks
+  // are proved independent.
+  bool Stops(int64_t task) const {
+    const int64_t failed = failed_task_.load(std::memory_order_relaxed);
+    return (failed != kNone && task >= failed) || cancelled();
+  }
 
   // Made on demand, so that other kernels pay nothing for it.
   sanitizer::CallState& sanitizer();
@@ -54,13 +57,11 @@ class Call {
   Outcome TakeOutcome();
 
  private:
-  using Clock = std::chrono::steady_clock;
   static constexpr int64_t kNone = INT64_MAX;
 
   const Kernel& kernel_;
-  InterruptWatch interrupt_;
+  const Cancellation cancellation_;
   std::atomic<int64_t> failed_task_{kNone};
-  std::atomic<Clock::time_point> grace_end_{};
   std::mutex mutex_;
   Outcome outcome_;
   std::shared_ptr<sanitizer::CallState> sanitizer_;
@@ -70,7 +71,7 @@ class Call {
 struct Device {
   const Operands* operands = nullptr;  // Null if it never reached the call.
   int64_t id = 0;
-  int64_t meets = 0;
+  int64_t barriers_passed = 0;
   char* arena = nullptr;  // Set in a collective call only.
   // On a cache line of its own, since every worker writes it.
   alignas(64) std::atomic<int64_t> next_task{0};
@@ -90,12 +91,12 @@ struct Worker {
   const int64_t device_count;
   Scheduler scheduler;
   std::function<void()> before_task;  // Optional.
-  Crew* crew = nullptr;               // Optional.
+  HelperThreads* helpers = nullptr;   // Optional.
   BoundBarriers barriers;
-  int64_t meets = 0;  // The semaphore behind smalti_meet.
+  int64_t barrier_arrivals = 0;  // The semaphore behind smalti_device_barrier.
   // Set by a deadlock: its task, and a line for each wait on a semaphore.
   std::optional<int64_t> deadlocked_task;
-  std::vector<std::string> stuck;
+  std::vector<std::string> blocked_waits;
   sanitizer::WorkerState* sanitizer = nullptr;  // In a sanitized kernel.
 };
 

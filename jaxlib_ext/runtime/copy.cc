@@ -6,16 +6,12 @@
 #include <vector>
 
 #include "jaxlib_ext/runtime/abi.h"
+#include "jaxlib_ext/runtime/byte_range.h"
 
 namespace smalti::runtime {
 namespace {
 
-// Addresses are integers here, because a clipped source may be anywhere.
 using Address = uintptr_t;
-
-struct Range {
-  Address lo, hi;
-};
 
 struct Axis {
   int64_t size, dst_stride, src_stride;
@@ -49,16 +45,6 @@ bool MakePlan(int64_t rank, int64_t itemsize, const int64_t* geometry,
   }
   if (plan.rank == 0) plan.axes[plan.rank++] = {1, 0, 0};
   return true;
-}
-
-Range Extent(Address base, const Plan& plan, int64_t Axis::* stride) {
-  Range range{base, base + plan.run};
-  for (int d = 0; d < plan.rank; ++d) {
-    const Axis& axis = plan.axes[d];
-    (axis.*stride < 0 ? range.lo : range.hi) +=
-        static_cast<Address>(axis.size - 1) * axis.*stride;
-  }
-  return range;
 }
 
 template <typename CopyRun>
@@ -101,7 +87,7 @@ void CopyRuns(Address dst, Address src, const Plan& plan) {
 }
 
 void CopyClippedRuns(Address dst, Address src, const Plan& plan,
-                     int64_t itemsize, Range valid) {
+                     int64_t itemsize, ByteRange valid) {
   ForEachRun(dst, src, plan, plan.rank - 1, [&](char* to, char* from) {
     const auto bytes_before = [&](Address limit) {
       return std::clamp<int64_t>(limit - reinterpret_cast<Address>(from), 0,
@@ -120,10 +106,10 @@ void CopyClippedRuns(Address dst, Address src, const Plan& plan,
 // Calls `read(dst, plan)` to move the source, by way of a dense buffer if it
 // could otherwise read what it has written.
 template <typename Read>
-void CopyUnaliased(Address dst, Range source, const Plan& plan, Read read) {
-  const Range target = Extent(dst, plan, &Axis::dst_stride);
+void CopyUnaliased(Address dst, Footprint touched, const Plan& plan,
+                   Read read) {
   const bool one_run = plan.axes[0].size == 1;
-  if (one_run || target.hi <= source.lo || source.hi <= target.lo) {
+  if (one_run || !touched.written.Overlaps(touched.read)) {
     return read(dst, plan);
   }
   Plan gather = plan, scatter = plan;
@@ -145,7 +131,7 @@ void smalti_copy(char* dst, const char* src, int64_t rank, int64_t itemsize,
   if (!MakePlan(rank, itemsize, geometry, plan)) return;
   const auto from = reinterpret_cast<Address>(src);
   CopyUnaliased(reinterpret_cast<Address>(dst),
-                Extent(from, plan, &Axis::src_stride), plan,
+                Footprint::Of(dst, src, rank, itemsize, geometry), plan,
                 [&](Address to, const Plan& p) { CopyRuns(to, from, p); });
 }
 
@@ -155,12 +141,14 @@ void smalti_copy_clipped(char* dst, const char* src, int64_t rank,
   Plan plan;
   if (!MakePlan(rank, itemsize, geometry, plan)) return;
   const auto from = reinterpret_cast<Address>(src);
-  const Range valid{reinterpret_cast<Address>(lo),
-                    reinterpret_cast<Address>(hi)};
-  const Range source = Extent(from, plan, &Axis::src_stride);
+  const ByteRange valid{reinterpret_cast<Address>(lo),
+                        reinterpret_cast<Address>(hi)};
+  const auto [target, source] =
+      Footprint::Of(dst, src, rank, itemsize, geometry);
   const bool inside =
       valid.lo <= source.lo && source.lo <= source.hi && source.hi <= valid.hi;
-  CopyUnaliased(reinterpret_cast<Address>(dst), inside ? source : valid, plan,
+  CopyUnaliased(reinterpret_cast<Address>(dst),
+                {target, inside ? source : valid}, plan,
                 [&](Address to, const Plan& p) {
                   inside ? CopyRuns(to, from, p)
                          : CopyClippedRuns(to, from, p, itemsize, valid);

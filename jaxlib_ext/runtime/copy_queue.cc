@@ -18,20 +18,9 @@ constexpr int64_t kSmallestCall = 256 << 10;
 // A long copy is cut up, so that an owner who waits for it can take part.
 constexpr int64_t kPieceBytes = 32 << 10, kMostPieces = 16;
 // The owner may want its latest copy at once, and then in its own cache.
-constexpr std::chrono::nanoseconds kHeadStart{500};
+constexpr std::chrono::nanoseconds kOwnerPriority{500};
 
 }  // namespace
-
-CopyQueue::Range CopyQueue::Extent(const char* base, int64_t rank,
-                                   int64_t itemsize, const int64_t* shape,
-                                   const int64_t* strides) {
-  const auto start = reinterpret_cast<uintptr_t>(base);
-  Range range{start, start + itemsize};
-  for (int64_t d = 0; d < rank; ++d) {
-    (strides[d] < 0 ? range.lo : range.hi) += (shape[d] - 1) * strides[d];
-  }
-  return range;
-}
 
 bool CopyQueue::Add(char* dst, const char* src, int64_t rank, int64_t itemsize,
                     const int64_t* geometry) {
@@ -40,9 +29,8 @@ bool CopyQueue::Add(char* dst, const char* src, int64_t rank, int64_t itemsize,
   int64_t bytes = itemsize;
   for (int64_t d = 0; d < rank; ++d) bytes *= std::max<int64_t>(shape[d], 0);
   if (bytes == 0) return false;
-  const Footprint footprint{Extent(dst, rank, itemsize, shape, dst_strides),
-                            Extent(src, rank, itemsize, shape, src_strides)};
-  MakeWayFor(footprint);
+  const auto footprint = Footprint::Of(dst, src, rank, itemsize, geometry);
+  WaitForConflicts(footprint);
   bytes_moved_ += bytes;
   const int64_t cut =
       std::find_if(shape, shape + rank, [](int64_t n) { return n > 1; }) -
@@ -74,25 +62,23 @@ bool CopyQueue::Add(char* dst, const char* src, int64_t rank, int64_t itemsize,
   return true;
 }
 
-void CopyQueue::Settle(uintptr_t lo, uintptr_t hi) {
-  MakeWayFor({{lo, hi}, {}});
+void CopyQueue::WaitForOverlapping(uintptr_t lo, uintptr_t hi) {
+  WaitForConflicts({{lo, hi}, {}});
 }
 
 bool CopyQueue::Help() {
   const int64_t end = added_;
   if (started_ == end - 1) {
-    for (const auto until = Clock::now() + kHeadStart; Clock::now() < until;) {
+    for (const auto until = Clock::now() + kOwnerPriority;
+         Clock::now() < until;) {
     }
   }
   return RunOneBefore(end);
 }
 
-void CopyQueue::MakeWayFor(Footprint access) {
+void CopyQueue::WaitForConflicts(Footprint access) {
   for (int64_t end = added_; end > finished_; --end) {
-    const Footprint& queued = footprints_[(end - 1) % kCapacity];
-    if (queued.written.Overlaps(access.written) ||
-        queued.written.Overlaps(access.read) ||
-        queued.read.Overlaps(access.written)) {
+    if (footprints_[(end - 1) % kCapacity].ConflictsWith(access)) {
       return FinishBefore(end);
     }
   }

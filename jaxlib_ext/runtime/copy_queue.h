@@ -1,11 +1,14 @@
 // Copies that other threads do while a kernel goes on, as a chip's DMA engine
-// would. The kernel settles memory before it touches it, so it cannot tell.
+// would. Before each access the kernel waits for the queued copies that overlap
+// it, so they seem to take effect when issued.
 
 #ifndef JAXLIB_EXT_RUNTIME_COPY_QUEUE_H_
 #define JAXLIB_EXT_RUNTIME_COPY_QUEUE_H_
 
 #include <atomic>
 #include <cstdint>
+
+#include "jaxlib_ext/runtime/byte_range.h"
 
 namespace smalti::runtime {
 
@@ -19,23 +22,14 @@ class CopyQueue {
            const int64_t* geometry);
 
   // Returns when no copy is left that touches any of [lo, hi).
-  void Settle(uintptr_t lo, uintptr_t hi);
-  void SettleAll() { FinishBefore(added_); }
+  void WaitForOverlapping(uintptr_t lo, uintptr_t hi);
+  void WaitForAll() { FinishBefore(added_); }
 
   // Does one piece. False if there was none.
   bool Help();
 
  private:
   static constexpr int64_t kCapacity = 128, kMaxRank = 6;
-
-  struct Range {
-    bool Overlaps(Range other) const { return lo < other.hi && other.lo < hi; }
-    uintptr_t lo, hi;
-  };
-
-  struct Footprint {
-    Range written, read;
-  };
 
   struct alignas(64) Piece {
     char* dst;
@@ -44,10 +38,7 @@ class CopyQueue {
     std::atomic<bool> done;
   };
 
-  static Range Extent(const char* base, int64_t rank, int64_t itemsize,
-                      const int64_t* shape, const int64_t* strides);
-
-  void MakeWayFor(Footprint access);
+  void WaitForConflicts(Footprint access);
   void FinishBefore(int64_t end);
   bool RunOneBefore(int64_t end);
 

@@ -28,9 +28,9 @@ struct Fixture {
     return queue->Add(At(to), At(from), 2, 4, geometry);
   }
 
-  void Settle(int64_t row) {
+  void WaitForOverlapping(int64_t row) {
     const auto start = reinterpret_cast<uintptr_t>(At(row));
-    queue->Settle(start, start + kRowBytes);
+    queue->WaitForOverlapping(start, start + kRowBytes);
   }
 
   std::vector<int32_t> words = std::vector<int32_t>(kRows * kWidth);
@@ -48,9 +48,9 @@ TEST(CopyQueue, OnlyWhatIsSettledHasToBeCopied) {
   f.Add(0, 0, kRows);
   EXPECT_TRUE(f.Add(0, 100, 8));
   EXPECT_TRUE(f.Add(8, 200, 8));
-  f.Settle(16);
+  f.WaitForOverlapping(16);
   EXPECT_EQ(f.words[0], 0);
-  f.Settle(7);
+  f.WaitForOverlapping(7);
   EXPECT_EQ(f.words[0], 100 * kWidth);
   EXPECT_EQ(f.words[8 * kWidth], 8 * kWidth);
   EXPECT_TRUE(f.queue->Help());
@@ -83,11 +83,11 @@ void ExpectCopiesInOrder(int helper_count) {
       std::copy_n(&source[i * kWidth], columns, &want[(to + i) * kWidth]);
     }
     const int64_t row = random() % kRows;
-    f.Settle(row);
+    f.WaitForOverlapping(row);
     EXPECT_EQ(f.words[row * kWidth], want[row * kWidth]);
     f.words[row * kWidth] = want[row * kWidth] = -step;
   }
-  f.queue->SettleAll();
+  f.queue->WaitForAll();
   open = false;
   for (std::thread& helper : helpers) helper.join();
   EXPECT_TRUE(f.words == want);
@@ -100,7 +100,7 @@ TEST(CopyQueue, TakesMoreThanItHolds) {
   Fixture f;
   f.Add(0, 0, kRows);
   for (int64_t row = 2; row < kRows; row += 2) EXPECT_TRUE(f.Add(row, 0, 2));
-  f.queue->SettleAll();
+  f.queue->WaitForAll();
   for (int64_t row = 0; row < kRows; ++row) {
     EXPECT_EQ(f.words[row * kWidth], row % 2 * kWidth);
   }

@@ -2,16 +2,18 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "jaxlib_ext/runtime/arena.h"
+#include "jaxlib_ext/runtime/execution.h"
 #include "jaxlib_ext/runtime/kernel.h"
 #include "jaxlib_ext/runtime/launch.h"
-#include "jaxlib_ext/runtime/rendezvous.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace smalti::runtime {
@@ -23,11 +25,18 @@ std::atomic<int64_t> max_threads{INT64_MAX};
 
 // One call in one executable, which owns it and shares it between its devices.
 // This is what keeps code loaded for exactly as long as it can run.
-class Site {
+class CallSite : public Site {
  public:
   static inline ffi::TypeId id = {};
 
-  Site(std::string_view key, int64_t devices) : key_(key), devices_(devices) {
+  explicit CallSite(const ffi::Dictionary& attributes)
+      : key_(Attribute<std::string_view>(attributes, "key", "")),
+        devices_(Attribute<int64_t>(attributes, "devices", 1)),
+        one_process_(Attribute<bool>(attributes, "one_process", true)),
+        per_device_(Attribute<bool>(attributes, "per_device", false)) {
+    const auto ids =
+        Attribute<ffi::Span<const int64_t>>(attributes, "scopes", {});
+    scopes.assign(ids.begin(), ids.end());
     kernel();
   }
 
@@ -46,15 +55,41 @@ class Site {
                 "Lower and compile the function that calls it here."};
   }
 
+  // A process cannot tell how many of a program's devices are its own, unless
+  // all are. So where they are not, each is on its own.
+  Execution::Id ExecutionId(ffi::RunId run, int64_t ordinal) const {
+    if (one_process_) return {run.run_id, devices_, -1};
+    return {run.run_id, 1, ordinal};
+  }
+
+  // Watches from the site's first call in this run, or Ctrl-C between two calls
+  // would not end a loop of them.
+  InterruptWatch WatchRun(ffi::RunId run) {
+    const InterruptWatch from_now;
+    const uint64_t run_bits = static_cast<uint64_t>(run.run_id) << 32;
+    const uint64_t last = run_and_start_.load(std::memory_order_relaxed);
+    if (last >> 32 == run_bits >> 32) return InterruptWatch(last);
+    run_and_start_.store(run_bits | from_now.start(),
+                         std::memory_order_relaxed);
+    return from_now;
+  }
+
   int64_t devices() const { return devices_; }
-  History& history() { return history_; }
-  Attendance& attendance() { return attendance_; }
+  bool per_device() const { return per_device_; }
+  CallProfile& profile() { return profile_; }
 
  private:
+  template <typename T>
+  static T Attribute(const ffi::Dictionary& all, const char* name, T absent) {
+    const auto value = all.get<T>(name);
+    return value ? *value : absent;
+  }
+
   const std::string key_;
   const int64_t devices_;
-  History history_;
-  Attendance attendance_;
+  const bool one_process_, per_device_;
+  CallProfile profile_;
+  std::atomic<uint64_t> run_and_start_{UINT64_MAX};
   std::mutex mutex_;
   std::shared_ptr<const Kernel> kernel_;
 };
@@ -89,12 +124,25 @@ Operands Collect(const ffi::RemainingArgs& args, size_t arg_count,
   return operands;
 }
 
-ffi::ErrorOr<std::unique_ptr<Site>> Instantiate(ffi::Dictionary attributes) {
-  const auto key = attributes.get<std::string_view>("key");
-  if (!key) return ffi::Unexpected(key.error());
-  const auto devices = attributes.get<int64_t>("devices");
-  if (!devices) return ffi::Unexpected(devices.error());
-  return std::make_unique<Site>(*key, *devices);
+// The results of a call that has failed, for the operations that still read
+// them: NaN, -1 or false.
+std::function<void()> Poisoner(const ffi::RemainingRets& rets) {
+  std::vector<std::tuple<void*, int, size_t>> fills;
+  for (size_t i = 0; i < rets.size(); ++i) {
+    const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(i);
+    const int byte = result.element_type() == ffi::PRED ? 0 : 0xff;
+    fills.emplace_back(result.untyped_data(), byte, result.size_bytes());
+  }
+  return [fills = std::move(fills)] {
+    for (const auto& [data, byte, size] : fills) {
+      std::fill_n(static_cast<char*>(data), size, byte);
+    }
+  };
+}
+
+ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(
+    ffi::Dictionary attributes) {
+  return std::make_unique<CallSite>(attributes);
 }
 
 // Work on its way to another thread. XLA's pool orders the two sides, but XLA
@@ -116,17 +164,18 @@ class Handoff {
   std::atomic<bool> ready_;
 };
 
-Outcome RunAlone(const Kernel& kernel, Site& site, ffi::ThreadPool& pool,
-                 const Operands& operands) {
+Outcome RunAlone(const Kernel& kernel, CallSite& site, ffi::ThreadPool& pool,
+                 const Operands& operands, Cancellation cancellation) {
   const int64_t threads = std::min(max_threads.load(), pool.num_threads());
   const Schedule schedule = [&](std::function<void()> work) {
     pool.Schedule(Handoff(std::move(work)));
   };
-  // A crew spins between loops, so it gets no core that another device needs.
+  // Helpers spin between loops, so they get no core that another device needs.
   const int64_t spare = threads / site.devices() - 1;
-  Crew crew(spare, schedule);
+  HelperThreads helpers(spare, schedule);
   return Launch(kernel, operands, std::min(kernel.max_workers, threads),
-                schedule, site.history(), spare > 0 ? &crew : nullptr);
+                schedule, site.profile(), spare > 0 ? &helpers : nullptr,
+                cancellation);
 }
 
 ffi::Future Failed(ffi::Error error) {
@@ -136,47 +185,55 @@ ffi::Future Failed(ffi::Error error) {
   return future;
 }
 
-std::function<void(const Outcome&)> Fulfil(ffi::Promise promise) {
-  return [promise](const Outcome& outcome) mutable {
-    outcome ? promise.SetError(ToError(*outcome)) : promise.SetAvailable();
-  };
-}
-
-ffi::Error Execute(Site* site, ffi::ThreadPool pool, int32_t ordinal,
-                   ffi::RemainingArgs args, ffi::RemainingRets rets) {
-  const Kernel* kernel = site->kernel();
-  if (!kernel) return site->NotLoaded();
-  const Outcome outcome =
-      RunAlone(*kernel, *site, pool,
-               Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false));
-  return outcome ? ToError(*outcome) : ffi::Error::Success();
-}
-
-ffi::Future ExecuteSharded(Site* site, ffi::ThreadPool pool, ffi::RunId run,
-                           int32_t ordinal, ffi::RemainingArgs args,
-                           ffi::RemainingRets rets) {
-  const Kernel* kernel = site->kernel();
-  if (!kernel) return Failed(site->NotLoaded());
-  ++site->attendance().running;
-  Outcome outcome =
-      RunAlone(*kernel, *site, pool,
-               Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false));
-  --site->attendance().running;
-  if (outcome) {
-    outcome->message.insert(0, "device " + std::to_string(ordinal) + ": ");
-    AbandonRun(run.run_id, *outcome);
-    return Failed(ToError(*outcome));
-  }
+// Calls `start` with the callback that lets the device go on, error or not.
+template <typename Start>
+ffi::Future Await(Start start) {
   ffi::Promise promise;
   ffi::Future future(promise);
-  AwaitOthers(*kernel, site->attendance(),
-              {run.run_id, site, 0, site->devices(), {}, Fulfil(promise)});
+  start([promise](const Outcome&) mutable { promise.SetAvailable(); });
   return future;
 }
 
-ffi::Future ExecuteCollective(Site* site, ffi::RunId run, int32_t ordinal,
-                              ffi::RemainingArgs args,
-                              ffi::RemainingRets rets) {
+ffi::Error RunKernel(CallSite* site, ffi::RunId run, int32_t ordinal,
+                     ffi::RemainingArgs args, ffi::RemainingRets rets,
+                     ffi::ThreadPool pool) {
+  const Kernel* kernel = site->kernel();
+  if (!kernel) return site->NotLoaded();
+  const InterruptWatch interrupt = site->WatchRun(run);
+  if (interrupt.fired()) return ToError(Interrupted(*kernel));
+  const Outcome outcome =
+      RunAlone(*kernel, *site, pool,
+               Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false),
+               {interrupt});
+  return outcome ? ToError(*outcome) : ffi::Error::Success();
+}
+
+// The devices leave together, so that a slow kernel keeps none waiting in one
+// of XLA's collectives, which give up after 40 s.
+ffi::Future RunSharded(CallSite* site, ffi::RunId run, int32_t ordinal,
+                       ffi::RemainingArgs args, ffi::RemainingRets rets,
+                       ffi::ThreadPool pool) {
+  const Kernel* kernel = site->kernel();
+  if (!kernel) return Failed(site->NotLoaded());
+  const auto execution = Execution::Get(site->ExecutionId(run, ordinal));
+  if (execution->Stops(ordinal)) {
+    Poisoner(rets)();
+  } else if (Outcome failure =
+                 RunAlone(*kernel, *site, pool,
+                          Collect(args, args.size(), rets, ordinal,
+                                  /*with_sizes=*/false),
+                          {{}, &execution->first_stopped(), ordinal})) {
+    if (site->per_device()) {
+      failure->message.insert(0, "device " + std::to_string(ordinal) + ": ");
+    }
+    execution->Fail(ordinal, std::move(*failure));
+    Poisoner(rets)();
+  }
+  return Await([&](auto done) { execution->Barrier(*site, ordinal, done); });
+}
+
+ffi::Future RunCollective(CallSite* site, ffi::RunId run, int32_t ordinal,
+                          ffi::RemainingArgs args, ffi::RemainingRets rets) {
   const Kernel* kernel = site->kernel();
   if (!kernel) return Failed(site->NotLoaded());
   const size_t arg_count = args.size() - 1;
@@ -185,52 +242,132 @@ ffi::Future ExecuteCollective(Site* site, ffi::RunId run, int32_t ordinal,
     return Failed(ffi::Error::InvalidArgument("kernel " + kernel->name +
                                               " got no valid device id"));
   }
+  return Await([&](auto done) {
+    Execution::Get(site->ExecutionId(run, ordinal))
+        ->RunCollective(
+            *site, *kernel, *device->typed_data(),
+            Collect(args, arg_count, rets, ordinal, /*with_sizes=*/true),
+            [done, poison = Poisoner(rets)](const Outcome& outcome) mutable {
+              if (outcome) poison();
+              done(outcome);
+            });
+  });
+}
+
+template <Execution::Control kControl>
+ffi::Future Branch(CallSite* site, ffi::RunId run, int32_t ordinal,
+                   ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  int32_t* choice = (*rets.get<ffi::BufferR0<ffi::S32>>(0))->typed_data();
+  *choice = *args.get<ffi::BufferR0<ffi::S32>>(0)->typed_data();
+  return Await([&](auto done) {
+    Execution::Get(site->ExecutionId(run, ordinal))
+        ->Branch(*site, kControl, ordinal, choice, done);
+  });
+}
+
+ffi::Error WriteExecutionId(CallSite* site, ffi::RunId run, int32_t ordinal,
+                            ffi::RemainingArgs, ffi::RemainingRets rets) {
+  const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(0);
+  const Execution::Id id = site->ExecutionId(run, ordinal);
+  if (result.size_bytes() != sizeof(id)) {
+    return ffi::Error::InvalidArgument("no room for the execution's id");
+  }
+  std::memcpy(result.untyped_data(), &id, sizeof(id));
+  return ffi::Error::Success();
+}
+
+ffi::Error WriteStatus(CallSite* site, ffi::RunId run, int32_t ordinal,
+                       ffi::RemainingArgs, ffi::RemainingRets rets) {
+  const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(0);
+  const auto execution = Execution::Get(site->ExecutionId(run, ordinal));
+  std::string status;
+  if (execution->Stops(ordinal)) {
+    const Failure failure = *execution->outcome();
+    status = static_cast<char>(1 + failure.kind) + failure.message;
+  }
+  if (status.size() > result.size_bytes()) {  // Cut between two characters.
+    size_t end = result.size_bytes();
+    while (end > 1 && (status[end] & 0xc0) == 0x80) --end;
+    status.resize(end);
+  }
+  status.resize(result.size_bytes());
+  status.copy(static_cast<char*>(result.untyped_data()), status.size());
+  return ffi::Error::Success();
+}
+
+ffi::Error MergeStatus(CallSite* site, ffi::RunId run, int32_t ordinal,
+                       ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  const auto statuses = *args.get<ffi::BufferR2<ffi::U8>>(0);
+  const size_t width = statuses.dimensions()[1];
+  Outcome merged;
+  for (int64_t i = 0; i < statuses.dimensions()[0]; ++i) {
+    const char* status =
+        static_cast<const char*>(statuses.untyped_data()) + i * width;
+    if (status[0] == 0) continue;
+    if (!merged) merged = Failure{static_cast<Failure::Kind>(status[0] - 1)};
+    const std::string line(status + 1, strnlen(status + 1, width - 1));
+    if (merged->message.find(line) != std::string::npos) continue;
+    merged->message += (merged->message.empty() ? "" : "\n") + line;
+  }
+  *(*rets.get<ffi::BufferR0<ffi::PRED>>(0))->typed_data() = merged.has_value();
+  if (merged) {
+    Execution::Get(site->ExecutionId(run, ordinal))->FailAll(*merged);
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Future Finish(CallSite* site, ffi::RunId run, int32_t ordinal,
+                   ffi::RemainingArgs, ffi::RemainingRets) {
   ffi::Promise promise;
   ffi::Future future(promise);
-  Arrive(*kernel, {run.run_id, site, *device->typed_data(), site->devices(),
-                   Collect(args, arg_count, rets, ordinal, /*with_sizes=*/true),
-                   Fulfil(promise)});
+  Execution::Get(site->ExecutionId(run, ordinal))
+      ->Finish(*site, ordinal, [promise](const Outcome& outcome) mutable {
+        outcome ? promise.SetError(ToError(*outcome)) : promise.SetAvailable();
+      });
   return future;
+}
+
+auto Binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::State<CallSite>>()
+      .Ctx<ffi::RunId>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
                        ffi::Ffi::BindInstantiate().Attrs());
-
-XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::State<Site>>()
-                           .Ctx<ffi::ThreadPool>()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .RemainingArgs()
-                           .RemainingRets());
-
-XLA_FFI_DEFINE_HANDLER(kExecuteSharded, ExecuteSharded,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::State<Site>>()
-                           .Ctx<ffi::ThreadPool>()
-                           .Ctx<ffi::RunId>()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .RemainingArgs()
-                           .RemainingRets());
-
-XLA_FFI_DEFINE_HANDLER(kExecuteCollective, ExecuteCollective,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::State<Site>>()
-                           .Ctx<ffi::RunId>()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .RemainingArgs()
-                           .RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kKernel, RunKernel, Binding().Ctx<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kSharded, RunSharded, Binding().Ctx<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kCollective, RunCollective, Binding());
+XLA_FFI_DEFINE_HANDLER(kConditional, Branch<Execution::Control::kConditional>,
+                       Binding());
+XLA_FFI_DEFINE_HANDLER(kLoop, Branch<Execution::Control::kLoop>, Binding());
+XLA_FFI_DEFINE_HANDLER(kExecutionId, WriteExecutionId, Binding());
+XLA_FFI_DEFINE_HANDLER(kStatus, WriteStatus, Binding());
+XLA_FFI_DEFINE_HANDLER(kMergeStatus, MergeStatus, Binding());
+XLA_FFI_DEFINE_HANDLER(kFinish, Finish, Binding());
 
 }  // namespace
 
 Handlers GetHandlers() {
-  static ffi::TypeInfo site_type_info = ffi::MakeTypeInfo<Site>();
-  return {&Site::id,
+  static ffi::TypeInfo site_type_info = ffi::MakeTypeInfo<CallSite>();
+  const auto untyped = [](XLA_FFI_Handler* handler) {
+    return reinterpret_cast<void*>(handler);
+  };
+  return {&CallSite::id,
           &site_type_info,
-          reinterpret_cast<void*>(kInstantiate),
-          reinterpret_cast<void*>(kExecute),
-          reinterpret_cast<void*>(kExecuteSharded),
-          reinterpret_cast<void*>(kExecuteCollective)};
+          untyped(kInstantiate),
+          {{"smalti_kernel", untyped(kKernel)},
+           {"smalti_sharded_kernel", untyped(kSharded)},
+           {"smalti_collective_kernel", untyped(kCollective)},
+           {"smalti_conditional", untyped(kConditional)},
+           {"smalti_loop", untyped(kLoop)},
+           {"smalti_execution_id", untyped(kExecutionId)},
+           {"smalti_status", untyped(kStatus)},
+           {"smalti_merge_status", untyped(kMergeStatus)},
+           {"smalti_finish", untyped(kFinish)}}};
 }
 
 void SetMaxThreads(int64_t threads) { max_threads = threads; }

@@ -1,24 +1,37 @@
-// The XLA FFI handlers through which executables call kernels.
+// The XLA FFI handlers through which executables call the runtime.
 
 #ifndef JAXLIB_EXT_RUNTIME_HANDLERS_H_
 #define JAXLIB_EXT_RUNTIME_HANDLERS_H_
 
 #include <cstdint>
+#include <map>
+#include <string>
 
 namespace smalti::runtime {
 
-// Pointers to FFI types and functions, untyped to keep XLA's headers in one
-// file. All kinds of call have the attributes `key` and `devices`, the number
-// of devices that run the program.
+// Pointers to FFI types and functions, untyped to keep XLA's headers out.
+//
+// Every call has the attribute `devices`, the number that run the program, and
+// a kernel's has `key`. On several devices each also has `scopes`
+// (see execution.h) and `one_process`. The targets:
+//
+// smalti_kernel: a kernel in a program on one device.
+// smalti_sharded_kernel: one that each of several devices runs by itself. Its
+//   errors name the device if it has the attribute `per_device`.
+// smalti_collective_kernel: one that they run together. Its last operand, which
+//   the kernel does not see, is the logical device id.
+// smalti_conditional, smalti_loop (s32 choice) -> s32: Execution::Branch.
+// smalti_execution_id () -> u8[]: the bytes of the Execution::Id.
+// smalti_status (anything) -> u8[]: zeros, or else a byte for the kind of the
+//   device's error and then as much of its message as fits.
+// smalti_merge_status (u8[n, m]) -> pred: records the errors in n statuses, and
+//   returns whether there is one.
+// smalti_finish (anything): Execution::Finish, which raises the error.
 struct Handlers {
   void* site_type_id;
   void* site_type_info;
   void* instantiate;
-  void* execute;
-  // For a call that each of several devices runs on data of its own.
-  void* execute_sharded;
-  // Its last operand, which the kernel does not see, is the logical device id.
-  void* execute_collective;
+  std::map<std::string, void*> execute;  // By target.
 };
 
 Handlers GetHandlers();

@@ -2,6 +2,8 @@
 
 #include <signal.h>
 
+#include <utility>
+
 namespace smalti::runtime {
 namespace {
 
@@ -11,10 +13,17 @@ using Handler = void (*)(int);
 // that came later may itself call ours, and the two would recurse.
 std::atomic<Handler> chained{nullptr};
 
+std::atomic<InterruptPolicy> policy{nullptr};
+
+// The number of the last signal that stops kernels, counting from 1.
+std::atomic<uint32_t> last_stopping{0};
+
 }  // namespace
 
+void SetInterruptPolicy(InterruptPolicy new_policy) { policy = new_policy; }
+
 InterruptWatch::InterruptWatch()
-    : count_at_start_(count_.load(std::memory_order_relaxed)) {
+    : start_(signals_.load(std::memory_order_relaxed)) {
   struct sigaction action;
   sigaction(SIGINT, nullptr, &action);
   const Handler found = action.sa_handler;
@@ -27,9 +36,21 @@ InterruptWatch::InterruptWatch()
   action.sa_handler = [](int signal) {
     // Python first, so that KeyboardInterrupt is due before a kernel stops.
     chained.load()(signal);
-    count_.fetch_add(1);
+    signals_.fetch_add(1);
   };
   sigaction(SIGINT, &action, nullptr);
+}
+
+void InterruptWatch::StopSignalled() { last_stopping = signals_.load(); }
+
+bool InterruptWatch::Decide() const {
+  thread_local uint32_t last_asked = 0;
+  const uint32_t latest = signals_;
+  if (last_stopping <= start_ && std::exchange(last_asked, latest) != latest) {
+    const InterruptPolicy stops = policy;
+    if (!stops || stops()) last_stopping = latest;
+  }
+  return last_stopping > start_;
 }
 
 }  // namespace smalti::runtime

@@ -17,7 +17,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Less work than this is done before another thread has woken up.
-constexpr std::chrono::microseconds kBrief{25};
+constexpr std::chrono::microseconds kShortCall{25};
 
 Failure NoArena(const Kernel& kernel) {
   return {Failure::kOutOfMemory,
@@ -33,19 +33,19 @@ void RunMain(Worker& worker, Device& device, char* arena) {
 }
 
 void RunWorker(Call& call, Device& device, const Arena& arena,
-               Crew* crew = nullptr,
+               HelperThreads* helpers = nullptr,
                std::function<void()> before_task = nullptr) {
   Worker worker(call, &device, 1);
-  worker.crew = crew;
+  worker.helpers = helpers;
   worker.before_task = std::move(before_task);
   RunMain(worker, device, arena.data());
-  if (crew) crew->FinishCopies();
+  if (helpers) helpers->FinishCopies();
   worker.Finish();
 }
 
 // Lets helpers into a call until it closes. It outlives the call, for the sake
 // of those that start too late.
-class Gate {
+class JoinCounter {
  public:
   bool Enter() {
     std::lock_guard lock(mutex_);
@@ -58,7 +58,7 @@ class Gate {
     if (--inside_ == 0) empty_.notify_one();
   }
 
-  void CloseAndWait() {
+  void CloseAndWait(const Call& call) {
     std::unique_lock lock(mutex_);
     closed_ = true;
     lock.unlock();
@@ -66,7 +66,13 @@ class Gate {
     const auto end = Clock::now() + std::chrono::microseconds(50);
     while (inside_ > 0 && Clock::now() < end) continue;
     lock.lock();
-    empty_.wait(lock, [&] { return inside_ == 0; });
+    while (!empty_.wait_for(lock, std::chrono::milliseconds(50),
+                            [&] { return inside_ == 0; })) {
+      // Python's main thread, which this may be, runs the handler of Ctrl-C.
+      lock.unlock();
+      call.cancelled();
+      lock.lock();
+    }
   }
 
  private:
@@ -83,17 +89,18 @@ Failure Interrupted(const Kernel& kernel) {
 }
 
 Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
-               const Schedule& schedule, History& history, Crew* crew) {
+               const Schedule& schedule, CallProfile& profile,
+               HelperThreads* helpers, Cancellation cancellation) {
   const Arena arena(kernel.arena_bytes, kernel.zeroed_bytes);
   if (!arena.data()) return NoArena(kernel);
-  Call call(kernel);
+  Call call(kernel, cancellation);
   Device device{&operands};
   if (workers <= 1) {
-    RunWorker(call, device, arena, crew);
+    RunWorker(call, device, arena, helpers);
     return call.TakeOutcome();
   }
 
-  std::shared_ptr<Gate> gate;
+  std::shared_ptr<JoinCounter> join;
   std::atomic<Clock::rep> work{0};
   const auto help = [&] {
     // A helper that gets no memory leaves its share to the others.
@@ -102,25 +109,25 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
     if (own.data()) RunWorker(call, device, own);
     work += (Clock::now() - start).count();
   };
-  const auto recruit = [&] {
-    gate = std::make_shared<Gate>();
+  const auto start_helpers = [&] {
+    join = std::make_shared<JoinCounter>();
     for (int64_t i = 1; i < workers; ++i) {
-      schedule([gate, &help] {
-        if (!gate->Enter()) return;
+      schedule([join, &help] {
+        if (!join->Enter()) return;
         help();
-        gate->Leave();
+        join->Leave();
       });
     }
   };
-  if (!history.brief) recruit();
+  if (!profile.was_short) start_helpers();
   const auto start = Clock::now();
-  const auto recruit_if_long = [&] {
-    if (!gate && Clock::now() - start > kBrief) recruit();
+  const auto start_helpers_if_long = [&] {
+    if (!join && Clock::now() - start > kShortCall) start_helpers();
   };
-  RunWorker(call, device, arena, nullptr, std::cref(recruit_if_long));
+  RunWorker(call, device, arena, nullptr, std::cref(start_helpers_if_long));
   work += (Clock::now() - start).count();
-  if (gate) gate->CloseAndWait();
-  history.brief = Clock::duration(work) < kBrief;
+  if (join) join->CloseAndWait(call);
+  profile.was_short = Clock::duration(work) < kShortCall;
   return call.TakeOutcome();
 }
 
@@ -136,7 +143,7 @@ Outcome LaunchCollective(const Kernel& kernel,
         arenas.emplace_back(kernel.arena_bytes, kernel.zeroed_bytes).data();
     if (!devices[id].arena) return NoArena(kernel);
   }
-  Call call(kernel);
+  Call call(kernel, {});
   Worker worker(call, devices.data(), devices.size());
   worker.scheduler.Fork(devices.size(), [&](int64_t id) {
     if (operands[id]) RunMain(worker, devices[id], devices[id].arena);

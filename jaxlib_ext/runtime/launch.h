@@ -10,7 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "jaxlib_ext/runtime/crew.h"
+#include "jaxlib_ext/runtime/helper_threads.h"
+#include "jaxlib_ext/runtime/interrupt.h"
 #include "jaxlib_ext/runtime/kernel.h"
 
 namespace smalti::runtime {
@@ -26,25 +27,39 @@ using Outcome = std::optional<Failure>;
 
 Failure Interrupted(const Kernel& kernel);
 
+// What may end a call from outside: Ctrl-C, or an error on another device.
+struct Cancellation {
+  bool requested() const {
+    return interrupt.fired() ||
+           (first_stopped &&
+            ordinal >= first_stopped->load(std::memory_order_relaxed));
+  }
+
+  InterruptWatch interrupt;
+  const std::atomic<int64_t>* first_stopped = nullptr;  // See execution.h.
+  int64_t ordinal = 0;
+};
+
 // What one device brings to a call.
 struct Operands {
   std::vector<void*> buffers;  // The operands, then the results.
-  std::vector<int64_t> sizes;  // In bytes; only a collective call needs them.
+  std::vector<int64_t> sizes;  // In bytes. Only a collective call needs them.
   int64_t ordinal = 0;         // Names the device within the process.
 };
 
 // What a call site's last call showed.
-struct History {
+struct CallProfile {
   // If so, the next call starts alone, and gets help only once it proves long.
-  std::atomic<bool> brief{false};
+  std::atomic<bool> was_short{false};
 };
 
 // Runs on the calling thread and on up to `workers - 1` others. It never waits
 // for one that has not started, so a busy or nested pool cannot stall it. A
-// lone worker may have a `crew` for its loops and copies.
+// lone worker may have `helpers` for its loops and copies.
 Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
-               const Schedule& schedule, History& history,
-               Crew* crew = nullptr);
+               const Schedule& schedule, CallProfile& profile,
+               HelperThreads* helpers = nullptr,
+               Cancellation cancellation = {});
 
 // Runs every device as a member on the calling thread. `devices` is indexed by
 // logical id, and is null for a device that takes no part.

@@ -38,11 +38,11 @@ TEST(Launch, EachTaskRunsOnceAndEachWorkerHasItsOwnArena) {
 TEST(Launch, DoesNotWaitForAWorkerThatHasNotStarted) {
   int entered = 0;
   Body body = [&](Context*, int64_t*, void**) { return ++entered, 0; };
-  History history;
+  CallProfile profile;
   std::function<void()> late;
   EXPECT_FALSE(Launch(
       BodyKernel(), {{&body}, {0}}, 2,
-      [&](std::function<void()> work) { late = work; }, history));
+      [&](std::function<void()> work) { late = work; }, profile));
   late();
   EXPECT_EQ(entered, 1);
 }
@@ -56,10 +56,10 @@ TEST(Launch, ACallExpectedToBeBriefGetsHelpOnceItProvesLong) {
     }
     return 0;
   };
-  History history{true};
-  Launch(BodyKernel(), {{&body}, {0}}, 3, [&](auto) { ++scheduled; }, history);
+  CallProfile profile{true};
+  Launch(BodyKernel(), {{&body}, {0}}, 3, [&](auto) { ++scheduled; }, profile);
   EXPECT_EQ(scheduled, 2);
-  EXPECT_FALSE(history.brief);
+  EXPECT_FALSE(profile.was_short);
 }
 
 TEST(Launch, TheLowestTasksErrorWinsThoughItComesLast) {
@@ -74,9 +74,10 @@ TEST(Launch, TheLowestTasksErrorWinsThoughItComesLast) {
   EXPECT_EQ(RunKernel(body, 3), "task 0");
 }
 
-TEST(Launch, AnErrorEndsEndlessTasksOnBothSidesOfIt) {
+TEST(Launch, AnErrorEndsEndlessTasksAfterIt) {
   const auto body = [](Context* context, int64_t*, void**) {
-    if (smalti_next_task(context) != 1) return PollForever(context);
+    if (smalti_next_task(context) != 0) return PollForever(context);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
     smalti_fail(context, "broken", nullptr);
     return 1;
   };
@@ -114,12 +115,24 @@ TEST(Launch, CtrlCEndsAKernelAndReachesTheHandler) {
   signal(SIGINT, SIG_DFL);
 }
 
+TEST(Launch, ThePolicyMayLetAKernelGoOn) {
+  signal(SIGINT, +[](int) {});
+  SetInterruptPolicy([] { return false; });
+  EXPECT_EQ(RunKernel([](Context* context, int64_t*, void**) {
+              raise(SIGINT);
+              return smalti_poll(context);
+            }),
+            "ok");
+  SetInterruptPolicy(nullptr);
+  signal(SIGINT, SIG_DFL);
+}
+
 TEST(Launch, ReportsAnArenaThatCannotBeHad) {
   Kernel kernel = BodyKernel();
   kernel.arena_bytes = int64_t{1} << 60;
-  History history;
+  CallProfile profile;
   EXPECT_TRUE(
-      Contains(Message(Launch(kernel, {}, 1, {}, history)), "out of memory"));
+      Contains(Message(Launch(kernel, {}, 1, {}, profile)), "out of memory"));
 }
 
 TEST(Arena, IsAlignedReusedAndZeroedAgain) {

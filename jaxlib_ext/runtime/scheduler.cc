@@ -6,16 +6,16 @@
 
 namespace smalti::runtime {
 
-struct Scheduler::Team {
+struct Scheduler::ForkState {
   const std::function<void(int64_t)>& member;
-  Strand* parent;
+  MemberFiber* parent;
   int64_t count;
   int64_t started = 0;
   int64_t finished = 0;
 };
 
 struct Scheduler::Waiter {
-  Strand* strand;
+  MemberFiber* fiber;
   int64_t* cell;
   int64_t at_least;
   int64_t decrement;
@@ -24,31 +24,31 @@ struct Scheduler::Waiter {
   Waiter* next = nullptr;
 };
 
-// Idle strands, shared by all schedulers, so that a fork maps no pages.
-class Scheduler::StrandPool {
+// Idle fibers, shared by all schedulers, so that a fork maps no pages.
+class Scheduler::FiberPool {
  public:
-  static StrandPool& Get() {
-    static StrandPool& pool = *new StrandPool;
+  static FiberPool& Get() {
+    static FiberPool& pool = *new FiberPool;
     return pool;
   }
 
-  Strand* Take() {
-    if (std::lock_guard lock(mutex_); !strands_.empty()) {
-      Strand* strand = strands_.back();
-      strands_.pop_back();
-      return strand;
+  MemberFiber* Take() {
+    if (std::lock_guard lock(mutex_); !fibers_.empty()) {
+      MemberFiber* fiber = fibers_.back();
+      fibers_.pop_back();
+      return fiber;
     }
-    auto strand = std::make_unique<Strand>();
-    return strand->Allocate(&RunMembers) ? strand.release() : nullptr;
+    auto fiber = std::make_unique<MemberFiber>();
+    return fiber->Allocate(&RunMembers) ? fiber.release() : nullptr;
   }
 
-  void Give(const std::vector<Strand*>& strands) {
+  void Give(const std::vector<MemberFiber*>& fibers) {
     std::lock_guard lock(mutex_);
-    for (Strand* strand : strands) {
-      if (strands_.size() < kMaxPooled) {
-        strands_.push_back(strand);
+    for (MemberFiber* fiber : fibers) {
+      if (fibers_.size() < kMaxPooled) {
+        fibers_.push_back(fiber);
       } else {
-        delete strand;
+        delete fiber;
       }
     }
   }
@@ -57,18 +57,18 @@ class Scheduler::StrandPool {
   static constexpr size_t kMaxPooled = 4096;
 
   std::mutex mutex_;
-  std::vector<Strand*> strands_;
+  std::vector<MemberFiber*> fibers_;
 };
 
 Scheduler::~Scheduler() {
-  if (!idle_.empty()) StrandPool::Get().Give(idle_);
+  if (!idle_.empty()) FiberPool::Get().Give(idle_);
 }
 
 void Scheduler::Fork(int64_t count,
                      const std::function<void(int64_t)>& member) {
   if (count <= 0 || stopped_) return;
-  Team team{member, running_, count};
-  starting_.push_back(&team);
+  ForkState fork{member, running_, count};
+  starting_.push_back(&fork);
   Resume(PickNext());
 }
 
@@ -85,18 +85,32 @@ Scheduler::Wake Scheduler::Wait(int64_t* cell, int64_t at_least,
 
 void Scheduler::Yield() {
   // What the caller watches for may be the work of a member yet to start.
-  if (Strand* started = StartMember()) ready_.Push(started);
+  if (MemberFiber* started = StartMember()) ready_.Push(started);
+  // It may also be the work of one that waits for the caller to block.
+  constexpr int64_t kYieldsThatCountAsBlocked = 1 << 24;
+  if (++yields_ >= kYieldsThatCountAsBlocked) WakeIdle();
   ready_.Push(running_);
   Resume(ready_.Pop());
 }
 
-void Scheduler::RunMembers(Fiber* fiber) {
-  Strand* self = static_cast<Strand*>(fiber);
+void Scheduler::YieldUntilIdle() {
+  if (stopped_) return;
+  yields_ = 0;
+  until_idle_.Push(running_);
+  Resume(PickNext());
+}
+
+void Scheduler::WakeIdle() {
+  while (!until_idle_.empty()) ready_.Push(until_idle_.Pop());
+}
+
+void Scheduler::RunMembers(Fiber* base) {
+  MemberFiber* self = static_cast<MemberFiber*>(base);
   while (true) {
     Scheduler& scheduler = *self->scheduler;
-    Team& team = *self->team;
-    if (!scheduler.stopped_) team.member(self->index);
-    if (++team.finished == team.count) scheduler.ready_.Push(team.parent);
+    ForkState& fork = *self->fork;
+    if (!scheduler.stopped_) fork.member(self->index);
+    if (++fork.finished == fork.count) scheduler.ready_.Push(fork.parent);
     scheduler.idle_.push_back(self);
     scheduler.Resume(scheduler.PickNext());
   }
@@ -112,7 +126,7 @@ void Scheduler::WakeSatisfied(Queue<Waiter>& bucket) {
     }
     *waiter->cell -= waiter->decrement;
     --waiting_;
-    ready_.Push(waiter->strand);
+    ready_.Push(waiter->fiber);
   }
 }
 
@@ -126,39 +140,40 @@ void Scheduler::StopWith(Wake reason) {
             [](Waiter* a, Waiter* b) { return a->ticket < b->ticket; });
   for (Waiter* waiter : waiters) {
     waiter->wake = reason;
-    ready_.Push(waiter->strand);
+    ready_.Push(waiter->fiber);
   }
   waiting_ = 0;
-  for (Team* team : std::exchange(starting_, {})) {
-    team->count = team->started;
-    if (team->finished == team->count) ready_.Push(team->parent);
+  for (ForkState* fork : std::exchange(starting_, {})) {
+    fork->count = fork->started;
+    if (fork->finished == fork->count) ready_.Push(fork->parent);
   }
 }
 
 // Null if there is no member to start, or no stack for it.
-Scheduler::Strand* Scheduler::StartMember() {
+Scheduler::MemberFiber* Scheduler::StartMember() {
   if (starting_.empty()) return nullptr;
-  Strand* strand;
+  MemberFiber* fiber;
   if (!idle_.empty()) {
-    strand = idle_.back();
+    fiber = idle_.back();
     idle_.pop_back();
-  } else if (!(strand = StrandPool::Get().Take())) {
+  } else if (!(fiber = FiberPool::Get().Take())) {
     out_of_stacks_ = true;
     Stop();
     return nullptr;
   }
-  Team* team = starting_.back();
-  strand->scheduler = this;
-  strand->team = team;
-  strand->index = team->started++;
-  if (team->started == team->count) starting_.pop_back();
-  return strand;
+  ForkState* fork = starting_.back();
+  fiber->scheduler = this;
+  fiber->fork = fork;
+  fiber->index = fork->started++;
+  if (fork->started == fork->count) starting_.pop_back();
+  return fiber;
 }
 
-Scheduler::Strand* Scheduler::PickNext() {
+Scheduler::MemberFiber* Scheduler::PickNext() {
   if (ready_.empty()) {
-    if (Strand* started = StartMember()) return started;
+    if (MemberFiber* started = StartMember()) return started;
   }
+  if (ready_.empty()) WakeIdle();
   if (ready_.empty()) {
     // A cell may have been raised by a plain store.
     for (Queue<Waiter>& bucket : buckets_) WakeSatisfied(bucket);
@@ -167,7 +182,7 @@ Scheduler::Strand* Scheduler::PickNext() {
   return ready_.Pop();
 }
 
-void Scheduler::Resume(Strand* next) {
+void Scheduler::Resume(MemberFiber* next) {
   if (next != running_) std::exchange(running_, next)->SwitchTo(*next);
 }
 

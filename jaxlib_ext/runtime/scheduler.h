@@ -60,6 +60,10 @@ class Scheduler {
   // Lets another member run, if any can.
   void Yield();
 
+  // Suspends the caller until no other member can run. All that have called it
+  // by then go on, in the order in which they did.
+  void YieldUntilIdle();
+
   // Ends every wait, now and later, and starts no more members.
   void Stop() { StopWith(Wake::kStopped); }
 
@@ -69,19 +73,19 @@ class Scheduler {
   bool out_of_stacks() const { return out_of_stacks_; }
 
  private:
-  struct Team;
+  struct ForkState;
   struct Waiter;
-  class StrandPool;
+  class FiberPool;
 
-  // A fiber that runs one member after another.
-  struct Strand : Fiber {
-    Strand* next = nullptr;
+  // It runs one member after another.
+  struct MemberFiber : Fiber {
+    MemberFiber* next = nullptr;
     Scheduler* scheduler = nullptr;
-    Team* team = nullptr;
+    ForkState* fork = nullptr;
     int64_t index = 0;
   };
 
-  static void RunMembers(Fiber* fiber);
+  static void RunMembers(Fiber* base);
   static constexpr size_t kBuckets = 256;
 
   Queue<Waiter>& Bucket(const int64_t* cell) {
@@ -90,16 +94,19 @@ class Scheduler {
     return buckets_[(hash >> 32) % kBuckets];
   }
   void WakeSatisfied(Queue<Waiter>& bucket);
+  void WakeIdle();
   void StopWith(Wake reason);
-  Strand* StartMember();
-  Strand* PickNext();
-  void Resume(Strand* next);
+  MemberFiber* StartMember();
+  MemberFiber* PickNext();
+  void Resume(MemberFiber* next);
 
-  Strand root_;
-  Strand* running_ = &root_;
-  Queue<Strand> ready_;
-  std::vector<Team*> starting_;  // The forks with members yet to start.
-  std::vector<Strand*> idle_;
+  MemberFiber root_;
+  MemberFiber* running_ = &root_;
+  Queue<MemberFiber> ready_;
+  Queue<MemberFiber> until_idle_;
+  int64_t yields_ = 0;                // Since `until_idle_` last grew.
+  std::vector<ForkState*> starting_;  // The forks with members yet to start.
+  std::vector<MemberFiber*> idle_;
   std::vector<Queue<Waiter>> buckets_;  // By cell; sized at the first wait.
   int64_t waiting_ = 0;
   int64_t tickets_ = 0;

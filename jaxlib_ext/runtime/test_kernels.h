@@ -34,10 +34,10 @@ inline std::string Message(const Outcome& outcome) {
 // Returns the error's message, or "ok".
 inline std::string RunKernel(Body body, int64_t workers = 1) {
   std::vector<std::thread> threads;
-  History history;
+  CallProfile profile;
   const Outcome outcome = Launch(
       BodyKernel(), {{&body}, {0}}, workers,
-      [&](std::function<void()> work) { threads.emplace_back(work); }, history);
+      [&](std::function<void()> work) { threads.emplace_back(work); }, profile);
   for (std::thread& thread : threads) thread.join();
   return Message(outcome);
 }

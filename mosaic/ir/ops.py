@@ -671,6 +671,10 @@ class DeviceBarrier(RuntimeOp, mnemonic="device_barrier"):
   """Waits until every device of a collective call has passed as many."""
 
 
+class Lockstep(RuntimeOp, mnemonic="lockstep"):
+  """Waits until every other device is at one too, is blocked, or has ended."""
+
+
 class Yield(RuntimeOp, mnemonic="yield_thread"):
   """Lets the other members run."""
 

@@ -38,7 +38,9 @@ class Interface:
   def configure(self, compiler_params: Any) -> None:
     self.compiler_params = compiler_params
     declared = getattr(compiler_params, "has_side_effects", False)
-    self.has_side_effect = declared is True or getattr(declared, "name", "") == "SIDE_EFFECTING"
+    # A dataflow side effect too: JAX drops the call if its results are unused, and XLA must not
+    # merge it with another.
+    self.has_side_effect = declared is True or getattr(declared, "name", "PURE") != "PURE"
 
   def outer_space(self, root: ir.Value) -> ir.Space:
     """The memory space that the caller has put `root` in, or the kernel if it is no operand."""

@@ -20,6 +20,7 @@ from smalti.pallas.integration import (
   sanitizing,
   settings,
   source_lines,
+  whole_module,
 )  # noqa: F401
 
 Frontend = Callable[
@@ -39,6 +40,7 @@ OBSERVERS: list[Callable[[Any, Mapping[str, Any]], None]] = []
 def install() -> None:
   outer_refs.install()
   inline_calls.install()
+  whole_module.install()
   source_lines.install()
   for primitive, frontend in FRONTENDS.items():
     original = mlir._lowerings[primitive].rule

@@ -1,11 +1,7 @@
-"""Kernels called from several Python threads at once, and kernels that only Ctrl-C can end."""
+"""Kernels called from several Python threads at once."""
 
 import concurrent.futures
-import signal
-import subprocess
-import sys
 import threading
-import time
 
 import jax
 import numpy as np
@@ -14,26 +10,6 @@ from jax.experimental import pallas as pl
 
 import smalti
 from smalti.tests.kernels import assert_same, sample
-
-_ENDLESS = """
-import signal, jax, jax.numpy as jnp, smalti
-from jax.experimental import pallas as pl
-
-def kernel(x_ref, o_ref):
-  @pl.when(pl.program_id(0) == 0)
-  def _():
-    pl.debug_print("started")
-  o_ref[0] = jax.lax.while_loop(lambda i: i < 5, lambda i: i + x_ref[0], 0)
-
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A test runner may have it ignored.
-smalti.enable()
-count = jax.jit(pl.pallas_call(kernel, jnp.zeros(1, int), grid=(2,)))
-try:
-  count(jnp.zeros(1, int)).block_until_ready()
-except KeyboardInterrupt:
-  print("interrupted", flush=True)
-print(count(jnp.ones(1, int)), flush=True)
-"""
 
 
 def _scaled_product(factor):
@@ -68,19 +44,6 @@ class ConcurrencyTest(absltest.TestCase):
 
     with smalti.enabled(), concurrent.futures.ThreadPoolExecutor(4) as pool:
       list(pool.map(work, range(4)))
-
-  def test_ctrl_c_ends_an_endless_loop_and_the_next_call_works(self):
-    with subprocess.Popen(
-      [sys.executable, "-c", _ENDLESS], stdout=subprocess.PIPE, text=True
-    ) as child:
-      try:
-        self.assertEqual(child.stdout.readline(), "started\n")
-        time.sleep(0.1)
-        child.send_signal(signal.SIGINT)
-        output, _ = child.communicate(timeout=60)
-      finally:
-        child.kill()
-    self.assertEqual((output, child.returncode), ("interrupted\nstarted\n[5]\n", 0))
 
 
 if __name__ == "__main__":

@@ -277,5 +277,63 @@ class DevicesTest(harness.TpuTestCase):
       _sharded(lambda x: _send(x, lambda: (0, index("y") + 1)), x=2, y=4)
 
 
+def _zeroes_first(x_ref, o_ref, send):
+  o_ref[...] = jnp.zeros_like(o_ref)
+  send(x_ref, o_ref).wait()
+
+
+def _reads_before_the_wait(x_ref, o_ref, send):
+  copy = send(x_ref, o_ref)
+  o_ref[...] += 1
+  copy.wait()
+
+
+def _shifts_in_place(x_ref, o_ref, send):
+  o_ref[...] = x_ref[...]
+  send(o_ref.at[:6], o_ref.at[2:]).wait()
+
+
+def _reuses_one_buffer(x_ref, o_ref, send):
+  o_ref[:4] = x_ref[:4]
+
+  @pl.loop(0, 3)
+  def _(i):
+    jax.lax.while_loop(lambda n: n < index("x"), lambda n: n + 1, 0)
+    send(x_ref.at[pl.ds(i, 4)], o_ref.at[4:]).wait()
+    o_ref[:4] = 2 * o_ref[:4] + o_ref[4:]
+
+
+@harness.virtual_only
+class InterpretedDevicesTest(parameterized.TestCase):
+  """Kernels that race on a chip, but not in JAX's interpreter, whose devices advance in step."""
+
+  @parameterized.product(
+    body=(_zeroes_first, _reads_before_the_wait, _shifts_in_place, _reuses_one_buffer),
+    step=(1, -1),
+  )
+  def test_as_jax(self, body, step):
+    def kernel(x_ref, o_ref, *sems):
+      target = (index("x") + step) % 4
+      options = {"device_id": target, "device_id_type": pl.DeviceIdType.LOGICAL}
+      body(x_ref, o_ref, lambda *refs: pltpu.async_remote_copy(*refs, *sems, **options))
+
+    call = pl.pallas_call(kernel, _like(X[0]), scratch_shapes=[DMA, DMA], interpret=True)
+    _, expected = _sharded(call, x=4)
+    with smalti.enabled():
+      np.testing.assert_array_equal(_sharded(call, x=4)[1], expected)
+
+  def test_one_device_may_send_alone(self):
+    def kernel(x_ref, o_ref, *sems):
+      o_ref[...] = x_ref[...]
+      copy = pltpu.make_async_remote_copy(x_ref, o_ref, *sems, {"x": 2})
+      pl.when(index("x") == 0)(lambda: (copy.start(), copy.wait_send()) and None)
+      pl.when(index("x") == 2)(copy.wait_recv)
+
+    call = pl.pallas_call(kernel, _like(X[0]), scratch_shapes=[DMA, DMA], interpret=True)
+    with smalti.enabled():
+      x, got = _sharded(call, x=4)
+    np.testing.assert_array_equal(got, x[[0, 1, 0, 3]])
+
+
 if __name__ == "__main__":
   absltest.main()

@@ -38,11 +38,13 @@ def _call(b: Builder, op: ops.RuntimeOp) -> RuntimeCall:
     case ops.BindBarrier():
       return RuntimeCall("smalti_bind_barrier", [op.cell, op.collective_id, op.core])
     case ops.DeviceBarrier():
-      return RuntimeCall("smalti_meet", [], fallible=True)
+      return RuntimeCall("smalti_device_barrier", [], fallible=True)
+    case ops.Lockstep():
+      return RuntimeCall("smalti_lockstep", [], fallible=True)
     case ops.Yield():
       return RuntimeCall("smalti_yield", [], fallible=True)
     case ops.Print():
       return RuntimeCall("smalti_print", [], formats=True, message=op.text, values=op.values)
     case AwaitCopies():
-      return RuntimeCall("smalti_settle", [op.ref, b.index(op.first), b.index(op.end)])
+      return RuntimeCall("smalti_await_copies", [op.ref, b.index(op.first), b.index(op.end)])
   raise errors.CompilerBug(f"No function of the runtime carries out `{op.mnemonic}`, at {op.loc}.")

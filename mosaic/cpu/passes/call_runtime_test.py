@@ -19,7 +19,7 @@ class CallRuntimeTest(absltest.TestCase):
     b.run_through("call_runtime")
     signal, read, wait, meet = b.find("call")
     found = [(op.function, op.fallible) for op in (signal, read, wait, meet)]
-    names = ["smalti_signal", "smalti_read", "smalti_wait", "smalti_meet"]
+    names = ["smalti_signal", "smalti_read", "smalti_wait", "smalti_device_barrier"]
     self.assertEqual(found, list(zip(names, [False, False, True, True])))
     self.assertEqual((wait.arguments[:2], wait.values), ([cell, read.result], [read.result]))
     self.assertEqual(wait.message, "a wait for {}, in kernel `example` at model.py:12")

@@ -6,11 +6,12 @@ from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend import copies, peers, refs, semaphores
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
+from smalti.pallas.frontend.semantics import Target
 
 
 def _cases(ctx: Context, *operands: Any) -> Iterator[tuple[Any, ...]]:
@@ -31,7 +32,13 @@ def _unless_empty(b: Builder, *amounts: Index) -> AbstractContextManager[None]:
 def _start(ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: bool) -> list[Any]:
   b, (*operands, device_id) = ctx.b, tree.unflatten(leaves)
   there = peers.address(ctx, device_id, device_id_type)
+  # JAX's interpreter makes a remote copy a collective: every device has done all that comes before
+  # it, then all read their sources, and all have written before any goes on.
+  in_step = device_id is not None and ctx.semantics.target is Target.HLO_INTERPRETER
   for src, dst, arrival, departure in _cases(ctx, *operands):
+    if in_step:
+      src = _snapshot(b, src) if {*_roots(src)} & {*_roots(dst)} else src
+      b.op(ops.Lockstep())
     dst = dst.rebased(there)
     written = arrival and there(semaphores.cell(arrival))
     read = departure and semaphores.cell(departure)
@@ -41,7 +48,28 @@ def _start(ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: 
       semaphores.in_flight(b, amount, written=written, read=read),
     ):
       copies.copy(b, dst, src, add=add)
+    if in_step:
+      b.op(ops.Lockstep())
   return []
+
+
+def _snapshot(b: Builder, ref: refs.Ref) -> refs.Ref:
+  if not all(isinstance(n, int) for n in ref.sizes):
+    return ref  # The interpreter takes no such copy.
+  copy = refs.Strided(b.alloc(ref.shape, ref.dtype))
+  copies.copy(b, copy, ref)
+  return copy
+
+
+def _roots(ref: refs.Ref) -> list[ir.Value]:
+  roots: list[ir.Value] = []
+
+  def note(value: ir.Value) -> ir.Value:
+    roots.extend(memory.roots(value))
+    return value
+
+  ref.rebased(note)
+  return roots
 
 
 @rule("dma_wait", ignores="device_id_type _unsafe_no_write_effect")
@@ -60,13 +88,6 @@ def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool) -> list
 @rule("has_memory_space")
 def _has_memory_space(ctx: Context, ref: refs.Ref, *, memory_space: Any) -> ir.Value:
   """An array that nothing constrains is in HBM."""
-  roots: list[ir.Value] = []
-
-  def note(value: ir.Value) -> ir.Value:
-    roots.extend(memory.roots(value))
-    return value
-
-  ref.rebased(note)
-  space = ctx.interface.outer_space(roots[0])
+  space = ctx.interface.outer_space(_roots(ref)[0])
   actual = "hbm" if space in ("any", "default", "device") else space
   return ctx.b.const(actual == memory_space.name.lower(), dtypes.BOOL)

@@ -1,8 +1,8 @@
 // Shares single loops and copies with other threads, for a kernel whose grid
 // runs in order.
 
-#ifndef JAXLIB_EXT_RUNTIME_CREW_H_
-#define JAXLIB_EXT_RUNTIME_CREW_H_
+#ifndef JAXLIB_EXT_RUNTIME_HELPER_THREADS_H_
+#define JAXLIB_EXT_RUNTIME_HELPER_THREADS_H_
 
 #include <cstdint>
 #include <functional>
@@ -16,35 +16,35 @@ namespace smalti::runtime {
 // Has a function run on another thread, at any later time.
 using Schedule = std::function<void(std::function<void()>)>;
 
-// Helpers are called in by the first work, and stay while work keeps coming.
-// One thread uses a crew.
-class Crew {
+// The threads start with the first work, and spin while more keeps coming. Only
+// the thread that owns this object may call it.
+class HelperThreads {
  public:
-  Crew(int64_t helpers, const Schedule& schedule)
-      : helpers_(helpers), schedule_(schedule) {}
-  ~Crew();
+  HelperThreads(int64_t max_threads, const Schedule& schedule)
+      : max_threads_(max_threads), schedule_(schedule) {}
+  ~HelperThreads();
 
   // Returns when pieces 0 to count - 1 have run. The caller takes part, and
   // never waits for a helper that has not started.
   void Run(Piece piece, void* env, int64_t count);
 
   CopyQueue& copies();
-  // Sees to it that helpers look at the queue.
-  void CallCopiers();
+  // Has some threads look at the queue.
+  void WakeForCopies();
   // To be called before the memory of any copy goes away.
   void FinishCopies();
 
  private:
-  struct Board;
+  struct Shared;
 
-  Board& board();
-  void Call(int64_t helpers);
+  Shared& shared();
+  void Wake(int64_t threads);
 
-  const int64_t helpers_;
+  const int64_t max_threads_;
   const Schedule& schedule_;
-  std::shared_ptr<Board> board_;  // Outlives the crew, for late helpers.
+  std::shared_ptr<Shared> shared_;  // A late thread may outlive this.
 };
 
 }  // namespace smalti::runtime
 
-#endif  // JAXLIB_EXT_RUNTIME_CREW_H_
+#endif  // JAXLIB_EXT_RUNTIME_HELPER_THREADS_H_

@@ -1,4 +1,4 @@
-#include "jaxlib_ext/runtime/crew.h"
+#include "jaxlib_ext/runtime/helper_threads.h"
 
 #include <atomic>
 #include <thread>
@@ -11,19 +11,20 @@ namespace {
 
 void Count(void* env, int64_t index) { ++static_cast<int*>(env)[index]; }
 
-TEST(Crew, RunsEachPieceOnce) {
+TEST(HelperThreads, RunsEachPieceOnce) {
   std::vector<std::thread> threads;
   const Schedule schedule = [&](auto work) { threads.emplace_back(work); };
   std::vector<int> counts(37);
   {
-    Crew crew(3, schedule);
-    for (int i = 0; i < 200; ++i) crew.Run(Count, counts.data(), counts.size());
+    HelperThreads helpers(3, schedule);
+    for (int i = 0; i < 200; ++i)
+      helpers.Run(Count, counts.data(), counts.size());
   }
   for (auto& thread : threads) thread.join();
   EXPECT_TRUE(counts == std::vector<int>(37, 200));
 }
 
-TEST(Crew, HelpersTakePart) {
+TEST(HelperThreads, HelpersTakePart) {
   std::thread helper;
   const Schedule schedule = [&](auto work) { helper = std::thread(work); };
   std::atomic<int> arrived{0};
@@ -31,16 +32,16 @@ TEST(Crew, HelpersTakePart) {
     auto& count = *static_cast<std::atomic<int>*>(env);
     for (++count; count < 2;) std::this_thread::yield();
   };
-  Crew(1, schedule).Run(meet, &arrived, 2);
+  HelperThreads(1, schedule).Run(meet, &arrived, 2);
   helper.join();
   EXPECT_EQ(arrived.load(), 2);
 }
 
-TEST(Crew, AHelperMayStartAfterTheCallHasEnded) {
+TEST(HelperThreads, AHelperMayStartAfterTheCallHasEnded) {
   std::vector<std::function<void()>> late;
   const Schedule schedule = [&](auto work) { late.push_back(work); };
   std::vector<int> counts(4);
-  Crew(2, schedule).Run(Count, counts.data(), counts.size());
+  HelperThreads(2, schedule).Run(Count, counts.data(), counts.size());
   EXPECT_EQ(late.size(), 2u);
   for (auto& work : late) work();
   EXPECT_TRUE(counts == std::vector<int>(4, 1));

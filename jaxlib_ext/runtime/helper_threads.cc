@@ -1,4 +1,4 @@
-#include "jaxlib_ext/runtime/crew.h"
+#include "jaxlib_ext/runtime/helper_threads.h"
 
 #include <algorithm>
 #include <atomic>
@@ -14,9 +14,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // How long a helper waits for the next loop: a few times what it costs to wake.
-constexpr std::chrono::microseconds kPatience{200};
+constexpr std::chrono::microseconds kSpinTime{200};
 // More than this many copy faster than one thread can use what they bring.
-constexpr int64_t kCopiers = 2;
+constexpr int64_t kCopyThreads = 2;
 
 // The caller takes pieces from the front and helpers from the back, so that in
 // a series of loops each thread finds its rows in its own cache.
@@ -47,11 +47,11 @@ class Loop {
 
 }  // namespace
 
-struct Crew::Board {
+struct HelperThreads::Shared {
   void Help() {
     const FlushDenormals flush;
     int64_t seen = 0;
-    for (auto since = Clock::now(); open && Clock::now() - since < kPatience;) {
+    for (auto since = Clock::now(); open && Clock::now() - since < kSpinTime;) {
       if (posted == seen) {
         if (copies.Help()) since = Clock::now();
         continue;
@@ -63,50 +63,50 @@ struct Crew::Board {
       mine->Work(/*from_front=*/false);
       since = Clock::now();
     }
-    --called;
+    --awake;
   }
 
   std::mutex mutex;
   std::shared_ptr<Loop> loop;
   std::atomic<int64_t> posted{0};
-  std::atomic<int64_t> called{0};  // Helpers at work, or on their way.
+  std::atomic<int64_t> awake{0};  // Helpers at work, or on their way.
   std::atomic<bool> open{true};
   CopyQueue copies;
 };
 
-Crew::~Crew() {
-  if (board_) board_->open = false;
+HelperThreads::~HelperThreads() {
+  if (shared_) shared_->open = false;
 }
 
-void Crew::Run(Piece piece, void* env, int64_t count) {
+void HelperThreads::Run(Piece piece, void* env, int64_t count) {
   const auto loop = std::make_shared<Loop>(piece, env, count);
   {
-    std::lock_guard lock(board().mutex);
-    board_->loop = loop;
-    ++board_->posted;
+    std::lock_guard lock(shared().mutex);
+    shared_->loop = loop;
+    ++shared_->posted;
   }
-  Call(count - 1);
+  Wake(count - 1);
   loop->Work(/*from_front=*/true);
   while (!loop->done()) std::this_thread::yield();
 }
 
-CopyQueue& Crew::copies() { return board().copies; }
+CopyQueue& HelperThreads::copies() { return shared().copies; }
 
-void Crew::CallCopiers() { Call(kCopiers); }
+void HelperThreads::WakeForCopies() { Wake(kCopyThreads); }
 
-void Crew::FinishCopies() {
-  if (board_) board_->copies.SettleAll();
+void HelperThreads::FinishCopies() {
+  if (shared_) shared_->copies.WaitForAll();
 }
 
-Crew::Board& Crew::board() {
-  if (!board_) board_ = std::make_shared<Board>();
-  return *board_;
+HelperThreads::Shared& HelperThreads::shared() {
+  if (!shared_) shared_ = std::make_shared<Shared>();
+  return *shared_;
 }
 
-void Crew::Call(int64_t helpers) {
-  for (int64_t i = board().called; i < std::min(helpers_, helpers); ++i) {
-    ++board_->called;
-    schedule_([board = board_] { board->Help(); });
+void HelperThreads::Wake(int64_t threads) {
+  for (int64_t i = shared().awake; i < std::min(max_threads_, threads); ++i) {
+    ++shared_->awake;
+    schedule_([shared = shared_] { shared->Help(); });
   }
 }
 
