@@ -23,6 +23,7 @@ from smalti.pallas.check import (
   tpu_values,
 )
 from smalti.pallas.check.walk import Body
+from smalti.pallas.frontend import nesting
 from smalti.pallas.integration import activation
 from smalti.pallas.report.budget import Budget
 from smalti.pallas.report.check_report import Kernel, Report
@@ -74,8 +75,18 @@ def check_calls(
   found: Iterable[calls.Call], chip: chips.Chip, failures: Iterable[Diagnostic] = ()
 ) -> Report:
   """A kernel that is called many times on the same shapes is reported once."""
+  admitted, failures = [], list(failures)
+  for call in found:
+    try:
+      nesting.admit(call.params)
+      admitted.append(call)
+    except nesting.TooDeep as error:
+      place = Place.of(error.loc)
+      failures.append(
+        Diagnostic("error", "nesting", error.reason, place, nesting.HINT, kernel=call.name)
+      )
   with _as_if_on(chip):
-    kernels = [_kernel(call, chip) for call in calls.distinct(found)]
+    kernels = [_kernel(call, chip) for call in calls.distinct(admitted)]
   return Report(chip.name, kernels, [*failures, *(d for k in kernels for d in k.diagnostics)])
 
 

@@ -7,6 +7,7 @@ _BASE = [
     "bit_fields.py",
     "locations.py",
     "names.py",
+    "nesting.py",
     "parameters.py",
     "semantics.py",
 ]

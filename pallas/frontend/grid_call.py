@@ -9,7 +9,7 @@ from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.compat.backends import Backend
 from smalti.pallas.compat.jax_internals import pallas_core
-from smalti.pallas.frontend import avals, call_parameters, locations, lowering, names, refs
+from smalti.pallas.frontend import avals, call_parameters, locations, lowering, names, nesting, refs
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.scratch import allocate
 from smalti.pallas.frontend.semantics import Semantics, Target
@@ -34,6 +34,7 @@ def lower(
   params: Mapping[str, Any],
   semantics: Semantics,
 ) -> Interface:
+  nesting.admit(params)
   call_parameters.require_known(params, semantics)
   jaxpr, mapping = params["jaxpr"], params["grid_mapping"]
   kernel = new_kernel(jaxpr, params["name"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -73,15 +72,12 @@ def rule(
   """
 
   def register(function: _R) -> _R:
-    known = None
-    if takes or ignores or assumes or not inspect.getfullargspec(inspect.unwrap(function)).varkw:
-      known = Parameters.of(function, takes, ignores, assumes or {})
+    known = Parameters.of(function, takes, ignores, assumes or {})
 
     @functools.wraps(function)
     def checked(ctx: Context, *args: Lowered, **params: Any) -> Any:
-      return function(ctx, *args, **(known.select(params) if known else params))
+      return function(ctx, *args, **known.select(params))
 
-    checked.parameters = known  # type: ignore[attr-defined]
     for name in primitives:
       if RULES[dialect].setdefault(name, checked) is not checked:
         raise errors.CompilerBug(f"`{name}` has two {dialect} rules")

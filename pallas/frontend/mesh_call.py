@@ -5,7 +5,7 @@ from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.frontend import avals, call_parameters, grid_call, lowering, names, refs
+from smalti.pallas.frontend import avals, call_parameters, grid_call, lowering, names, nesting, refs
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.launchers import Call, launcher, launcher_of
 from smalti.pallas.frontend.semantics import Semantics
@@ -26,6 +26,7 @@ def lower(
   params: Mapping[str, Any],
   semantics: Semantics,
 ) -> Interface:
+  nesting.admit(params)
   call_parameters.require_known(params, semantics)
   programs = list(zip(params["meshes"], params["jaxprs"]))
   for mesh, _ in programs:

@@ -18,6 +18,7 @@ RULES = {
   "layout-conflict": "A value has one layout, unless a warp's shuffles can change it.",
   "libtpu": "The chip's own compiler must accept the kernel.",
   "negative-index": "An index into a ref is not negative.",
+  "nesting": "Loops, branches, calls and scopes nest no deeper than Smalti can follow.",
   "platform": "A kernel runs on the platform that it is written for.",
   "reshape": "A reshape that changes the last dimension needs it to fill whole registers.",
   "slice-alignment": "A dynamic index into a tiled dimension is provably a multiple of the tile.",

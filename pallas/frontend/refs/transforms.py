@@ -10,7 +10,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.jax_internals import indexing, pallas_core, state_types, tpu_core
-from smalti.pallas.frontend import arguments, avals, parameters, refs
+from smalti.pallas.frontend import arguments, avals, nesting, parameters, refs
 from smalti.pallas.frontend.refs import indexers, packed_refs
 
 if TYPE_CHECKING:
@@ -89,6 +89,10 @@ def resolve(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
   """`ref`, which may be a TransformedRef of a lowered ref, after `transforms`."""
   if isinstance(ref, state_types.TransformedRef):
     ref, transforms = ref.ref, (*ref.transforms, *transforms)
+  if len(transforms) > nesting.MAX_DEPTH:
+    raise avals.Unsupported(
+      f"the ref is a view of a view more than {nesting.MAX_DEPTH} deep, which is Smalti's limit"
+    )
   for transform in transforms:
     apply = TRANSFORMS.get(type(transform))
     if apply is None:
