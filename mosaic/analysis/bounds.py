@@ -8,7 +8,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap, Linear
 from smalti.mosaic.ir import dtypes, intervals, ops
-from smalti.mosaic.ir.builder import Builder
+from smalti.mosaic.ir.builder import Builder, Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +96,31 @@ def is_whole(b: Builder, block: ops.Block) -> ir.Value:
 
 def may_overhang(block: ops.Block) -> bool:
   return is_whole(Builder(ir.Region()), block).known != 1
+
+
+def is_dense_window(where: IndexMap) -> bool:
+  """Whether `where` takes a box of its source, perhaps transposed, and each element once."""
+  walked = [axis for n, axis in zip(where.shape, where.axes) if n != 1]
+  return all(step == 1 for _, step in walked) and len(set(walked)) == len(walked)
+
+
+def copy_overlap(
+  b: Builder, buffer: ir.Value, source: ir.Value, where: IndexMap, *, outward: bool = False
+) -> None:
+  """Copies to `buffer`, or from it, the part of a dense window that lies inside `source`."""
+  extents = {dim: n for n, (dim, _) in zip(where.shape, where.axes)}
+  skips: dict[int | None, Index] = {None: 0}  # By the dimension of `source`, if there is one.
+  counts: dict[int | None, Index] = {None: 1}
+  firsts = []
+  for dim, (start, n) in enumerate(zip((s.emit(b) for s in where.starts), source.shape)):
+    firsts.append(b.apply("max", start, 0))
+    skips[dim] = b.sub(firsts[dim], start)
+    counts[dim] = b.sub(b.apply("min", b.add(start, extents.get(dim, 1)), n), firsts[dim])
+  with b.when(b.all([b.apply("gt", b.index(count), 0) for count in counts.values()])):
+    near = b.slice(buffer, [skips[dim] for dim, _ in where.axes], buffer.shape)
+    far = b.slice(source, firsts, buffer.shape, where.axes)
+    dst, src = (far, near) if outward else (near, far)
+    b.copy(dst, src, [counts[dim] for dim, _ in where.axes])
 
 
 def describe(ref: ir.Value) -> str:

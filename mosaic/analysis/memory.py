@@ -10,7 +10,7 @@ from smalti.mosaic.ir import Axes, errors, ops
 Strides = tuple[int | None, ...]  # In elements; None where only known at run time.
 
 # These make a ref to the memory of their source.
-_ALIASES = (ops.View, ops.Regroup, ops.Reinterpret, ops.Guard, ops.Peer)
+_ALIASES = (ops.View, ops.Regroup, ops.Reinterpret, ops.Peer)
 
 
 def definition(ref: ir.Value) -> ir.Op:
@@ -109,20 +109,11 @@ def strides(ref: ir.Value, assume: Mapping[ir.Value, Strides] | None = None) -> 
       return strides(op.source, assume)
     case ops.Choose():
       return _common(ref.shape, strides(op.if_true, assume), strides(op.if_false, assume))
-    case ops.Guard():
-      source = strides(op.source, assume)
-      return _common(ref.shape, source, guard_strides(ref.shape, source))
   return dense_strides(ref.shape)
 
 
 def _common(shape: Sequence[int], a: Strides, b: Strides) -> Strides:
   return tuple(0 if n == 1 else x if x == y else None for n, x, y in zip(shape, a, b))
-
-
-def guard_strides(shape: Sequence[int], source: Strides) -> tuple[int, ...]:
-  """The strides of a guard's copy: dense, but for dimensions that repeat one element."""
-  dense = dense_strides([1 if s == 0 else n for n, s in zip(shape, source)])
-  return tuple(0 if s == 0 else d for s, d in zip(source, dense))
 
 
 def written_roots(walk: Iterable[ir.Op]) -> set[ir.Value]:

@@ -34,7 +34,7 @@ from smalti.mosaic.cpu.passes import (
   tile_nests,
 )
 from smalti.mosaic.ir import errors, printer, verifier
-from smalti.mosaic.passes import bound_accesses, schedule_grid, simplify
+from smalti.mosaic.passes import bound_accesses, fill_memory, schedule_grid, simplify
 from smalti.mosaic.sanitize import (
   check_grid_steps,
   check_multiple_of,
@@ -80,6 +80,10 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
       ("emulate_interpreter", emulation.run),
       ("simplify", simplify.run),
     ),
+    (
+      "fill_memory",
+      fill_memory.run,
+    ),  # After the sanitizer, which must not take a fill for a write.
     ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
     ("skip_overwritten", skip_overwritten.run),
     ("place_blocks", place_blocks.run),

@@ -13,6 +13,5 @@ class Checks:
   parallel_steps: bool = False  # Races between grid steps that a chip may run at once.
   every_axis_parallel: bool = False  # As on a GPU, where a block is no copy either.
   revisits: bool = False
-  # As JAX's interpreters have them: what new memory holds, and what a read out of bounds does.
-  fill: Literal["nan", "zero"] | None = None
+  # What a read out of bounds does, as JAX's interpreters have it.
   out_of_bounds_reads: Literal["raise", "fill"] | None = None

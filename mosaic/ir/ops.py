@@ -195,20 +195,6 @@ class Choose(Op, mnemonic="choose"):
     return self.if_true.type == self.if_false.type == self.result.type
 
 
-class Guard(Derived, mnemonic="guard"):
-  """The ref `source`, or where that overhangs `root` a copy of it that is safe to read."""
-
-  root: Value
-  offset: int | None = None  # Of the copy in the arena, once it is allocated.
-
-  @property
-  def reads(self) -> Sequence[Value]:
-    return (self.source,)
-
-  def is_well_formed(self) -> bool:
-    return self.source.type == self.result.type
-
-
 class Peer(Derived):
   """The same ref as `source`, on another core or device."""
 

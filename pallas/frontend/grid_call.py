@@ -5,18 +5,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes, ops
-from smalti.mosaic.ir.builder import Builder, Index
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat.backends import Backend
-from smalti.pallas.compat.jax_internals import pallas_core
-from smalti.pallas.frontend import avals, call_parameters, locations, lowering, names, nesting, refs
+from smalti.pallas.frontend import (
+  avals,
+  blocks,
+  call_parameters,
+  locations,
+  lowering,
+  names,
+  nesting,
+  refs,
+)
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.scratch import allocate
 from smalti.pallas.frontend.semantics import Semantics, Target
 from smalti.pallas.frontend.tpu import megacore
-
-# Refs in these spaces are the arrays themselves. In any other they are copies of a block.
-_DIRECT_SPACES = (ir.Space.ANY, ir.Space.HBM, ir.Space.HOST, ir.Space.GMEM, ir.Space.SEMAPHORE)
 
 
 def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
@@ -76,26 +82,40 @@ def lower(
       axis_sizes=dict(zip(mapping.grid_names or (), mapping.grid)),
       state=share.state,
     )
-    blocks = []
-    for i, ((aval, name), block) in enumerate(zip(windowed, mapping.block_mappings)):
-      output, space = i >= mapping.num_inputs, avals.memory_space(aval)
-      if output:
-        array = interface.output(i - mapping.num_inputs, name, space)
+    uses = [blocks.Use.of(jaxpr, var) for var in jaxpr.invars]
+    first_output = len(scalars) + mapping.num_inputs
+    partners = {i - first: first_output + j for i, j in aliases.items()}
+    partners |= {j: i for i, j in partners.items()}
+    windows = []
+    for i, ((aval, name), block) in enumerate(zip(windowed, mapping.block_mappings), len(scalars)):
+      is_output, space = i >= first_output, avals.memory_space(aval)
+      if is_output:
+        array = interface.output(i - first_output, name, space)
       else:
-        array = interface.input(first + len(scalars) + i, name, space)
+        array = interface.input(first + i, name, space)
+      alias = uses[partners[i]] if partners.get(i, -1) >= len(scalars) else None
+      argument = blocks.Argument(name, space, array, block.block_shape, is_output, uses[i], alias)
       place = locations.of_function(block.index_map_jaxpr)
       b.loc = kernel.loc if locations.is_library(place.file) else place
       indices = ctx.lower(block.index_map_jaxpr, *ids, *scalars)
-      blocks.append(_block(b, array, block, indices, name=name, space=space, output=output))
+      windows.append(blocks.lower(b, argument, indices, semantics))
     b.loc = kernel.loc
+    if semantics.target is Target.HLO_INTERPRETER:  # It drops a step's writes to these.
+      scalars = [_copied(b, ref) if use.writes else ref for ref, use in zip(scalars, uses)]
     if semantics.backend is Backend.MOSAIC_GPU or semantics.target is Target.GPU_INTERPRETER:
       from smalti.pallas.frontend.gpu import launch  # It brings in the whole of JAX's Mosaic GPU.
 
-      launch.run_step(ctx, jaxpr, [*scalars, *blocks, *scratch], [name for _, name in arguments])
+      launch.run_step(ctx, jaxpr, [*scalars, *windows, *scratch], [name for _, name in arguments])
     else:
-      ctx.lower(jaxpr, *scalars, *blocks, *scratch)
+      ctx.lower(jaxpr, *scalars, *windows, *scratch)
   interface.finish()
   return interface
+
+
+def _copied(b: Builder, ref: refs.Strided) -> refs.Strided:
+  own = b.alloc(ref.shape, ref.dtype, memory.buffer(ref.value).name, ir.Space.SMEM)
+  b.copy(own, ref.value, ref.shape)
+  return refs.Strided(own)
 
 
 def reject_sparse_core(core_type: Any) -> None:
@@ -110,43 +130,3 @@ def _declared_semantics(compiler_params: Any, mapping: Any) -> tuple[str | None,
     None if a in mapping.vmapped_dims else next(claims, None) for a in range(len(mapping.grid))
   ]
   return tuple(claim and str(getattr(claim, "value", claim)).lower() for claim in declared)
-
-
-def _block(
-  b: Builder,
-  array: ir.Value,
-  mapping: Any,
-  indices: Sequence[ir.Value],
-  *,
-  name: str,
-  space: ir.Space,
-  output: bool,
-) -> refs.Ref:
-  starts: list[Index] = [0] * array.rank
-  padding: list[tuple[int, int]] = [(0, 0)] * array.rank
-  sizes: list[int | None] = list(array.shape)  # None where squeezed.
-  for d, (dim, index) in enumerate(zip(mapping.block_shape, indices)):
-    index = refs.as_index(b, index)
-    match dim:
-      case pallas_core.Squeezed():
-        starts[d], sizes[d] = index, None
-      case pallas_core.Blocked(block_size=size):
-        starts[d], sizes[d] = b.mul(index, size), size
-      case pallas_core.Element(block_size=size):
-        before, after = dim.padding
-        starts[d], sizes[d], padding[d] = b.sub(index, before), size, (before, after)
-      case _:
-        reason = "such a block dimension is for `emit_pipeline`, and not for `pallas_call`"
-        raise lowering.unsupported(f"the block {dim} of `{name}`", b.loc, reason)
-  shape = tuple(int(n) for n in sizes if n is not None)
-  if min(shape, default=0) < 0:
-    raise ValueError(
-      f"The block of `{name}` at {b.loc} has the shape {shape}. Sizes cannot be negative: "
-      "give the array's own size to take a whole dimension."
-    )
-  axes = tuple((d, 1) for d, n in enumerate(sizes) if n is not None)
-  if space in _DIRECT_SPACES:
-    return refs.Strided(b.slice(array, starts, shape, axes))
-  origin = [b.index(start) for start in starts]
-  block = ops.Block(array, origin, axes, output, tuple(padding), name=name, space=space)
-  return refs.Strided(b.value(block, ir.Ref(shape, array.dtype)))

@@ -11,6 +11,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
+from smalti.mosaic import ir
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat import backends
 from smalti.pallas.compat.backends import Backend
@@ -51,6 +52,14 @@ class Semantics:
   @property
   def on_chip(self) -> bool:
     return self.target in _CHIPS.values()
+
+  @property
+  def fill(self) -> ir.Fill:
+    """What stands for whatever is undefined: new memory, padding, and a read out of range."""
+    if self.target is Target.HLO_INTERPRETER:
+      return ir.Fill.LEAST
+    asked = getattr(self.interpreter_params, "uninitialized_memory", None)
+    return ir.Fill.ZERO if self.target is Target.CPU or asked == "zero" else ir.Fill.POISON
 
   @property
   def clamps(self) -> bool:

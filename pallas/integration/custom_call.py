@@ -65,7 +65,7 @@ def _from_stored(x: jax.Array, aval: avals.Aval) -> jax.Array:
 
 def rule(interface: Interface) -> Callable[..., Sequence[Any]]:
   """Compiles the kernel. The result takes a context and operands, and emits one call of it."""
-  aliases, results = dict(interface.aliases), list(interface.out_avals)
+  aliases, results = interface.aliases | interface.prefilled, list(interface.out_avals)
   # The caller's arrays never change: aliasing one to an unused result makes XLA copy it.
   for index in interface.written_inputs():
     aliases[index] = len(results)

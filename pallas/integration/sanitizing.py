@@ -54,6 +54,5 @@ def _as_interpreter(semantics: Semantics) -> Checks:
     races=params.on_race if params.detect_races else None,
     parallel_steps=on_tpu and params.detect_races and params.num_cores_or_threads > 1,
     revisits=on_tpu,
-    fill=params.uninitialized_memory,
     out_of_bounds_reads="raise" if strict else "fill",
   )

@@ -177,13 +177,13 @@ class OutOfRangeReadTest(harness.TpuTestCase):
         rows = np.array([row for row in range(8) if 0 <= start + row < 8], int)
         assert_equal(got[rows], x[start + rows])
 
-  def test_the_values_come_from_the_kernels_own_memory(self):
+  def test_what_is_far_outside_is_poison(self):
     def kernel(start_ref, x_ref, o_ref):
       o_ref[...] = x_ref[pl.ds(start_ref[0], 8), pl.ds(start_ref[1], 16)]
 
     call = _call(kernel)
     for starts in (-30, 0), (30, 3), (0, -(10**8)), (10**8, 10**8):
-      self.assertContainsSubset(call(*starts, 0).ravel().tolist(), _X.ravel().tolist())
+      assert_equal(call(*starts, 0), np.nan)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""A differential fuzzer: runs random kernels compiled and in NumPy, and wants equal results.
+"""A differential fuzzer: runs random kernels compiled and in a reference, and wants equal results.
+
+The reference is a model in NumPy, or JAX's own interpreter for a call that passes `interpret=True`.
 
   bazel run //tests:kernel_fuzzer -- --seed=0 --count=5000
 
@@ -37,9 +39,17 @@ from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.passes import schedule_grid
 from smalti.tests.cpu import numpy_pallas, random_kernels, random_writer
+from smalti.tests.cpu.random_kernels import SEMANTICS
 
 _DTYPES = {name: jnp.dtype(name).type for name in random_writer.DTYPES}
 _MODULES = {"jax": jax, "jnp": jnp, "lax": jax.lax, "pl": pl, "pltpu": pltpu}
+# XLA is not to keep narrow floats wide, nor to turn a division into a product.
+_AS_WRITTEN = {
+  "xla_allow_excess_precision": False,
+  "xla_backend_optimization_level": 0,
+  "xla_cpu_enable_fast_min_max": False,
+  "xla_disable_hlo_passes": "algsimp",
+}
 
 
 class _Wide(target.Target):
@@ -90,16 +100,38 @@ def _define(program, modules):
   return names["call"]
 
 
+def _run(program, **options):
+  """The results, and then the arguments as the call has left them."""
+  args = list(map(jnp.array, (program.stray_scalars, *program.args[1:])))
+  results = jax.jit(_define(program, _MODULES), **options)(*args)
+  return list(map(np.asarray, (*results, *args)))
+
+
+class _Refused(Exception):
+  """JAX's interpreter cannot run the program."""
+
+
 def expected(program):
-  with np.errstate(all="ignore"):
-    return _define(program, numpy_pallas.MODULES)(*program.args)
+  """What `_run` should give. Raises `Inexact` or `_Refused` if there is no one answer."""
+  with (
+    np.errstate(all="ignore"),
+    mock.patch.object(numpy_pallas.MEMORY, "is_tpu", program.semantics == "tpu"),
+  ):
+    results = _define(program, numpy_pallas.MODULES)(*program.args)
+  if program.semantics != "interpret":
+    return [*results, *program.args]
+  with jax.enable_x64(program.x64):
+    try:
+      return _run(program, compiler_options=_AS_WRITTEN)
+    except (NotImplementedError, TypeError, ValueError) as error:
+      raise _Refused from error
 
 
-def generate(seed):
+def generate(seed, semantics):
   """A program that has one right result, and that result."""
   for attempt in itertools.count():
-    program = random_kernels.program(f"{seed}.{attempt}")
-    with contextlib.suppress(numpy_pallas.Inexact):
+    program = random_kernels.program(f"{seed}.{attempt}", semantics)
+    with contextlib.suppress(numpy_pallas.Inexact, _Refused):
       return program, expected(program)
 
 
@@ -107,7 +139,7 @@ def failure(program, want, machine="host"):
   """What goes wrong when `program` is compiled for one of `TARGETS` and run, if anything."""
   schedule = schedule_grid.run if machine == "host" else _schedule_backwards
   with (
-    smalti.enabled(),
+    smalti.enabled("tpu-v5e" if program.semantics == "tpu" else None),
     jax.enable_x64(program.x64),
     mock.patch.object(target, "host", lambda: TARGETS[machine]),
     mock.patch.object(schedule_grid, "run", schedule),
@@ -117,12 +149,12 @@ def failure(program, want, machine="host"):
     for threshold in _LOWERED_THRESHOLDS if machine == "eager" else ():
       patches.enter_context(mock.patch.object(*threshold))
     try:
-      args = list(map(jnp.array, program.args))
-      got = list(map(np.asarray, jax.jit(_define(program, _MODULES))(*args)))
+      got = _run(program)
     except Exception as error:
       return f"{type(error).__name__}\n{''.join(traceback.format_exception(error, limit=-4))}"
-  names = [f"o{i}" for i in range(len(want))] + [f"argument {i}" for i in range(len(args))]
-  for name, x, y in zip(names, [*got, *map(np.asarray, args)], [*want, *program.args], strict=True):
+  count = len(program.args)
+  names = [f"o{i}" for i in range(len(want) - count)] + [f"argument {i}" for i in range(count)]
+  for name, x, y in zip(names, got, want, strict=True):
     wrong = np.argwhere(np.atleast_1d((x != y) & ((x == x) | (y == y))))
     if len(wrong):
       at = tuple(map(int, wrong[0][: x.ndim]))
@@ -145,7 +177,7 @@ def _without(program, start):
 def _simpler(program, start):
   """Programs in which the statement on line `start` is gone, or stores only zeros."""
   lines, text = program.lines, program.lines[start]
-  if (start in program.body or text.lstrip().startswith("v")) and not text.endswith("# Needed."):
+  if not text.endswith("# Needed."):
     yield _without(program, start)
   if store := re.match(r" *(\w+)\[\.\.\.\] = ", text):
     zeros = f"{store[0]}jnp.zeros({store[1]}.shape, {store[1]}.dtype)"
@@ -158,7 +190,7 @@ def shrunk(program, complaint, machine):
     for smaller in _simpler(program, start):
       try:
         want = expected(smaller)
-      except (NameError, SyntaxError, TypeError, ValueError, numpy_pallas.Inexact):
+      except (NameError, SyntaxError, TypeError, ValueError, numpy_pallas.Inexact, _Refused):
         continue  # The line is needed.
       again = failure(smaller, want, machine)
       if again and again.splitlines()[0] == complaint.splitlines()[0]:
@@ -167,23 +199,25 @@ def shrunk(program, complaint, machine):
   return program, complaint
 
 
-def report(seed, machine="host", shrink=True):
+def report(seed, machine="host", semantics="cpu", shrink=True):
   """Describes how the kernel of this seed fails, or returns None."""
-  program, want = generate(seed)
+  program, want = generate(seed, semantics)
   complaint = failure(program, want, machine)
   if complaint and shrink:
     program, complaint = shrunk(program, complaint, machine)
-  return complaint and f"--seed={seed} --count=1 --target={machine}: {complaint}\n{program}"
+  repeat = f"--seed={seed} --count=1 --target={machine} --semantics={semantics}"
+  return complaint and f"{repeat}: {complaint}\n{program}"
 
 
 def main(_):
   options, failures = flags.FLAGS, 0
   for seed in range(options.seed, options.seed + options.count):
     machine = options.target or list(TARGETS)[seed % len(TARGETS)]
+    semantics = options.semantics or SEMANTICS[seed % len(SEMANTICS)]
     print(f"seed {seed} on {machine}", end="    \r", file=sys.stderr)  # In case of a crash.
     if options.show:
-      print(generate(seed)[0], flush=True)
-    if found := report(seed, machine, options.shrink):
+      print(generate(seed, semantics)[0], flush=True)
+    if found := report(seed, machine, semantics, options.shrink):
       print(found, flush=True)
       failures += 1
     if seed % 100 == 99:
@@ -196,6 +230,7 @@ if __name__ == "__main__":
   flags.DEFINE_integer("seed", 0, "The first kernel's seed; the others count up from it.")
   flags.DEFINE_integer("count", 1000, "How many kernels to run.")
   flags.DEFINE_enum("target", None, list(TARGETS), "What to compile for; by default each in turn.")
+  flags.DEFINE_enum("semantics", None, SEMANTICS, "What to run as; by default each in turn.")
   flags.DEFINE_bool("shrink", True, "Cut down a kernel that fails.")
   flags.DEFINE_bool("show", False, "Print each kernel before it runs.")
   app.run(main)

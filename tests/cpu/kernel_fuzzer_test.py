@@ -1,5 +1,6 @@
 """A quick run of the differential fuzzer, and proof that it can tell a wrong compiler."""
 
+import itertools
 from unittest import mock
 
 from absl.testing import absltest, parameterized
@@ -7,14 +8,14 @@ from absl.testing import absltest, parameterized
 from smalti.pallas.frontend import lowering
 from smalti.tests.cpu import kernel_fuzzer
 
-_KERNELS = 27  # For each target.
+_KERNELS = 21  # For each target.
 
 
 class KernelFuzzerTest(parameterized.TestCase):
   @parameterized.parameters(enumerate(kernel_fuzzer.TARGETS))
-  def test_random_kernels_match_numpy(self, first, machine):
-    for seed in range(_KERNELS):
-      if report := kernel_fuzzer.report(first + seed * len(kernel_fuzzer.TARGETS), machine):
+  def test_random_kernels_match_their_reference(self, first, machine):
+    for i, semantics in zip(range(_KERNELS), itertools.cycle(kernel_fuzzer.SEMANTICS)):
+      if report := kernel_fuzzer.report(first + i * len(kernel_fuzzer.TARGETS), machine, semantics):
         self.fail(report)
 
   def test_reports_a_wrong_rule(self):

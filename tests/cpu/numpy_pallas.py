@@ -2,6 +2,8 @@
 
 Floats hold whole numbers, infinities and NaNs, so that no order of summation and no fused multiply
 and add can change a result. A kernel whose numbers outgrow that raises `Inexact`.
+
+Memory that nothing has written holds poison while `MEMORY.is_tpu`, and zeros otherwise.
 """
 
 import builtins
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _EXACT_BELOW = 1 << 22
+MEMORY = types.SimpleNamespace(is_tpu=False)
 
 
 class Inexact(Exception):
@@ -34,7 +37,14 @@ def _exact(x):
 
 
 def _junk(shape, dtype):
-  return np.full(shape, 77).astype(dtype)
+  dtype = np.dtype(dtype)
+  poison = np.nan if _is_float(dtype) else dtype.kind == "b" or np.iinfo(dtype).max
+  return np.full(shape, poison if MEMORY.is_tpu else 0, dtype)
+
+
+def _overhangs(index, shape):
+  spans = [(i, n) for i, n in zip(index, shape) if isinstance(i, slice) and i.step]
+  return any(i.start < 0 or i.stop > n for i, n in spans)
 
 
 class Ref:
@@ -59,7 +69,12 @@ class Ref:
     return Ref(self.buffer, self.positions.transpose(order))
 
   def __getitem__(self, index):
-    return self.buffer[self.positions[index]]
+    spans = index if isinstance(index, tuple) else (index,)
+    if not _overhangs(spans, self.shape):
+      return self.buffer[self.positions[index]]
+    grown = np.pad(self.positions, [(n, n) for n in self.shape], constant_values=-1)
+    window = grown[tuple(slice(i.start + n, i.stop + n) for i, n in zip(spans, self.shape))]
+    return np.append(self.buffer, _junk(1, self.dtype))[window]
 
   def __setitem__(self, index, x):
     assert (x.shape, x.dtype) == (self.positions[index].shape, self.buffer.dtype)
@@ -75,10 +90,14 @@ class _Indexer:
 
 
 class _Window:
-  """The block of an array that a kernel sees: a copy, which is replaced when its index changes."""
+  """The block of an array that a kernel sees: a copy, which is replaced when its index changes.
+
+  A TPU does not fetch an output's block.
+  """
 
   def __init__(self, array, spec, is_output):
     self.array, self.is_output, self.index = array, is_output, None
+    self.is_fetched = not (is_output and MEMORY.is_tpu)
     self.sizes, self.index_map = spec or (array.shape, lambda *_: [0] * array.ndim)
 
   def move(self, *args):
@@ -90,7 +109,7 @@ class _Window:
       self.part = self.array[*where, ...]
       self.ref = Ref.holding(_junk([n for n in self.sizes if n], self.array.dtype))
       self.inside = tuple(map(slice, self.part.shape))
-      if not self.is_output:
+      if self.is_fetched:
         self.ref[self.inside] = self.part
     return self.ref
 
@@ -99,7 +118,7 @@ class _Window:
       self.part[...] = self.ref[self.inside]
 
 
-def _pallas_call(kernel, out_shape, grid_spec, input_output_aliases):
+def _pallas_call(kernel, out_shape, grid_spec, input_output_aliases, interpret):
   def call(scalars, *inputs):
     outputs = [_junk(out.shape, out.dtype) for out in out_shape]
     for i, j in input_output_aliases.items():

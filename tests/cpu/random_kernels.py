@@ -1,4 +1,4 @@
-"""Writes a random `pallas_call` whose result the language defines: its grid, blocks and data."""
+"""Writes a random `pallas_call` that has one right result: its grid, blocks and data."""
 
 import dataclasses
 import math
@@ -9,19 +9,25 @@ import numpy as np
 from smalti.tests.cpu import random_statements, random_values
 from smalti.tests.cpu.random_writer import FLOATS, Array, subscript, tupled
 
+# What a kernel is run as: with no chip, under a virtual TPU, or with `interpret=True`.
+SEMANTICS = ("cpu", "tpu", "interpret")
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
   """Source that defines `call`, and the arguments to call it with."""
 
   lines: tuple[str, ...]
-  body: range  # The lines that can go without leaving anything uninitialized.
+  body: range  # The lines that can go.
   args: tuple[np.ndarray, ...]
   x64: bool
+  semantics: str  # One of `SEMANTICS`.
+  # For `interpret=True`: what takes the place of the first argument, with indices out of range.
+  stray_scalars: np.ndarray
 
   def __str__(self):
     args = ", ".join(f"{x.dtype}{list(x.shape)}" for x in self.args[1:])
-    return "\n".join([*self.lines, f"# Takes s = {self.args[0].tolist()}, {args}", ""])
+    return "\n".join([*self.lines, f"# Takes s = {self.stray_scalars.tolist()}, {args}", ""])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +41,8 @@ class _Operand:
 
 
 class _Writer(random_statements.Writer):
-  def __init__(self, seed):
-    super().__init__(seed)
+  def __init__(self, seed, semantics):
+    super().__init__(seed, semantics)
     rank = self.choice((0, 1, 1, 2, 2, 3))
     self.grid = tuple(self.choice((1, 2, 2, 3, 4)[: 4 if self.large else 5]) for _ in range(rank))
     self.counters = [(f"i{axis}", n) for axis, n in enumerate(self.grid)]
@@ -58,8 +64,9 @@ class _Writer(random_statements.Writer):
     for size, axis in zip(sizes, walkers):
       count = self.grid[axis] if axis is not None else 1 + (revisits and self.chance(0.15))
       index = str(count - 1) if axis is None else self._block_index(axis, revisits)
+      index = self.astray(index)
       overhang = self.randrange(size) if size and self.chance(0.2) else 0
-      shape.append(count * (size or 1) - overhang)
+      shape.append((count + self.slips(0.05)) * (size or 1) - overhang)
       indices.append(index)
       limits += [f"{shape[-1]} - ({index}) * {size}" if overhang else None] * bool(size)
     ref = Array(name, tuple(filter(None, sizes)), self.dtype())
@@ -96,15 +103,15 @@ class _Writer(random_statements.Writer):
     return range(self.choice([len(self.grid), self.randint(0, len(self.grid))]))
 
   def admit(self, operand):
-    """Lets the kernel read an input, but not the padding of its edge blocks."""
+    """Lets the kernel read an input. A careful one masks the padding of its edge blocks."""
     ref = operand.ref
     inside = [
       f"(lax.broadcasted_iota(int32, {ref.shape}, {d}) < {limit})"
       for d, limit in enumerate(operand.limits)
       if limit
     ]
-    written = self.chance(0.15)
-    if inside:
+    written = self.chance(0.3 if self.interpreted else 0.15)
+    if inside and not self.slips(0.7):
       source = f"jnp.where({' & '.join(inside)}, {ref}[...], {ref.dtype}(0))"
       clean = self.let(source, ref.shape, ref.dtype)
       if not written:
@@ -115,9 +122,12 @@ class _Writer(random_statements.Writer):
 
   def initialize(self, ref, moved_by):
     """Fills `ref` at each step, or where the axes after all that it is `moved_by` start over."""
-    first = self.randint(max(moved_by, default=-1) + 1, len(self.grid))
-    starting = " & ".join(f"(i{axis} == 0)" for axis in range(first, len(self.grid)))
-    if starting:
+    first = self.randint(0 if self.slips(0.2) else max(moved_by, default=-1) + 1, len(self.grid))
+    steps = [self.choice((n - 1, self.randrange(n))) * self.slips(0.3) for n in self.grid]
+    starting = " & ".join(f"(i{a} == {steps[a]})" for a in range(first, len(self.grid)))
+    if self.slips(0.15):
+      pass
+    elif starting:
       with self.block(f"@pl.when({starting})", "def _():"):
         self._fill(ref)
     else:
@@ -133,11 +143,11 @@ class _Writer(random_statements.Writer):
         self.counters.append((row, ref.shape[0]))
         self.line(f"{ref}[{row}] = {self.value(ref.shape[1:], ref.dtype, 1)}")
         self.line("return ()")
-      self.line(f"lax.fori_loop(int32(0), int32({ref.shape[0]}), {body}, ())")
+      self.line(f"lax.fori_loop(int32(0), int32({ref.shape[0] - self.slips(0.3)}), {body}, ())")
     elif ref.shape and kind < 0.3 and ref.shape[-1] > 1:
       *rows, n = ref.shape
       middle = self.part(n - 1)
-      for start, end in (middle, n), (0, middle):
+      for start, end in [(middle, n), (0, middle)][self.slips(0.3) :]:
         self.line(f"{ref}[..., {start}:{end}] = {self.value((*rows, end - start), ref.dtype, 1)}")
     else:
       self.line(f"{ref}[...] = {self.stored(ref, 2)}")
@@ -159,14 +169,14 @@ def _operands(w):
   """The inputs, the outputs, and the aliases among them."""
   inputs = [w.operand(f"x{i}", w.some_axes(), revisits=True) for i in range(w.randint(1, 3))]
   outputs = [
-    w.operand(f"o{i}", w.some_axes() if w.chance(0.2) else w.leading_axes(), revisits=False)
+    w.operand(f"o{i}", w.some_axes() if w.chance(0.2) else w.leading_axes(), revisits=w.slips(0.2))
     for i in range(w.randint(1, 2))
   ]
-  if not w.chance(0.25):
+  if not w.chance(0.5 if w.interpreted else 0.25):
     return inputs, outputs, {}
-  # An aliased block that came up again later would race with its own write-back.
-  inputs[0] = w.operand("x0", w.leading_axes(), revisits=False, may_be_direct=False)
-  ref = dataclasses.replace(inputs[0].ref, source="o0")
+  if not w.interpreted:  # A block that came up again later would race with its own write-back.
+    inputs[0] = w.operand("x0", w.leading_axes(), revisits=False, may_be_direct=False)
+  ref = dataclasses.replace(inputs[0].ref, source=inputs[0].ref.source.replace("x0", "o0"))
   outputs[0] = dataclasses.replace(inputs[0], name="o0", ref=ref)
   return inputs, outputs, {1: 0}
 
@@ -190,7 +200,8 @@ def _body(w, outputs, scratch):
     shape = rows, max(w.size(rows), w.size(rows))
     w.bind([(shape, dtype)], tupled([random_values.dot(w, shape, dtype, 1)]))
   carried = list(dict.fromkeys(x for x in w.values if x.source.startswith("c")))
-  for x in [*scratch, *carried[-3:], *w.sample(w.values, min(len(w.values), w.randrange(3)))]:
+  recorded = [ref for ref in scratch if w.chance(0.8)]
+  for x in [*recorded, *carried[-3:], *w.sample(w.values, min(len(w.values), w.randrange(3)))]:
     if math.prod(x.shape) * math.prod(w.grid) < 1_000_000:
       outputs.append(w.record(f"o{len(outputs)}", x))
       w.line(f"{outputs[-1].ref}[...] = {x}{'[...]' * (x in scratch)}  # Needed.")
@@ -207,16 +218,16 @@ def _call(w, inputs, outputs, scratch, aliases):
     f"  scratch_shapes={tupled(f'pltpu.VMEM({x.shape}, {x.dtype})' for x in scratch)},",
     ")",
     f"out = {tupled(shapes)}",
-    f"call = pl.pallas_call(kernel, out, grid_spec=spec, input_output_aliases={aliases})",
+    f"options = dict(input_output_aliases={aliases}, interpret={w.interpreted})",
+    "call = pl.pallas_call(kernel, out, grid_spec=spec, **options)",
   ]
 
 
-def program(seed):
-  w = _Writer(seed)
+def program(seed, semantics):
+  w = _Writer(seed, semantics)
   inputs, outputs, aliases = _operands(w)
   scratch = [Array(w.name(w.choice("ttu")), w.shape(), w.dtype()) for _ in range(w.randrange(3))]
   _prologue(w, inputs, outputs, scratch)
-  first = len(w.lines)
   _body(w, outputs, scratch)
   refs = [*(x.name for x in inputs + outputs), *scratch]
   kernel = [f"def kernel(s, {', '.join(map(str, refs))}):", *w.lines]
@@ -224,4 +235,6 @@ def program(seed):
   rng, special = np.random.default_rng(w.getrandbits(64)), w.chance(0.3)
   args = [np.asarray(_data(rng, x.shape, x.ref.dtype, special)) for x in inputs]
   scalars = np.array(w.scalars, np.int32)
-  return Program(lines, range(first + 1, len(kernel)), (scalars, *args), w.x64)
+  shifts = [w.choice((-40, -5, -2, -1, 1, 2, 7)) * w.chance(0.4) * w.interpreted for _ in scalars]
+  body = range(1, len(kernel))
+  return Program(lines, body, (scalars, *args), w.x64, semantics, scalars + np.int32(shifts))

@@ -8,8 +8,8 @@ from smalti.tests.cpu.random_writer import NUMBERS, Array, subscript, tupled
 
 
 class Writer(random_writer.Writer):
-  def __init__(self, seed):
-    super().__init__(seed)
+  def __init__(self, seed, semantics):
+    super().__init__(seed, semantics)
     self.targets = []  # The refs that may be written, each as often as it should come up.
 
   def stored(self, ref, depth):
@@ -88,6 +88,11 @@ def _move_within(w, nesting):
 
 def _masked_store(w, nesting):
   ref = w.target()
+  if w.interpreted:  # JAX's interpreter takes one indexer at most, and no stride.
+    ref = w.choice(w.targets)
+    sizes = tuple(map(w.part, ref.shape))
+    spans = (f"pl.ds({w.index(n - m + 1)}, {m})" for m, n in zip(sizes, ref.shape))
+    ref = Array(f"{ref}.at{subscript(spans)}", sizes, ref.dtype)
   w.line(f"pltpu.store({ref}, {w.stored(ref, 2)}, mask={w.value(ref.shape, 'bool', 2)})")
 
 
@@ -106,7 +111,8 @@ def _copy(w, nesting):
   target = w.target()
   ref, body = Array(w.name("t"), target.shape, target.dtype), w.name("f")
   with w.block(f"def {body}({ref}):"):
-    w.line(f"pltpu.sync_copy({target}, {ref})  # Needed.")
+    if not w.slips(0.2):
+      w.line(f"pltpu.sync_copy({target}, {ref})")
     w.refs += [ref] * 3
     part = w.view(ref)
     w.line(f"{part}[...] = {w.stored(part, 2)}")
@@ -118,6 +124,16 @@ def _keep(w, nesting):
   """Loads what a later statement may use after this ref has changed."""
   ref = w.target()
   w.values += [w.let(f"{ref}[...]", ref.shape, ref.dtype)] * 3
+
+
+def _read_astray(w, nesting):
+  """Loads a window that may overhang its buffer on any side."""
+  ref = w.choice(w.refs)
+  if ref.shape and ".at" not in ref.source and not w.interpreted:
+    sizes = tuple(map(w.part, ref.shape))
+    starts = (w.hidden(w.randint(-m, n) * w.chance(0.6)) for m, n in zip(sizes, ref.shape))
+    window = subscript(f"pl.ds({start}, {m})" for start, m in zip(starts, sizes))
+    w.values += [w.let(f"{ref}{window}", sizes, ref.dtype)] * 3
 
 
 def _when(w, nesting):
@@ -172,7 +188,8 @@ def _scan(w, nesting):
 def _scoped(w, nesting):
   ref, body, types = Array(w.name("t"), w.shape(), w.dtype()), w.name("f"), w.types()
   with w.block(f"def {body}({ref}):"):
-    w.line(f"{ref}[...] = {w.stored(ref, 2)}  # Needed.")
+    first = w.view(ref) if w.slips(0.5) else ref
+    w.line(f"{first}[...] = {w.stored(first, 2)}")
     w.refs += [ref] * 3
     w.targets.append(ref)
     w.line(f"return {tupled(w.results(types, nesting))}")
@@ -190,5 +207,6 @@ _STORES = {
   _swap: 1,
   _copy: 1,
   _keep: 3,
+  _read_astray: 2,
 }
 _CONTROL = {_when: 2, _branch: 1, _loop: 3, _scan: 1, _scoped: 1}

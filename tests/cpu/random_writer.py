@@ -42,12 +42,14 @@ def replaced(items, position, *new):
 class Writer(random.Random):
   """The lines of a kernel so far, and what is in scope after them."""
 
-  def __init__(self, seed):
+  def __init__(self, seed, semantics):
     super().__init__(seed)
+    self.interpreted = semantics == "interpret"
+    self.careless = self.chance(0.6)  # Whether it may read memory that nothing has written.
     self.lines, self.indent, self.names = [], 1, 0
     self.values, self.refs, self.counters, self.shapes = [], [], [], []
     self.scalars = [0]  # Prefetched, so the compiler cannot know them.
-    self.large, self.x64 = self.chance(0.25), self.chance(0.1)
+    self.large, self.x64 = self.chance(0.1 if self.interpreted else 0.25), self.chance(0.1)
     # Few sizes and dtypes, so that values often fit together as they are.
     self.sizes = self.sample(_SMALL, 3) + self.sample(_LARGE, 2) * 3 * self.large
     available = [t for t in DTYPES if self.x64 or not t.endswith("64")]
@@ -99,6 +101,13 @@ class Writer(random.Random):
     self.scalars.append(number)
     return f"s[{len(self.scalars) - 1}]"
 
+  def slips(self, probability):
+    return self.careless and self.chance(probability)
+
+  def astray(self, index):
+    """`index`, plus a zero that may be replaced, if an index out of range has a meaning."""
+    return f"{index} + {self.hidden(0)}" if self.interpreted and self.chance(0.3) else index
+
   def index(self, count):
     """An integer below `count`, of which the compiler may know all, something or nothing."""
     number = self.randrange(count)
@@ -139,7 +148,7 @@ class Writer(random.Random):
       if kind < 0.2:
         shape = self.regrouping(ref.shape)
         transform = f".reshape({shape})"
-      elif kind < 0.4:
+      elif kind < 0.4 and not self.interpreted:  # JAX's interpreter cannot transpose a ref.
         order = tuple(self.sample(range(rank), rank))
         transform, shape = f".transpose({order})", [ref.shape[d] for d in order]
       else:
@@ -156,7 +165,8 @@ class Writer(random.Random):
     for d in dims:
       n, ramp = ref.shape[d], f"lax.broadcasted_iota(int32, ({count},), 0)"
       shift = self.index(n) if d == dims[0] else self.value((count,), "int32", 1)
-      indices[d] = self.let(f"({shift} {self.choice('+-')} {ramp}) % {n}", (count,), "int32")
+      picked = self.astray(f"({shift} {self.choice('+-')} {ramp}) % {n}")
+      indices[d] = self.let(picked, (count,), "int32")
     shape = [n for d, n in enumerate(ref.shape) if d not in dims]
     shape.insert(dims[0] if dims[-1] - dims[0] < len(dims) else 0, count)
     return subscript(indices), tuple(shape)

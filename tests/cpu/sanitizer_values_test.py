@@ -55,9 +55,10 @@ class UninitializedTest(SanitizerTestCase):
     def kernel(x_ref, o_ref):
       o_ref[...] += x_ref[...]  # read
 
-    with self.reports("uninitialized value of `o_ref`", line(kernel, "read")):
-      call(kernel, X, X)
-    assert_equal(call(kernel, X, X, input_output_aliases={0: 0}), 2 * X)
+    for aliases in {}, {0: 0}:
+      with self.reports("uninitialized value of", "`o_ref`", line(kernel, "read")):
+        call(kernel, X, X, input_output_aliases=aliases)
+    assert_equal(call(kernel, X, X, input_output_aliases={0: 0}, interpret=True), 2 * X)
 
   @parameterized.named_parameters(
     ("elementwise", lambda x: jnp.exp(x) * 0, [20, 5], 0),

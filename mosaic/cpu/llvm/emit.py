@@ -60,7 +60,7 @@ class _Emitter:
     frame = self.frame
     return [frame.view(x).address if x.is_ref else i64(frame.index(x)) for x in values]
 
-  def in_arena(self, op: ops.Alloc | ops.Guard | ops.Fork) -> Val:
+  def in_arena(self, op: ops.Alloc | ops.Fork) -> Val:
     assert op.offset is not None
     return self.fn.offset(self.arena, op.offset)
 
@@ -91,9 +91,6 @@ class _Emitter:
   def _choose(self, op: ops.Choose) -> Emitted:
     a, b = self.frame.view(op.if_true), self.frame.view(op.if_false)
     return refs.choose(self.fn, self.frame.scalar(op.condition), a, b, op.result)
-
-  def _guard(self, op: ops.Guard) -> Emitted:
-    return refs.guard(self.frame, op, self.in_arena(op))
 
   def _member_ref(self, op: ops.MemberRef) -> Emitted:
     here = self.frame.view(op.source)

@@ -15,7 +15,7 @@ from smalti.mosaic.cpu.ops import Nest, Read, Write
 from smalti.mosaic.ir import ops
 
 _ALIGNMENT = 64
-_Placed = ops.Alloc | ops.Guard | ops.Fork  # These take room in the arena.
+_Placed = ops.Alloc | ops.Fork  # These take room in the arena.
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -50,10 +50,6 @@ def _lay_out(frame: ir.Region) -> tuple[int, int]:
       strides = op.strides or memory.dense_strides(op.result.shape)
       size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
       permanent = op.space is ir.Space.SEMAPHORE or op.result in reached
-    elif isinstance(op, ops.Guard):
-      strides = memory.guard_strides(op.result.shape, memory.strides(op.source))
-      size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
-      permanent = False
     elif isinstance(op, ops.Fork):
       op.frame_bytes, zeroed = _lay_out(op.body)
       size, permanent = op.frame_bytes * (op.count.known or 0), zeroed > 0

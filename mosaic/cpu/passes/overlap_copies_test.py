@@ -32,14 +32,15 @@ class OverlapCopiesTest(absltest.TestCase):
   def test_a_slot_is_awaited_for_its_use_and_the_buffer_for_its_end(self):
     b = self.b
     _start(b, b.at(self.slots, 1), self.x)
-    b.store(self.o, b.add(b.load(b.at(self.slots, 0)), b.load(self.x)))
+    b.store(self.o, b.add(b.load(b.at(self.slots, 1)), b.load(self.x)))
     self.assertEqual(_events(b), ["queued", 4096, "nest", 8192])
 
   def test_a_source_is_awaited_before_it_is_overwritten(self):
     b = self.b
+    b.fill(b.at(self.slots, 0))
     _start(b, self.o, b.at(self.slots, 0))
     b.fill(b.at(self.slots, 0))
-    self.assertEqual(_events(b), ["queued", 4096, "nest", 8192])
+    self.assertEqual(_events(b), [4096, "nest", "queued", 4096, "nest", 8192])
 
   def test_other_copies_wait_first(self):
     b = self.b

@@ -2,12 +2,16 @@
 
 Kernels that sum over a grid axis often write their result at every step, since that is free on
 the chip, where a block only leaves for its array when its index changes.
+
+    grid(%i, %k):                       grid(%i, %k):
+      %o = block(%out, %i)                %o = block(%out, %i)
+      store(%o, %sum)                     if %k + 1 == 4: store(%o, %sum)
 """
 
 from collections.abc import Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis import blocks, memory
 from smalti.mosaic.analysis.affine import IndexMap
 from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
@@ -20,8 +24,11 @@ def run(kernel: ir.Kernel) -> None:
 
 def _skip_in(grid: ops.Grid) -> None:
   step = grid.step
-  blocks = [op for op in step.ops if isinstance(op, ops.Block) and op.output]
-  still = {op.result: axes for op in blocks if (axes := _still_axes(grid, op))}
+  still = {
+    op.result: axes
+    for op in blocks.of(grid)
+    if op.output and (axes := [a for a in blocks.still_axes(grid, op) if not grid.independent[a]])
+  }
   still = {ref: axes for ref, axes in still.items() if _is_only_stored_to(ref, step)}
   stores = {op for op in step.ops if isinstance(op, ops.Store) and op.mask is None}
 
@@ -42,22 +49,6 @@ def _skip_in(grid: ops.Grid) -> None:
 
 def _is_fixed(where: IndexMap) -> bool:
   return not any(start.terms for start in where.starts)
-
-
-def _still_axes(grid: ops.Grid, block: ops.Block) -> list[int]:
-  """The ordered axes along which `block` is sure not to move."""
-  step = grid.step
-  inside = set(step.ops)
-  sources, pending = set(), list(block.starts)
-  while pending:
-    value = pending.pop()
-    if value not in sources and (op := value.op) is not None and op in inside:
-      if not isinstance(op, (ops.Elementwise, ops.Constant)):
-        return []
-      pending += op.operands
-    sources.add(value)
-  ordered = (axis for axis, free in enumerate(grid.independent) if not free)
-  return [axis for axis in ordered if step.args[axis] not in sources]
 
 
 def _is_only_stored_to(block: ir.Value, step: ir.Region) -> bool:

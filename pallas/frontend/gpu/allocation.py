@@ -115,6 +115,23 @@ def scope(
   return ctx, made
 
 
+def _discard(ctx: Context, made: Sequence[refs.Ref]) -> None:
+  """What an earlier entry of a scope has left in its memory does not count.
+
+  Not so in a cluster, where another block may have written to it for this entry already.
+  """
+  b, thread = ctx.b, Thread.of(ctx)
+  own = [ref for ref in made if isinstance(ref, storage.PerBlock)]
+  data = [ref.whole for ref in own if not isinstance(ref, barriers.Barriers)]
+  if data and thread.launch.cluster_size == 1 and thread.warp is None:
+    with b.when(b.apply("eq", thread.warpgroup, 0)):
+      for ref in data:
+        b.op(ops.Discard(ref))
+    if thread.launch.warpgroups > 1:
+      everyone = thread.launch.warpgroups * THREADS
+      barriers.meet(ctx, 0, everyone, "the others to enter a collective `run_scoped`")
+
+
 @rule("run_scoped")
 def _run_scoped(
   ctx: Context, *consts: Lowered, jaxpr: Any, collective_axes: Any, ref_transforms: Any
@@ -129,6 +146,7 @@ def _run_scoped(
     barriers.meet(ctx, 0, everyone, "the others to enter a collective `run_scoped`")
   wanted = list(zip((v.aval for v in jaxpr.invars), names.of_refs(jaxpr)))[first:]
   inner, made = scope(ctx, wanted, ref_transforms, bool(collective_axes))
+  _discard(ctx, made)
   return inner.lower(jaxpr, *consts, *made)
 
 

@@ -31,7 +31,7 @@ def is_in_array(b: Builder, ref: Ref) -> ir.Value:
   shape = ref.shape
   indices: Sequence[ir.Value] = ref.iotas(b)
   while isinstance(ref, Mapped):
-    ref, indices = ref.parent, ref.source(b, indices, shape)
+    indices, ref = ref.source(b, indices, shape), ref.parent
   if not isinstance(ref, Strided):
     return b.broadcast(b.all([]), shape)
   array, indices = _indices_in(b, None, ref.value, indices)

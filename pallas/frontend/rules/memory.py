@@ -7,8 +7,9 @@ from smalti.mosaic import ir
 from smalti.mosaic.ir import ops
 from smalti.pallas.frontend import arguments, copies, names, refs
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
-from smalti.pallas.frontend.refs import transforms
+from smalti.pallas.frontend.refs import clipped, transforms
 from smalti.pallas.frontend.scratch import allocate
+from smalti.pallas.frontend.semantics import Target
 
 
 @rule("get")
@@ -38,12 +39,17 @@ def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree:
 @rule("masked_load", ignores="cache_modifier eviction_policy is_volatile")
 def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any) -> ir.Value:
   ref, applied, mask, other = args_tree.unflatten(leaves)
-  x = transforms.masked_window(ctx, ref, applied).load(ctx.b)
-  b, chosen = ctx.b, arguments.mask(ctx.b, mask, x.shape)
-  if chosen is None:
-    return x
-  other = other and b.convert(arguments.broadcast(b, "other", other, x.shape), x.dtype)
-  return b.select(chosen, x, other or 0)
+  b, source = ctx.b, transforms.masked_window(ctx, ref, applied)
+  x, chosen = source.load(b), arguments.mask(b, mask, source.shape)
+  undefined = b.const(ctx.semantics.fill.of(x.dtype), x.dtype)
+  if isinstance(source, clipped.Clipped) and source.boundary.made_by(ops.View, ops.Regroup):
+    x = b.select(source.is_inside(b), x, undefined)
+  if other is None:
+    return x if chosen is None or ctx.semantics.clamps else b.select(chosen, x, undefined)
+  if ctx.semantics.target is Target.TRITON:  # JAX masks what an edge block has beyond its array.
+    chosen = b.all([*filter(None, [chosen]), clipped.is_in_array(b, source)])
+  other = b.convert(arguments.broadcast(b, "other", other, x.shape), x.dtype)
+  return x if chosen is None else b.select(chosen, x, other)
 
 
 @rule("masked_swap", ignores="eviction_policy")
