@@ -7,7 +7,8 @@ import sys
 import textwrap
 from collections.abc import Iterable
 
-from smalti.pallas.compat import jax_internals  # noqa: F401
+from smalti.pallas.compat import rule_tables
+from smalti.pallas.compat.backends import Backend
 from smalti.pallas.frontend import all_rules, lowering  # noqa: F401
 
 PAGE = pathlib.Path("docs/primitives.md")
@@ -33,7 +34,8 @@ takes, for kernels written with `interpret=True`. Any kernel may use any column.
 
 def jax_rules() -> dict[str, set[str]]:
   """The names of the primitives that each of JAX's own backends has a rule for."""
-  return {name: {p.name for p in table} for name, table in jax_internals.backend_rules().items()}
+  backends = {"tpu": Backend.MOSAIC_TPU, "triton": Backend.TRITON}
+  return {name: rule_tables.primitives_of(backend) for name, backend in backends.items()}
 
 
 def _names(primitives: Iterable[str]) -> str:

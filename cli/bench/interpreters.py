@@ -29,6 +29,7 @@ def _main(name: str, scale: str, interpreter: str) -> None:
 
   from smalti.cli.bench import catalog, workload
   from smalti.pallas import chips
+  from smalti.pallas.compat import interpreters
   from smalti.pallas.integration import virtual_chip
 
   entry = catalog.WORKLOADS[name]
@@ -36,10 +37,7 @@ def _main(name: str, scale: str, interpreter: str) -> None:
   virtual_chip.show(chip)  # The kernels ask for a chip, but Smalti must not compile them.
   mode: Any = True
   if interpreter != NAMES[0]:
-    from smalti.pallas.compat.jax_internals import pallas_core
-
-    gpu = pallas_core.mosaic_gpu_interpret
-    mode = pltpu.InterpretParams() if chip.platform == "tpu" else gpu.InterpretGPUParams()
+    mode = pltpu.InterpretParams() if chip.platform == "tpu" else interpreters.gpu_parameters()
   job = entry.build(int(scale))
   want = jax.jit(job.plain)(*job.args)
   with pltpu.force_tpu_interpret_mode(mode):

@@ -10,11 +10,12 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import mlir
 
 from smalti.pallas.check import intermediates, places
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat import backends
-from smalti.pallas.compat.jax_internals import jax_core, mlir
+from smalti.pallas.compat import backends, jaxprs, modules
 from smalti.pallas.frontend import avals, locations, names
 from smalti.pallas.integration import hook, settings
 from smalti.pallas.report.diagnostics import Place
@@ -91,7 +92,7 @@ class Call:
     """What was in force where it was called."""
     axes = [(name, self.devices.shape[name]) for name in self.devices.manual_axes]
     with jax.enable_x64(self.x64), jax.sharding.use_abstract_mesh(self.devices):
-      with jax_core.extend_axis_env_nd(axes):
+      with jaxprs.named_axes(axes):
         yield
 
 
@@ -129,8 +130,7 @@ def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
 
 def placeholder(ctx: Any, *operands: Any, **_: Any) -> Sequence[Any]:
   ctx.set_tokens_out(ctx.tokens_in)
-  types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
-  return mlir.custom_call("smalti_checked", result_types=types, operands=operands).results
+  return modules.custom_call(ctx, "smalti_checked", operands)
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -138,7 +138,7 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
   for eqn in jaxpr.eqns:
     yield eqn
     if eqn.primitive not in hook.FRONTENDS:
-      for inner in jax_core.jaxprs_in_params(eqn.params):
+      for inner in jaxprs_in_params(eqn.params):
         yield from _equations(inner)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jax.extend.core import Literal, jaxprs_in_params
+
 from smalti.jaxlib_ext.jaxprs import calls
-from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.integration import hook
 
 _INLINED = calls.PRIMITIVES | {"shard_map"}
@@ -20,7 +21,7 @@ def by_kernel(program: Any) -> dict[int, frozenset[int]]:
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
-  return [None if isinstance(atom, jax_core.Literal) else atom for atom in atoms]
+  return [None if isinstance(atom, Literal) else atom for atom in atoms]
 
 
 def _internal_operands(
@@ -40,7 +41,7 @@ def _internal_operands(
         operands = enumerate([*inputs, *eqn.outvars])
         yield id(eqn.params["jaxpr"]), frozenset(i for i, v in operands if v not in outer)
       continue
-    for inner in jax_core.jaxprs_in_params(eqn.params):
+    for inner in jaxprs_in_params(eqn.params):
       sides = (inner.invars, inputs), (_variables(inner.outvars), eqn.outvars)
       passed = [{ours for ours, theirs in zip(*side) if theirs in outer} for side in sides]
       yield from _internal_operands(
@@ -53,5 +54,5 @@ def _keeps_tiles(eqn: Any) -> bool:
   if eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim"):
     return False
   old, new = eqn.invars[0].aval, eqn.outvars[0].aval
-  is_variable = not isinstance(eqn.invars[0], jax_core.Literal)
+  is_variable = not isinstance(eqn.invars[0], Literal)
   return is_variable and old.size == new.size and old.shape[-2:] == new.shape[-2:]

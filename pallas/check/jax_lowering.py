@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import jax.extend.core
+from jax.interpreters import mlir
 
 from smalti.pallas.check import calls, places
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat.jax_internals import mlir
 from smalti.pallas.frontend import avals
 from smalti.pallas.report.diagnostics import Diagnostic, Place
 

@@ -11,7 +11,7 @@ import jax.extend.backend
 import numpy as np
 from jax.experimental import topologies
 
-from smalti.pallas.compat.jax_internals import jax_lib, mlir
+from smalti.pallas.compat import modules
 
 
 @functools.cache
@@ -28,10 +28,7 @@ def _answer(module: str, topology: str, config: str, devices: int) -> dict[str, 
     num_replicas=1, num_partitions=devices, device_assignment=np.array([chosen])
   )
   try:
-    with mlir.make_ir_context():
-      parsed = mlir.ir.Module.parse(module)
-      targets = jax_lib.xla_client.DeviceList(tuple(chosen))
-      chosen[0].client.compile(parsed, executable_devices=targets, compile_options=options)
+    modules.compile_for(chosen, module, options)
   except jax.errors.JaxRuntimeError as error:
     return {"complaint": str(error)}
   return {"complaint": None}

@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 
-from smalti.pallas.compat.jax_internals import jax_dtypes
+from smalti.pallas.compat import abstract_values
 
 SUBLANES, LANES = 8, 128
 
 
 def bits(dtype: Any) -> int:
   """In memory a boolean takes a word."""
-  return 32 if dtype == bool else jax_dtypes.itemsize_bits(dtype)  # noqa: E721
+  return 32 if dtype == bool else abstract_values.bits(dtype)  # noqa: E721
 
 
 def packing(dtype: Any) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from smalti.pallas.check import tiles
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.walk import Body, Ref
-from smalti.pallas.compat.jax_internals import pallas_core
+from smalti.pallas.compat import indexing
 from smalti.pallas.frontend import avals, locations
 from smalti.pallas.report.diagnostics import Diagnostic, Place
 
@@ -71,7 +71,7 @@ def _matrix(block: Block) -> Iterator[Diagnostic]:
     if size != whole and size % unit:
       faults.append(f"its {word} size, {size}, is neither a multiple of {unit} nor {whole}")
       mended[dim] = min(tiles.round_up(size, unit), whole)
-      if dim == -2 and isinstance(block.mapping.block_shape[dim], pallas_core.Squeezed):
+      if dim == -2 and isinstance(block.mapping.block_shape[dim], indexing.Squeezed):
         shape = (*block.array.shape[:-1], 1, block.array.shape[-1])
         advice = f" To keep one row a step, reshape the array to {shape} and squeeze that axis."
   if faults:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from smalti.pallas.check import tpu_alignment
 from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.check.walk import Body, Ref
-from smalti.pallas.compat.jax_internals import indexing
+from smalti.pallas.compat import indexing
 from smalti.pallas.report.diagnostics import Diagnostic, severity
 
 

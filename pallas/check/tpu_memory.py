@@ -6,11 +6,14 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+import jax
+from jax.extend.core import Literal
+
 from smalti.pallas.check import tiles, tpu_blocks
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.walk import Body, Ref
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat.jax_internals import jax_core
+from smalti.pallas.compat import abstract_values
 from smalti.pallas.frontend import avals
 from smalti.pallas.report.budget import Budget, Buffer
 from smalti.pallas.report.diagnostics import Diagnostic, Place, severity
@@ -53,9 +56,9 @@ def _vmem_limit(call: Call, chip: Chip) -> tuple[int, str]:
 def _buffer(
   ref: Ref, role: str, shape: Sequence[int], copies: int, place: Place, doubt: str
 ) -> Buffer:
-  aval = jax_core.ShapedArray(tuple(shape), ref.aval.dtype)
+  aval = jax.core.ShapedArray(tuple(shape), ref.aval.dtype)
   if not tiles.is_plain(aval.dtype):
-    aval = jax_core.physical_aval(aval)
+    aval = abstract_values.physical(aval)
   padded = tiles.padded(aval.shape, aval.dtype)
   data, total = (tiles.byte_count(each, aval.dtype) for each in (aval.shape, padded))
   return Buffer(
@@ -91,7 +94,7 @@ def _moves(call: Call, block: tpu_blocks.Block) -> bool:
   varying = {index for index, size in zip(jaxpr.invars, grid) if size != 1}
 
   def varies(atoms: Sequence[object]) -> bool:
-    return any(not isinstance(v, jax_core.Literal) and v in varying for v in atoms)
+    return any(not isinstance(v, Literal) and v in varying for v in atoms)
 
   for eqn in jaxpr.eqns:
     varying.update(eqn.outvars if varies(eqn.invars) else ())

@@ -8,15 +8,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from smalti.jaxlib_ext.jaxprs import calls
 from smalti.pallas.check import places, scalars
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.scalars import Scalar
-from smalti.pallas.compat import jax_internals
-from smalti.pallas.compat.jax_internals import jax_core, state_types
+from smalti.pallas.compat import indexing, jaxprs, pipelines
 from smalti.pallas.frontend import avals, names
 from smalti.pallas.report.diagnostics import Place
 
@@ -48,7 +47,7 @@ class Step:
 
   @property
   def name(self) -> str:
-    return self.eqn.primitive.name
+    return jaxprs.name_of(self.eqn.primitive)
 
   @property
   def params(self) -> Mapping[str, Any]:
@@ -86,10 +85,10 @@ class Body:
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], args[::-1]))
 
     def read(atom: Any) -> Known:
-      return _literal(atom.val) if isinstance(atom, jax_core.Literal) else env.get(atom, Scalar())
+      return _literal(atom.val) if isinstance(atom, Literal) else env.get(atom, Scalar())
 
     eqns, used = _live(jaxpr)
-    for eqn in eqns:
+    for eqn in map(jaxprs.respelled, eqns):
       own = None if outer.is_synthetic else places.of_traceback(eqn.source_info.traceback)
       scope, operands = outer.replace(place=own or outer.place), list(map(read, eqn.invars))
       results = self._nested(scope, eqn, operands)
@@ -142,7 +141,8 @@ class Body:
       case "emit_pipeline":
         return self._visit(scope.replace(is_synthetic=True), self._expanded(eqn), args)
       case "pipeline_body":
-        return self._pipeline_body(scope, params["jaxpr"], *params["in_tree"].unflatten(args))
+        body = pipelines.Body.of(params["jaxpr"], params["in_tree"], args)
+        return self._pipeline_body(scope, params["jaxpr"], body)
     return None
 
   def _cond(
@@ -159,7 +159,7 @@ class Body:
 
   def _scan(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known]:
     params = eqn.params
-    first = len(params["ft_in"].unpack()[0])
+    first = params["num_consts"]
     is_unrolled = not 0 < params["unroll"] < params["length"]
     varying = Scalar(vague=is_unrolled)
     carried: list[Known] = [x if isinstance(x, Ref) else varying for x in args[first:]]
@@ -187,22 +187,19 @@ class Body:
       axes, sizes = self._call.grid_mapping.grid_names, self._call.grid_mapping.grid
     else:
       axes, sizes = zip(*self._call.mesh.shape.items())
-    expand = jax_internals.tpu_pipeline().emit_pipeline_to_jaxpr
-    return expand([v.aval for v in eqn.invars], grid_names=axes, grid_sizes=sizes, **eqn.params)
+    return pipelines.expand([v.aval for v in eqn.invars], eqn.params, axes, sizes)
 
-  def _pipeline_body(
-    self, scope: _Scope, jaxpr: Any, step: Any, consts: Any, windows: Any
-  ) -> list[Known]:
+  def _pipeline_body(self, scope: _Scope, jaxpr: Any, body: pipelines.Body) -> list[Known]:
     """The buffers that the pipeline has allocated take the names of the body's parameters."""
-    refs = _refs(jaxpr, scope.place)[len(jaxpr.invars) - len(windows) :]
-    for window, ref in zip(windows, refs):
-      buffer = window.ref if isinstance(window, state_types.TransformedRef) else window
+    refs = _refs(jaxpr, scope.place)[len(jaxpr.invars) - len(body.windows) :]
+    for window, ref in zip(body.windows, refs):
+      buffer = window.ref if isinstance(window, indexing.TransformedRef) else window
       if isinstance(buffer, Ref):
         buffer.is_needed = True
         if buffer in scope.live and buffer.place == scope.place:
           buffer.name = ref.name
           buffer.slots = buffer.aval.shape[0] if buffer.aval.ndim > ref.aval.ndim else 1
-    args = [*consts, *jax.tree.leaves(step), *refs]
+    args = [*body.scalars, *refs]
     return self._visit(scope.replace(is_synthetic=False), jaxpr, args)
 
 
@@ -232,10 +229,10 @@ def _refs(jaxpr: Any, place: Place) -> list[Ref]:
 
 def _live(jaxpr: Any) -> tuple[list[Any], set[Any]]:
   """The equations that something depends on, and the variables that those use."""
-  used, kept = {v for v in jaxpr.outvars if not isinstance(v, jax_core.Literal)}, []
+  used, kept = {v for v in jaxpr.outvars if not isinstance(v, Literal)}, []
   for eqn in reversed(jaxpr.eqns):
     acts = not eqn.outvars or (eqn.effects and eqn.primitive.name not in ("get", "masked_load"))
     if acts or not used.isdisjoint(eqn.outvars):
       kept.append(eqn)
-      used.update(v for v in eqn.invars if not isinstance(v, jax_core.Literal))
+      used.update(v for v in eqn.invars if not isinstance(v, Literal))
   return kept[::-1], used

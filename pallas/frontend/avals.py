@@ -6,21 +6,15 @@ import jax
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
-from smalti.pallas.compat.jax_internals import jax_core, jax_dtypes, pallas_core, state_types
-
-Aval = Any  # JAX's abstract values have no public base class that says what they hold.
+from smalti.pallas.compat import abstract_values
+from smalti.pallas.compat.abstract_values import Aval as Aval
+from smalti.pallas.compat.abstract_values import contents as contents
+from smalti.pallas.compat.abstract_values import is_ref as is_ref
+from smalti.pallas.compat.abstract_values import is_semaphore as is_semaphore
 
 
 class Unsupported(Exception):
   """Says what cannot be compiled. The driver adds the primitive and the user's line."""
-
-
-def is_ref(aval: Aval) -> bool:
-  return isinstance(aval, state_types.AbstractRef)
-
-
-def is_semaphore(dtype: Any) -> bool:
-  return jax.dtypes.issubdtype(dtype, pallas_core.semaphore_dtype)
 
 
 def is_barrier(dtype: Any) -> bool:
@@ -38,16 +32,10 @@ def element_type(dtype: Any) -> dtypes.DType:
     raise Unsupported(f"values of type {dtype} are not supported") from None
 
 
-def contents(aval: Aval) -> Aval:
-  """What a ref or a pinned buffer holds. Any other type is its own contents."""
-  holds = is_ref(aval) or isinstance(aval, state_types.AbstractLinVal)
-  return contents(aval.inner_aval) if holds else aval
-
-
 def tile_type(aval: Aval) -> ir.Tile:
   """The type of an array, or of a ref's contents. A key's words make trailing dimensions."""
   aval = contents(aval)
-  if not isinstance(aval, jax_core.ShapedArray):
+  if not isinstance(aval, jax.core.ShapedArray):
     raise Unsupported(f"values of type {aval} are not supported")
   if not all(isinstance(n, int) for n in aval.shape):
     raise Unsupported(f"the shape {aval.shape} is not static")
@@ -55,15 +43,15 @@ def tile_type(aval: Aval) -> ir.Tile:
     raise Unsupported(f"the shape {aval.shape} has a negative size")
   if is_complex(aval):
     return ir.Tile((*aval.shape, 2), element_type(f"float{aval.dtype.itemsize * 4}"))
-  if not isinstance(aval.dtype, jax_dtypes.ExtendedDType):
+  if not abstract_values.is_extended(aval.dtype):
     return ir.Tile(aval.shape, element_type(aval.dtype))
   if is_semaphore(aval.dtype) or is_barrier(aval.dtype):
     return ir.Tile(aval.shape, dtypes.I64)
-  return tile_type(jax_core.physical_aval(aval))
+  return tile_type(abstract_values.physical(aval))
 
 
 def memory_space(aval: Aval) -> ir.Space:
-  if is_semaphore(aval.dtype):
+  if hasattr(aval, "dtype") and is_semaphore(aval.dtype):  # A union of refs may have no dtype.
     return ir.Space.SEMAPHORE
   space = aval.memory_space
   space = getattr(space, "memory_space", space)  # Some spaces also name a kind of core.

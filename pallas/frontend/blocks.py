@@ -17,7 +17,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
-from smalti.pallas.compat.jax_internals import pallas_core, state_types
+from smalti.pallas.compat import indexing, jaxprs
 from smalti.pallas.frontend import lowering, refs
 from smalti.pallas.frontend.refs import clipped
 from smalti.pallas.frontend.semantics import Semantics, Target
@@ -40,9 +40,7 @@ class Use:
 
   @staticmethod
   def of(jaxpr: Any, argument: Any) -> "Use":
-    kinds = state_types.ReadEffect, state_types.WriteEffect, state_types.AccumEffect
-    reads, writes, adds = (kind(argument) in jaxpr.effects for kind in kinds)
-    return Use(reads or adds, writes or adds)
+    return Use(jaxprs.reads(jaxpr, argument), jaxprs.writes(jaxpr, argument))
 
   def sees(self, other: "Use") -> bool:
     """Whether it matters if the two share their memory."""
@@ -109,12 +107,12 @@ def _block(
   for d, (dim, index, n) in enumerate(zip(argument.block_shape, indices, array.shape)):
     index = refs.as_index(b, index)
     match dim:
-      case pallas_core.Squeezed():
+      case indexing.Squeezed():
         starts[d], sizes[d] = within(index, n, n - 1), None
-      case pallas_core.Blocked(block_size=size):
+      case indexing.Blocked(block_size=size):
         count = -(-n // max(1, size))
         starts[d], sizes[d] = b.mul(within(index, count, count - 1), size), size
-      case pallas_core.Element(block_size=size):
+      case indexing.Element(block_size=size):
         before, after = padding[d] = dim.padding[0], dim.padding[1]
         padded = -(-(before + n + after) // max(1, size)) * size
         starts[d], sizes[d] = b.sub(within(index, padded, padded - size), before), size

@@ -20,6 +20,7 @@ _GRID = """
 """
 _BLOCK = """
   block_shape block_aval index_map_jaxpr index_map_out_tree array_aval origin pipeline_mode debug
+  transformed_block_aval
 """
 _PIPELINE_MODE = "buffer_count use_lookahead revisit"
 _COMPILER = {
@@ -28,6 +29,7 @@ _COMPILER = {
     internal_scratch_in_bytes serialization_format disable_bounds_checks disable_semaphore_checks
     skip_device_barrier allow_collective_id_without_custom_barrier shape_invariant_numerics
     use_tc_tiling_on_sc needs_layout_passes fuse_transposed_lhs_in_matmul opt_level
+    use_compiler_pipeline_emitter
   """,
   Backend.MOSAIC_GPU: """
     dimension_semantics collective_id approx_math max_concurrent_steps
@@ -39,7 +41,7 @@ _COMPILER = {
 _INTERPRETER = """
   detect_races on_race out_of_bounds_reads uninitialized_memory num_cores_or_threads buffer_bounds
   dma_execution_mode random_seed skip_floating_point_ops vector_clock_size logging_mode
-  allow_hbm_allocation_in_run_scoped num_tma_threads_per_device inline_mgpu
+  allow_hbm_allocation_in_run_scoped num_tma_threads_per_device inline_mgpu exact_dma_clock_slots
 """
 
 

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from jax.extend.core import jaxprs_in_params
+
 from smalti.mosaic.ir import errors
-from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import locations
 
 MAX_DEPTH = 128
@@ -49,13 +50,13 @@ def _frames_in_use() -> int:
 def _depth(params: Mapping[str, Any]) -> int:
   """Goes down a level at a time, and visits a jaxpr that equations share once in each."""
   blocks = getattr(params.get("grid_mapping"), "block_mappings", ())
-  roots = [*jax_core.jaxprs_in_params(params), *(block.index_map_jaxpr for block in blocks)]
+  roots = [*jaxprs_in_params(params), *(block.index_map_jaxpr for block in blocks)]
   level = {id(jaxpr): (jaxpr, locations.of_function(jaxpr)) for jaxpr in roots}
   for depth in range(MAX_DEPTH + 1):
     below = {}
     for jaxpr, around in level.values():
       for eqn in jaxpr.eqns:
-        for inner in jax_core.jaxprs_in_params(eqn.params):
+        for inner in jaxprs_in_params(eqn.params):
           loc = locations.of_traceback(eqn.source_info.traceback) or around
           if depth == MAX_DEPTH:
             raise TooDeep(eqn.primitive.name, loc)

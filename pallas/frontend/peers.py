@@ -11,7 +11,6 @@ import numpy as np
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index
-from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import arguments, refs, semaphores
 from smalti.pallas.frontend.lowering import Context
 
@@ -60,7 +59,7 @@ def axis_index(ctx: Context, name: Hashable) -> ir.Value:
     raise NameError(f"{ctx.b.loc} names the axis {name!r}, which no mesh or grid around it has.")
   if sizes[name] == 1:
     return ctx.b.const(0, dtypes.I32)
-  aval = jax_core.ShapedArray((), np.dtype(np.int32))
+  aval = jax.core.ShapedArray((), np.dtype(np.int32))
   operand = ctx.interface.extra_input(f"axis {name!r}", aval, lambda: jax.lax.axis_index(name))
   index = ctx.b.load(operand)
   index.bounds = 0, sizes[name] - 1

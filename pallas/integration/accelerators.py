@@ -1,28 +1,26 @@
 """Refuses to hand a kernel to a real accelerator, unchecked, while the sanitizer is on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from smalti.pallas.compat.jax_internals import mlir
+from smalti.pallas.compat import patches
 from smalti.pallas.frontend import grid_call
 from smalti.pallas.integration import settings, virtual_chip
 
 
-def install(primitive: Any) -> None:
-  """Wraps JAX's rule for `primitive`, which serves every platform but the CPU."""
-  jax_rule = mlir._lowerings[primitive].rule
+def install() -> None:
+  patches.ACCELERATOR_LOWERING.wrap(_lower)
 
-  def rule(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    if settings.sanitizes() and (platform := _accelerator(ctx.module_context)):
-      kernel = grid_call.kernel_of_call(params)
-      raise RuntimeError(
-        f"The sanitizer is on, but kernel `{kernel.name}` at {kernel.loc} is about to run on a "
-        f"real {platform.upper()}, where nothing checks it. Run it on the CPU, with "
-        "JAX_PLATFORMS=cpu or with its arguments on a CPU device, or turn the sanitizer off."
-      )
-    return jax_rule(ctx, *operands, **params)
 
-  mlir.register_lowering(primitive, rule)
+def _lower(jax_rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+  if settings.sanitizes() and (platform := _accelerator(ctx.module_context)):
+    kernel = grid_call.kernel_of_call(params)
+    raise RuntimeError(
+      f"The sanitizer is on, but kernel `{kernel.name}` at {kernel.loc} is about to run on a "
+      f"real {platform.upper()}, where nothing checks it. Run it on the CPU, with "
+      "JAX_PLATFORMS=cpu or with its arguments on a CPU device, or turn the sanitizer off."
+    )
+  return jax_rule(ctx, *operands, **params)
 
 
 def _accelerator(module: Any) -> str | None:

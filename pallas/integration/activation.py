@@ -9,6 +9,7 @@ kernels of every thread are compiled with those of the top layer.
 import contextlib
 import dataclasses
 import threading
+import types
 from collections.abc import Iterator, Sequence
 
 from smalti.pallas import chips
@@ -24,6 +25,7 @@ class _Layer:
 
 _lock = threading.RLock()
 _layers = [_Layer()]
+_hooked = False
 _chip_shown: chips.Chip | None = None
 
 
@@ -41,7 +43,7 @@ def enable(chip: str | None = None, *, sanitize: bool = False, fallback: bool = 
 
 
 def disable() -> None:
-  """Leaves kernels to JAX again, and removes the virtual chip."""
+  """Leaves kernels to JAX again, and undoes every change that Smalti has made to it."""
   _choose(None)
 
 
@@ -77,11 +79,9 @@ def enable_from_environment() -> None:
   """
   state: settings.State
   try:
-    jax_version.require_tested()
     state = _prepare(environment.chip(), sanitize=False, fallback=False)
-  except (ValueError, RuntimeError) as error:
+  except (ValueError, RuntimeError, Warning) as error:
     state = settings.Misconfigured(type(error), str(error))
-    _install_hook()
   with _lock:
     if _layers[0].chosen_by is None:
       _layers[0].state = state
@@ -90,20 +90,18 @@ def enable_from_environment() -> None:
 
 def _prepare(chip: str | None, sanitize: bool, fallback: bool) -> settings.Settings:
   """Does everything that can fail, before any state changes."""
-  jax_version.require_tested()
+  jax_version.require_supported()
   sanitize = bool(sanitize) or environment.sanitize()
   result = settings.Settings(chips.lookup(chip), sanitize, bool(fallback))
-  _install_hook()
+  _hook()
   return result
 
 
-def _install_hook() -> None:
-  from smalti.pallas.integration import (
-    hook,
-  )  # Imports JAX's private modules: only after the version check.
+def _hook() -> types.ModuleType:
+  """It imports JAX's private modules, so it waits for the check of JAX's version."""
+  from smalti.pallas.integration import hook
 
-  with _lock:  # Or two threads could each wrap JAX's rules.
-    hook.install()
+  return hook
 
 
 def _choose(state: settings.State) -> None:
@@ -133,13 +131,19 @@ def _require_agreement(state: settings.State, layers: Sequence[_Layer]) -> None:
 
 
 def _apply() -> None:
-  global _chip_shown
+  global _hooked, _chip_shown
   with _lock:
     state = _layers[-1].state
     chip = state.chip if isinstance(state, settings.Settings) else None
+    if state is not None and not _hooked:
+      _hook().install()
+      _hooked = True
     if chip != _chip_shown:
       from smalti.pallas.integration import virtual_chip  # As for the hook.
 
       virtual_chip.show(chip)
       _chip_shown = chip
     settings.publish(state)
+    if state is None and _hooked:
+      _hook().uninstall()
+      _hooked = False

@@ -7,7 +7,6 @@ from concurrent import futures
 from unittest import mock
 
 import jax
-import jaxlib
 from absl.testing import absltest, parameterized
 
 import smalti
@@ -127,13 +126,6 @@ class ActivationTest(parameterized.TestCase):
       pass
     self.assertEqual(chip_name(), "tpu-v4")
     self.assertEqual(jax.devices()[0].device_kind, "TPU v4")
-
-  @parameterized.parameters((jax, "0.13.0"), (jax, "0.12.10"), (jaxlib, "0.11.2"))
-  def test_untested_jax_is_refused(self, package, version):
-    with mock.patch.object(package, "__version__", version):
-      with self.assertRaisesRegex(RuntimeError, f"{package.__name__} {version}.*pip install"):
-        smalti.enable()
-    self.assertIsNone(settings.current())
 
   def test_the_environment_can_add_the_sanitizer(self):
     with mock.patch.dict(os.environ, SMALTI_SANITIZE="1"), smalti.enabled():

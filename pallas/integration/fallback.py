@@ -1,12 +1,13 @@
 """Hands a kernel that cannot be compiled to whichever of JAX's interpreters can run it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jax.extend.core import subjaxprs
+
 from smalti.mosaic.ir import errors
-from smalti.pallas.compat import jax_internals
-from smalti.pallas.compat.jax_internals import jax_core
+from smalti.pallas.compat import interpreters, launches, patches
 from smalti.pallas.frontend import avals
 from smalti.pallas.integration import settings
 
@@ -14,7 +15,7 @@ from smalti.pallas.integration import settings
 def _uses_semaphores(jaxpr: Any) -> bool:
   made = (v for eqn in jaxpr.eqns for v in eqn.outvars)
   refs = [v.aval for v in (*jaxpr.invars, *made) if avals.is_ref(v.aval)]
-  inner = jax_core.subjaxprs(jaxpr)
+  inner = subjaxprs(jaxpr)
   return any(avals.is_semaphore(ref.dtype) for ref in refs) or any(map(_uses_semaphores, inner))
 
 
@@ -23,19 +24,22 @@ def _interpreter(params: dict[str, Any]) -> Any:
   if params["interpret"]:
     return params["interpret"]
   meshes = params.get("meshes") or [params.get("mesh")]
-  on_cores = any(isinstance(mesh, jax_internals.tpu_core.TensorCoreMesh) for mesh in meshes)
+  on_cores = any(map(launches.is_tensor_core_mesh, meshes))
   if on_cores or any(map(_uses_semaphores, params.get("jaxprs") or [params["jaxpr"]])):
-    return jax_internals.tpu_interpret_params()
+    return interpreters.tpu_parameters()
   return True
 
 
-def order_simulated_calls(primitive: Any, frontend: Callable[..., Any]) -> None:
+def install(frontends: Mapping[Any, Callable[..., Any]]) -> None:
+  patches.KERNEL_EFFECTS.apply(lambda place, original: _ordering(original, frontends[place.owner]))
+
+
+def _ordering(abstract_eval: Callable[..., Any], frontend: Callable[..., Any]) -> Any:
   """JAX's simulators keep global state, so calls that will reach one must not overlap.
 
   An ordered effect sees to that, and is declared as a call is traced. It also passes one call's
   error on to the next, so only a kernel that fails a trial lowering gets it.
   """
-  abstract_eval = primitive.abstract_eval
 
   def with_order(*in_avals: avals.Aval, **params: Any) -> Any:
     out_avals, effects = abstract_eval(*in_avals, **params)
@@ -44,10 +48,10 @@ def order_simulated_calls(primitive: Any, frontend: Callable[..., Any]) -> None:
       try:
         frontend(in_avals, out_avals, params, current.semantics(params))
       except (avals.Unsupported, errors.UnsupportedError):
-        effects = {*effects, jax_internals.ordered_io_effect}
+        effects = {*effects, interpreters.ORDERED_EFFECT}
     return out_avals, effects
 
-  primitive.abstract_eval = with_order
+  return with_order
 
 
 def lower(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic.ir import errors, printer
-from smalti.pallas.compat.jax_internals import mlir, mpmd, pallas_call, pallas_core
+from smalti.pallas.compat import launches, patches
 from smalti.pallas.frontend import all_rules, avals, grid_call, lowering, mesh_call  # noqa: F401
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Semantics
@@ -29,35 +29,38 @@ Frontend = Callable[
 
 # How each primitive that launches a kernel becomes tile IR.
 FRONTENDS: dict[Any, Frontend] = {
-  pallas_call.pallas_call_p: grid_call.lower,
-  mpmd.mpmd_map_p: mesh_call.lower,
+  launches.GRID_CALL: grid_call.lower,
+  launches.MESH_CALL: mesh_call.lower,
 }
 # Each is shown the context and parameters of every kernel that is about to be compiled.
 OBSERVERS: list[Callable[[Any, Mapping[str, Any]], None]] = []
 
 
-@functools.cache
+_install_source_lines = functools.cache(source_lines.install)
+
+
 def install() -> None:
-  outer_refs.install()
+  """Applies every patch of JAX but those of a virtual chip."""
+  patches.KERNEL_LOWERING.apply(
+    lambda place, original: functools.partial(_lower, FRONTENDS[place.key], original)
+  )
+  patches.INTERPRETER_EFFECTS.wrap(_interpreter_effects)
+  fallback.install(FRONTENDS)
+  accelerators.install()
   inline_calls.install()
+  nan_checks.install()
+  outer_refs.install()
+  _install_source_lines()
   whole_module.install()
-  source_lines.install()
-  for primitive, frontend in FRONTENDS.items():
-    original = mlir._lowerings[primitive].rule
-    rule = functools.partial(_lower, frontend, original)
-    mlir.register_lowering(primitive, rule, platform="cpu")
-    fallback.order_simulated_calls(primitive, frontend)
-    nan_checks.install(primitive)
-    accelerators.install(primitive)
 
-  # JAX's simulators order their calls with a token, through which one kernel's error would fail
-  # every later call. Compiled kernels need none.
-  simulator_effects = pallas_core.get_interpret_effects
 
-  def effects(interpret: Any) -> Any:
-    return simulator_effects(interpret if settings.current() is None else False)
+def uninstall() -> None:
+  patches.undo(patches.OF_THE_HOOKS)
 
-  pallas_core.get_interpret_effects = effects
+
+def _interpreter_effects(original: Callable[[Any], Any], interpret: Any) -> Any:
+  """JAX's simulators order their calls with a token. Compiled kernels need none."""
+  return original(interpret if settings.current() is None else False)
 
 
 def _lower(

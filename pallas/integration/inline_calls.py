@@ -5,32 +5,35 @@ broadcast. It can only be told not to by primitive, which would slow every other
 """
 
 import contextvars
-import functools
+from collections.abc import Callable
 from typing import Any
 
-from smalti.pallas.compat.jax_internals import mlir, pallas_call
+from smalti.pallas.compat import launches, patches
 from smalti.pallas.integration import settings
 
 _for_cpu = contextvars.ContextVar("for_cpu", default=False)  # Of the module being lowered.
 
 
-class _Uncacheable(set[Any]):
+class _Uncacheable:
+  """JAX's set of such primitives, and `pallas_call`."""
+
+  def __init__(self, original: set[Any]):
+    self._original, self.add = original, original.add
+
   def __contains__(self, primitive: object) -> bool:
-    if primitive is pallas_call.pallas_call_p and _for_cpu.get():
+    if primitive is launches.GRID_CALL and _for_cpu.get():
       return settings.current() is not None
-    return super().__contains__(primitive)
+    return primitive in self._original
+
+
+def _noting_platform(lower_module: Callable[..., Any], *args: Any, **options: Any) -> Any:
+  token = _for_cpu.set("cpu" in options["platforms"])
+  try:
+    return lower_module(*args, **options)
+  finally:
+    _for_cpu.reset(token)
 
 
 def install() -> None:
-  lower_module = mlir.lower_jaxpr_to_module
-
-  @functools.wraps(lower_module)
-  def noting_platform(*args: Any, **options: Any) -> Any:
-    token = _for_cpu.set("cpu" in options["platforms"])
-    try:
-      return lower_module(*args, **options)
-    finally:
-      _for_cpu.reset(token)
-
-  mlir.lower_jaxpr_to_module = noting_platform
-  mlir._uncacheable_primitives = _Uncacheable(mlir._uncacheable_primitives)
+  patches.MODULE_LOWERING.wrap(_noting_platform)
+  patches.UNCACHED_PRIMITIVES.apply(lambda _, original: _Uncacheable(original))

@@ -1,33 +1,21 @@
 """Makes the refs that a program passes to its kernels mean on the CPU what they do on a chip."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import subjaxprs
+from jax.interpreters import mlir
 
-from smalti.pallas.compat.jax_internals import (
-  discharge,
-  jax_core,
-  mlir,
-  mpmd,
-  state_primitives,
-  state_types,
-)
+from smalti.pallas.compat import jaxprs, launches, patches
 from smalti.pallas.frontend import avals
 from smalti.pallas.integration import settings, virtual_chip
 
 
 def install() -> None:
-  for primitive in state_primitives.pin_p, state_primitives.unpin_p:
-    lower = functools.partial(_lower_pin, mlir._lowerings[primitive].rule)
-    mlir.register_lowering(primitive, lower, platform="cpu")
-  _wrap(mlir.ir_type_handlers, state_types.AbstractLinVal, _pinned_type)
-  _wrap(discharge._discharge_rules, mpmd.mpmd_map_p, _discharge)
-
-
-def _wrap(table: dict[Any, Any], key: Any, wrapper: Callable[..., Any]) -> None:
-  table[key] = functools.partial(wrapper, table[key])
+  patches.PIN_LOWERING.wrap(_lower_pin)
+  patches.PINNED_TYPE.wrap(_pinned_type)
+  patches.KERNEL_DISCHARGE.wrap(_discharge)
 
 
 def _applies() -> bool:
@@ -49,9 +37,7 @@ def _pinned_type(original: Callable[..., Any], aval: avals.Aval) -> Any:
   return mlir.ir_type_handlers[type(aval.inner_aval)](aval.inner_aval)
 
 
-def _discharge(
-  original: Callable[..., Any], ctx: Any, *args: Any, jaxprs: Any, **params: Any
-) -> Any:
+def _discharge(original: Callable[..., Any], *args: Any, **params: Any) -> Any:
   """Makes results of the refs that a kernel changes without telling JAX.
 
   A chip changes those in place. Here only a result reaches the next kernel.
@@ -59,18 +45,18 @@ def _discharge(
 
   def declared(jaxpr: Any) -> Any:
     hides_writes = _hides_writes(jaxpr)
-    changed = {
-      state_types.WriteEffect(var)
-      for var, aval in zip(jaxpr.invars, ctx.in_avals)
+    changed = [
+      var
+      for var, aval in zip(jaxpr.invars, launches.discharged_avals(args))
       if avals.is_ref(aval) and (hides_writes or avals.is_semaphore(aval.dtype))
-    }
-    return jaxpr.replace(effects={*jaxpr.effects, *changed}) if changed else jaxpr
+    ]
+    return jaxprs.declaring_writes(jaxpr, changed)
 
-  return original(
-    ctx, *args, jaxprs=tuple(map(declared, jaxprs)) if _applies() else jaxprs, **params
-  )
+  if _applies():
+    params["jaxprs"] = tuple(map(declared, params["jaxprs"]))
+  return original(*args, **params)
 
 
 def _hides_writes(jaxpr: Any) -> bool:
   own = any(eqn.params.get("_unsafe_no_write_effect") for eqn in jaxpr.eqns)
-  return own or any(map(_hides_writes, jax_core.subjaxprs(jaxpr)))
+  return own or any(map(_hides_writes, subjaxprs(jaxpr)))

@@ -6,6 +6,12 @@ from smalti.pallas.integration import environment
 def initialize() -> None:
   """Called by JAX just before it creates its backends, perhaps inside the first trace."""
   if environment.asks_for_smalti():
-    from smalti.pallas.integration import activation
+    from smalti.pallas.compat import jax_version
 
-    activation.enable_from_environment()
+    try:
+      from smalti.pallas.integration import activation
+
+      activation.enable_from_environment()
+    except (ImportError, AttributeError):
+      jax_version.require_supported()  # The likely cause, which JAX then logs.
+      raise

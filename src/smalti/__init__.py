@@ -37,17 +37,14 @@ _MODULE_OF = {
   "partition": "smalti.partitioning",
 }
 
-# These load under any JAX. The others import its private modules, so the version comes first.
-_ANY_JAX = ("smalti.mosaic.ir.errors", "smalti.pallas.integration.activation")
-
 if not TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
   __all__ = sorted(_MODULE_OF)
 
   def __getattr__(name: str) -> object:
     if name not in _MODULE_OF:
       raise AttributeError(f"module 'smalti' has no attribute {name!r}")
-    if _MODULE_OF[name] not in _ANY_JAX:
-      importlib.import_module("smalti.pallas.compat.jax_version").require_tested()
+    if name != "UnsupportedError":  # The others need parts of JAX that not every release has.
+      importlib.import_module("smalti.pallas.compat.jax_version").require_supported()
     globals()[name] = getattr(importlib.import_module(_MODULE_OF[name]), name)
     return globals()[name]
 

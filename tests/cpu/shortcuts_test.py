@@ -9,10 +9,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.interpreters import mlir
 
 import smalti
 from smalti.pallas.check import calls
-from smalti.pallas.compat.jax_internals import mlir
 from smalti.pallas.integration import compiler, hook
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, check, in_kernel, like, ramp, sample

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
-from smalti.pallas.compat.jax_internals import state_types
+from smalti.pallas.compat import indexing
 from smalti.pallas.frontend import avals, parameters
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, check, ramp
@@ -48,7 +48,7 @@ class ParametersTest(harness.TpuTestCase):
       check(_copy, [X], X, interpret=interpret)
 
   def test_a_field_with_no_default_must_be_known(self):
-    transform = state_types.BitcastTransform(np.dtype(np.int32))
+    transform = indexing.BitcastTransform(np.dtype(np.int32))
     parameters.require_known_fields(transform, "dtype")
     with self.assertRaisesRegex(avals.Unsupported, "`BitcastTransform.dtype`"):
       parameters.require_known_fields(transform, "shape")

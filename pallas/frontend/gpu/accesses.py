@@ -10,12 +10,13 @@ import jax
 from smalti.mosaic import ir
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import pallas_primitives
+from smalti.pallas.compat import mosaic_gpu, operands
 from smalti.pallas.frontend import lowering, peers, refs, semaphores
 from smalti.pallas.frontend.gpu import barriers, devices
 from smalti.pallas.frontend.gpu.threads import Thread, rule
 from smalti.pallas.frontend.lowering import Context
 from smalti.pallas.frontend.rules import atomics, memory, reductions
+from smalti.pallas.frontend.rules.semaphores import taken_by
 
 _BARRIER_SEMAPHORES = 1024
 
@@ -28,10 +29,10 @@ rule("store", "async_store_tmem", ignores="optimized")(memory.store)
 @rule("async_load")
 def _load_tmem(
   ctx: Context, ref: refs.Ref, *leaves: Any, tree: Any, reduce: str | None = None
-) -> list[ir.Value]:
+) -> Any:
   b, x = ctx.b, memory.get(ctx, ref, *leaves, tree=tree)
   if reduce is None:
-    return [x]
+    return [x] if ctx.eqn.primitive.multiple_results else x
   compared = b.apply("abs", x) if reduce.startswith("abs") else x
   return [x, b.reduce(reduce.removeprefix("abs"), compared, [x.rank - 1])]
 
@@ -74,7 +75,7 @@ def _multimem_load_reduce(
 @rule("semaphore_signal_parallel")
 def _signal_parallel(ctx: Context, *leaves: Any, args_tree: Any) -> list[Any]:
   for ref, applied, amount, device_id in zip(*args_tree.unflatten(leaves), strict=True):
-    there = devices.on_peer(ctx, ref, device_id, pallas_primitives.DeviceIdType.MESH)
+    there = devices.on_peer(ctx, ref, device_id, mosaic_gpu.DeviceIdType.MESH)
     semaphores.signal(ctx.b, semaphores.cell(ctx.window(there, applied)), amount)
   return []
 
@@ -89,12 +90,14 @@ def _signal_multicast(
   return []
 
 
-@rule("semaphore_wait", ignores="memory_scope")
-def _semaphore_wait(ctx: Context, *leaves: Any, args_tree: Any) -> list[Any]:
-  ref, applied, amount, decrements = args_tree.unflatten(leaves)
-  b, cell = ctx.b, semaphores.cell(ctx.window(ref, applied))
-  what, indices = semaphores.describe(b, cell)
-  barriers.wait(ctx, cell, amount, what, indices, b.select(decrements, amount, 0))
+@rule("semaphore_wait", ignores="memory_scope _unsafe_no_write_effect")
+def _semaphore_wait(
+  ctx: Context, *leaves: Any, args_tree: Any, decrement: bool | None = None
+) -> list[Any]:
+  wait = operands.SemaphoreWait.of(args_tree, leaves, decrement)
+  cell = semaphores.cell(ctx.window(wait.semaphore, wait.transforms))
+  what, indices = semaphores.describe(ctx.b, cell)
+  barriers.wait(ctx, cell, wait.amount, what, indices, taken_by(ctx, wait))
   return []
 
 

@@ -16,8 +16,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Index
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat.jax_internals import fragmented_array as fa
-from smalti.pallas.compat.jax_internals import mgpu_utils, mlir
+from smalti.pallas.compat import modules, mosaic_gpu
 from smalti.pallas.frontend import avals, refs
 from smalti.pallas.frontend.gpu import barriers, layouts, ptx, queues, simt, storage, tma
 from smalti.pallas.frontend.gpu.threads import THREADS, Thread, rule
@@ -39,13 +38,6 @@ class _LaunchContext:
 
   def __getattr__(self, name: str) -> Any:
     raise avals.Unsupported(f"its function uses `{name}` of the launch context")
-
-
-def _new_context() -> Any:
-  context = mlir.make_ir_context()
-  context.append_dialect_registry(mlir.upstream_dialects)
-  context.load_all_available_dialects()
-  return context
 
 
 def _new_module(chip: Chip | None) -> Any:
@@ -70,13 +62,16 @@ def _inline(
 ) -> list[ir.Value]:
   thread, count = Thread.of(ctx), len(flat_arg_types)
   applied = pytree_ref_transforms.unflatten(leaves[count:])
-  with thread.launch.once("MLIR context", _new_context), mlir_ir.Location.unknown():
+  with (
+    thread.launch.once("MLIR context", modules.context_with_every_dialect),
+    mlir_ir.Location.unknown(),
+  ):
     module, code = _new_module(ctx.semantics.chip), simt.Code(ctx.b, thread)
     with mlir_ir.InsertionPoint(module.body):
       arguments = [_argument(ctx, code, *each) for each in zip(leaves, flat_arg_types, applied)]
       returned = mgpu_fn(_LaunchContext(), *pytree_args.unflatten(arguments))
     _run(ctx, code, module.body)
-    results = jax.tree.leaves(returned, is_leaf=lambda x: isinstance(x, fa.FragmentedArray))
+    results = jax.tree.leaves(returned, is_leaf=lambda x: isinstance(x, mosaic_gpu.FragmentedArray))
     shapes = [tuple(x.shape) for x in results], [tuple(t.shape) for t in flat_ret_ty]
     if shapes[0] != shapes[1]:
       raise ValueError(f"{ctx.b.loc} returns the shapes {shapes[0]}, but declares {shapes[1]}.")
@@ -93,12 +88,12 @@ def _argument(ctx: Context, code: simt.Code, x: Any, declared: Any, applied: Any
     if declared.transforms or isinstance(x, barriers.Barriers):
       raise avals.Unsupported("its function takes a barrier, or SMEM in the hardware's order")
     ref = storage.resolve(ctx, x, applied)
-    element = mgpu_utils.dtype_to_ir_type(ref.dtype.numpy)
+    element = mosaic_gpu.dtype_to_ir_type(ref.dtype.numpy)
     return code.placeholder(mlir_ir.MemRefType.get(ref.shape, element), ref)
-  layout = declared.to_mgpu() if x.is_array else fa.WGSplatFragLayout(())
-  element, signed = mgpu_utils.dtype_to_ir_type(dtype), mgpu_utils.is_signed(dtype)
+  layout = declared.to_mgpu() if x.is_array else mosaic_gpu.WGSplatFragLayout(())
+  element, signed = mosaic_gpu.dtype_to_ir_type(dtype), mosaic_gpu.is_signed(dtype)
   registers = code.registers_of(layouts.cast(ctx, x, layout), layout, element)
-  return fa.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
+  return mosaic_gpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
 
 
 def _run(ctx: Context, code: simt.Code, block: Any) -> None:

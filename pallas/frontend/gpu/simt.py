@@ -15,7 +15,7 @@ from jax.extend.mlir import ir as mlir_ir
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import fragmented_array as fa
+from smalti.pallas.compat import mosaic_gpu
 from smalti.pallas.frontend import refs
 from smalti.pallas.frontend.gpu import simt_ops
 from smalti.pallas.frontend.gpu.threads import LANES, THREADS, Thread
@@ -31,7 +31,7 @@ class _Row(NamedTuple):
 def _elements(layout: Any, shape: ir.Shape) -> np.ndarray:
   """`[register, thread, slot]`: the flat index of the element that is there."""
   flat = np.arange(math.prod(shape))
-  if isinstance(layout, fa.WGStridedFragLayout):
+  if isinstance(layout, mosaic_gpu.WGStridedFragLayout):
     return flat.reshape(-1, THREADS, layout.vec_size)
   x = flat.reshape(shape)
   for tile in layout.tiling.tiles:
@@ -130,7 +130,7 @@ class Code:
   def registers_of(self, x: ir.Value, layout: Any, element: Any) -> np.ndarray:
     """As Mosaic GPU arranges them."""
     b, x = self.b, simt_ops.signless(self.b, x)
-    if isinstance(layout, fa.WGSplatFragLayout):
+    if isinstance(layout, mosaic_gpu.WGSplatFragLayout):
       held = b.broadcast(b.at(x, *[0] * x.rank), (1, 1, 1))
       return np.array(self.placeholder(element, _Row((held,), 0)), dtype=object)
     type, held = layout.registers_element_type(element), _pick(b, x, _elements(layout, x.shape))
@@ -142,7 +142,7 @@ class Code:
   def assemble(self, array: Any, dtype: dtypes.DType) -> ir.Value:
     """The tile that a `FragmentedArray` holds."""
     b, shape = self.b, tuple(array.shape)
-    if isinstance(array.layout, fa.WGSplatFragLayout):
+    if isinstance(array.layout, mosaic_gpu.WGSplatFragLayout):
       x = b.broadcast(self.uniform(array.registers.item()), shape)
     else:
       elements = _elements(array.layout, shape)

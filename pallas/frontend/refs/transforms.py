@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from smalti.mosaic import ir
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import indexing, pallas_core, state_types, tpu_core
+from smalti.pallas.compat import indexing
 from smalti.pallas.frontend import arguments, avals, nesting, parameters, refs
 from smalti.pallas.frontend.refs import indexers, packed_refs
 
@@ -68,26 +68,26 @@ def _transpose(ctx: Context, ref: refs.Ref, transform: Any) -> refs.Ref:
 
 TRANSFORMS: dict[type, Callable[[Context, refs.Ref, Any], refs.Ref]] = {
   indexing.NDIndexer: _index,
-  state_types.ReshapeTransform: _reshape,
-  state_types.TransposeTransform: _transpose,
-  state_types.BitcastTransform: lambda ctx, ref, t: packed_refs.bitcast(
+  indexing.ReshapeTransform: _reshape,
+  indexing.TransposeTransform: _transpose,
+  indexing.BitcastTransform: lambda ctx, ref, t: packed_refs.bitcast(
     ctx.b, ref, avals.element_type(t.dtype)
   ),
-  pallas_core.PadTransform: lambda ctx, ref, t: refs.Padded(ref, tuple(map(int, t.shape))),
-  state_types.MemorySpaceCastTransform: lambda ctx, ref, t: ref,
-  tpu_core.AccessAssumptionTransform: lambda ctx, ref, t: ref,
+  indexing.PadTransform: lambda ctx, ref, t: refs.Padded(ref, tuple(map(int, t.shape))),
+  indexing.MemorySpaceCastTransform: lambda ctx, ref, t: ref,
+  indexing.AccessAssumptionTransform: lambda ctx, ref, t: ref,
 }
 # What those know of the transforms' fields.
 _FIELDS = "indices shape int_indexer_shape validate permutation dtype memory_space assumption"
 
 
 def is_ref(x: object) -> bool:
-  return isinstance(x, (refs.Ref, state_types.TransformedRef))
+  return isinstance(x, (refs.Ref, indexing.TransformedRef))
 
 
 def resolve(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
   """`ref`, which may be a TransformedRef of a lowered ref, after `transforms`."""
-  if isinstance(ref, state_types.TransformedRef):
+  if isinstance(ref, indexing.TransformedRef):
     ref, transforms = ref.ref, (*ref.transforms, *transforms)
   if len(transforms) > nesting.MAX_DEPTH:
     raise avals.Unsupported(
@@ -107,9 +107,9 @@ def alternatives(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> Iter
 
   Yields each in turn, with the builder inside a branch that is taken when it is the one selected.
   """
-  if isinstance(ref, state_types.TransformedRef):
+  if isinstance(ref, indexing.TransformedRef):
     ref, transforms = ref.ref, (*ref.transforms, *transforms)
-  if not transforms or type(transforms[0]) is not state_types.SelectTransform:
+  if not transforms or type(transforms[0]) is not indexing.SelectTransform:
     yield resolve(ctx, ref, transforms)
     return
   select: Any = transforms[0]

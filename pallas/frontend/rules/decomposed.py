@@ -1,22 +1,17 @@
 """Rules for primitives that JAX itself defines by simpler ones, or that only wrap other code."""
 
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from smalti.mosaic import ir
-from smalti.pallas.compat.jax_internals import einshape, lax_primitives, mlir
+from smalti.pallas.compat import decompositions
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, Lowered, rule, traced
 from smalti.pallas.frontend.rules import composites, windows
 from smalti.pallas.frontend.semantics import Target
-
-
-def _jax_rule(ctx: Context) -> Any:
-  return mlir._lowerings[ctx.eqn.primitive].rule
 
 
 @rule("custom_linear_solve", takes="const_lengths jaxprs")
@@ -29,7 +24,7 @@ def _jax_rule(ctx: Context) -> Any:
 @rule("tridiagonal_solve", takes="perturb_singular")
 def _as_jax_lowers_it(ctx: Context, *args: Lowered, **params: Any) -> Any:
   """JAX's portable lowering of each of these is `lower_fun` of a JAX function."""
-  function = inspect.getclosurevars(_jax_rule(ctx)).nonlocals["fun"]
+  function = decompositions.lowered_as(ctx.eqn.primitive)
   return ctx.trace(functools.partial(function, **params), *args)
 
 
@@ -41,12 +36,12 @@ def _as_jax_lowers_it_without_parameters(ctx: Context, *args: Lowered) -> Any:
 @rule("sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "atan2pi", "exp2m1", "log2p1")
 def _as_jax_computes_it(ctx: Context, *xs: ir.Value) -> ir.Value:
   """JAX's lowering of each of these is a partial application to a function of f32 or f64."""
-  return ctx.trace(composites.at_least_f32(_jax_rule(ctx).args[0]), *xs)
+  return ctx.trace(composites.at_least_f32(decompositions.computed_by(ctx.eqn.primitive)), *xs)
 
 
 @traced("einshape_lo", ignores="assert_is_tile_preserving")
 def _einshape(x: jax.Array, *, equation: str, sizes: Any) -> jax.Array:
-  return einshape()._einshape(equation, x, **dict(sizes))
+  return decompositions.einshape(equation, x, **dict(sizes))
 
 
 @traced(
@@ -55,7 +50,7 @@ def _einshape(x: jax.Array, *, equation: str, sizes: Any) -> jax.Array:
   ignores="out_sharding reduction_order",
 )
 def _ragged_dot(*args: Any, **params: Any) -> jax.Array:
-  return lax_primitives._ragged_dot_general_impl(*args, **params)
+  return decompositions.ragged_dot_general(*args, **params)
 
 
 @rule("custom_fusion", ignores="eval_rule pull_block_spec_rule push_block_spec_rule")

@@ -9,7 +9,7 @@ from jax import lax
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import lax_primitives
+from smalti.pallas.compat import decompositions
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, rule
 
@@ -33,7 +33,7 @@ def _rounded_for(ctx: Context, algorithm: Any, lhs: ir.Value, rhs: ir.Value) -> 
   if getattr(algorithm, "num_primitive_operations", 1) > 1:  # Each is a sum of narrow terms.
     return [lhs, rhs]
   given = [aval.dtype for aval in (*ctx.in_avals, *ctx.out_avals)]
-  types = lax_primitives.get_algorithm_compute_types(algorithm, *given)
+  types = decompositions.dot_algorithm_types(algorithm, *given)
   return [ctx.b.convert(x, avals.element_type(t)) for x, t in zip((lhs, rhs), types)]
 
 

@@ -8,7 +8,7 @@ from jax import lax
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir import elementwise
-from smalti.pallas.compat.jax_internals import lax_special
+from smalti.pallas.compat import decompositions
 from smalti.pallas.frontend.lowering import Context, rule, traced
 from smalti.pallas.frontend.rules import composites
 
@@ -109,14 +109,14 @@ _COMPOSITE: dict[str, composites.Function] = {
   "zeta": composites.zeta,
   "polygamma": composites.polygamma,
   # JAX defines these by simpler primitives itself, so random normals come out as JAX's do.
-  "erf_inv": lax_special.erf_inv_impl,
-  "digamma": composites.at_least_f32(lax_special.digamma_impl),
-  "bessel_i0e": lax_special.bessel_i0e_impl,
-  "bessel_i1e": lax_special.bessel_i1e_impl,
-  "igamma": _decomposed_by_jax(lax_special.igamma_impl),
-  "igammac": _decomposed_by_jax(lax_special.igammac_impl),
-  "igamma_grad_a": _decomposed_by_jax(lax_special.igamma_grad_a_impl),
-  "regularized_incomplete_beta": _decomposed_by_jax(lax_special.regularized_incomplete_beta_impl),
+  "erf_inv": decompositions.erf_inv,
+  "digamma": composites.at_least_f32(decompositions.digamma),
+  "bessel_i0e": decompositions.bessel_i0e,
+  "bessel_i1e": decompositions.bessel_i1e,
+  "igamma": _decomposed_by_jax(decompositions.igamma),
+  "igammac": _decomposed_by_jax(decompositions.igammac),
+  "igamma_grad_a": _decomposed_by_jax(decompositions.igamma_grad_a),
+  "regularized_incomplete_beta": _decomposed_by_jax(decompositions.regularized_incomplete_beta),
 }
 
 for _name, _function in _COMPOSITE.items():

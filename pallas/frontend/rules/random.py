@@ -12,7 +12,7 @@ from jax import lax
 from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.ir.dtypes import U32, U64
-from smalti.pallas.compat.jax_internals import jax_core, prng, random_core
+from smalti.pallas.compat import decompositions
 from smalti.pallas.frontend import arguments, avals, bit_fields, peers
 from smalti.pallas.frontend.lowering import Context, rule, traced
 
@@ -121,7 +121,7 @@ def _for_each_key(ctx: Context, function: Callable[..., Any], keys: ir.Value, *x
   shape = ctx.out_avals[0].shape if xs else aval.shape
   keys = b.broadcast(keys, (*shape, *keys.shape[aval.ndim :]))
   args = keys, *(b.broadcast(x, shape) for x in xs)
-  types = [jax_core.ShapedArray(x.shape, x.dtype.numpy) for x in args]
+  types = [jax.core.ShapedArray(x.shape, x.dtype.numpy) for x in args]
   if aval.dtype._impl.name in _TAKE_TYPED_KEYS:
     if shape:
       raise avals.Unsupported("a Pallas key cannot be batched; draw with one key at a time")
@@ -153,26 +153,26 @@ def _random_fold_in(ctx: Context, keys: ir.Value, data: ir.Value) -> ir.Value:
 
 @rule("random_bits", ignores="out_sharding")
 def _random_bits(
-  ctx: Context, keys: ir.Value, *, bit_width: int, shape: ir.Shape, num_streams: int
-) -> Words:
-  draw = functools.partial(prng._call_impl_random_bits, ctx.in_avals[0].dtype._impl)
+  ctx: Context, keys: ir.Value, *, bit_width: int, shape: ir.Shape, num_streams: int = 1
+) -> Any:
+  draw = functools.partial(decompositions.random_bits, ctx.in_avals[0].dtype._impl)
   return _for_each_key(ctx, lambda key: draw(key, bit_width, shape, num_streams), keys)
 
 
 @rule("raw_bits")
 def _raw_bits(ctx: Context, keys: ir.Value, *, shape: ir.Shape) -> Words:
-  draw = functools.partial(prng._call_impl_raw_bits, ctx.in_avals[0].dtype._impl)
+  draw = functools.partial(decompositions.raw_bits, ctx.in_avals[0].dtype._impl)
   return _for_each_key(ctx, lambda key: draw(key, shape), keys)
 
 
 @traced("random_gamma", ignores="out_sharding")
 def _random_gamma(key: Any, a: jax.Array, *, log_space: bool) -> jax.Array:
-  return random_core._gamma_impl_local(key, a, log_space=log_space, use_vmap=True)
+  return decompositions.random_gamma(key, a, log_space=log_space, use_vmap=True)
 
 
 @traced("random_poisson", ignores="out_sharding")
 def _random_poisson(key: Any, rate: jax.Array, *, dtype: Any) -> jax.Array:
-  return random_core._poisson_impl_local(key, rate, dtype=dtype)
+  return decompositions.random_poisson(key, rate, dtype=dtype)
 
 
 @rule("prng_split")

@@ -8,7 +8,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import pallas_core
+from smalti.pallas.compat import abstract_values
 from smalti.pallas.frontend import avals, launchers, peers, refs, semaphores
 from smalti.pallas.frontend.lowering import Context, rule
 from smalti.pallas.frontend.scratch import allocate
@@ -34,7 +34,7 @@ def _launch(call: launchers.Call) -> None:
 def _reject_results_of_each_core(call: launchers.Call) -> None:
   written = memory.written_roots(call.ctx.b.region.walk())
   for operand, var in zip(call.operands, call.jaxpr.invars):
-    own = isinstance(var.aval.memory_space, pallas_core.CoreMemorySpace)
+    own = abstract_values.is_in_memory_of_each_core(var.aval)
     if own and isinstance(operand, refs.Strided) and operand.value in written:
       definition = memory.buffer(operand.value)
       if definition.space is not ir.Space.SEMAPHORE:

@@ -8,6 +8,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index
+from smalti.pallas.compat.operands import DmaStart, DmaWait
 from smalti.pallas.frontend import copies, peers, refs, semaphores
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
@@ -30,11 +31,12 @@ def _unless_empty(b: Builder, *amounts: Index) -> AbstractContextManager[None]:
 
 @rule("dma_start", ignores="priority _unsafe_no_write_effect")
 def _start(ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: bool) -> list[Any]:
-  b, (*operands, device_id) = ctx.b, tree.unflatten(leaves)
-  there = peers.address(ctx, device_id, device_id_type)
+  b, start = ctx.b, DmaStart.of(tree, leaves)
+  there = peers.address(ctx, start.device_id, device_id_type)
+  operands = start.source, start.destination, start.destination_semaphore, start.source_semaphore
   # JAX's interpreter makes a remote copy a collective: every device has done all that comes before
   # it, then all read their sources, and all have written before any goes on.
-  in_step = device_id is not None and ctx.semantics.target is Target.HLO_INTERPRETER
+  in_step = start.device_id is not None and ctx.semantics.target is Target.HLO_INTERPRETER
   for src, dst, arrival, departure in _cases(ctx, *operands):
     if in_step:
       src = _snapshot(b, src) if {*_roots(src)} & {*_roots(dst)} else src
@@ -74,11 +76,10 @@ def _roots(ref: refs.Ref) -> list[ir.Value]:
 
 @rule("dma_wait", ignores="device_id_type _unsafe_no_write_effect")
 def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool) -> list[Any]:
-  """A wait for the sending side comes with the two sides already swapped."""
-  ref, semaphore = tree.unflatten(leaves)[1:3]
-  if semaphore is not None:
+  wait = DmaWait.of(tree, leaves)
+  if wait.semaphore is not None:
     purpose = f" for the bytes of a copy to {'leave' if is_wait_send else 'arrive'}"
-    for side, chosen in _cases(ctx, ref, semaphore):
+    for side, chosen in _cases(ctx, wait.ref, wait.semaphore):
       amount = copies.byte_count(ctx.b, side)
       with _unless_empty(ctx.b, amount):
         peers.wait(ctx, chosen, amount, amount, purpose)

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
-from smalti.pallas.compat import jax_internals
+from smalti.pallas.compat import pipelines
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
 
@@ -18,13 +16,14 @@ _PARAMETERS = """
 @rule("emit_pipeline", takes=_PARAMETERS)
 def _pipeline(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
   names, sizes = tuple(ctx.axis_sizes), tuple(ctx.axis_sizes.values())
-  expand = jax_internals.tpu_pipeline().emit_pipeline_to_jaxpr
-  jaxpr = expand(ctx.in_avals, grid_names=names, grid_sizes=sizes, **params)
+  jaxpr = pipelines.expand(ctx.in_avals, params, names, sizes)
   return ctx.replace(synthetic=True).lower(jaxpr, *args)
 
 
 @rule("pipeline_body", ignores="num_inputs")
 def _body(ctx: Context, *leaves: Lowered, jaxpr: Any, in_tree: Any) -> Sequence[Lowered]:
-  step, consts, windows = in_tree.unflatten(leaves)
-  resolved = [transforms.resolve(ctx, window) for window in windows]
-  return ctx.replace(synthetic=False).lower(jaxpr, *consts, *jax.tree.leaves(step), *resolved)
+  body = pipelines.Body.of(jaxpr, in_tree, leaves)
+  resolved = [transforms.resolve(ctx, window) for window in body.windows]
+  program_ids = [*body.program_ids, *ctx.program_ids[len(body.program_ids) :]]
+  inner = ctx.replace(synthetic=False, program_ids=program_ids)
+  return inner.lower(jaxpr, *body.scalars, *resolved)

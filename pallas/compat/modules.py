@@ -1,0 +1,27 @@
+"""MLIR modules, outside JAX's own lowering and compilation of a function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
+
+
+def custom_call(ctx: Any, target: str, operands: Sequence[Any]) -> Sequence[Any]:
+  """Lowers the equation of `ctx` as a call of `target`, for a module that will never run."""
+  types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
+  return mlir.custom_call(target, result_types=types, operands=operands).results
+
+
+def compile_for(devices: Sequence[Any], text: str, options: Any) -> None:
+  """Has the compiler of `devices`, which need not be present, compile the module in `text`."""
+  with mlir.make_ir_context():
+    module, targets = mlir.ir.Module.parse(text), xla_client.DeviceList(tuple(devices))
+    devices[0].client.compile(module, executable_devices=targets, compile_options=options)
+
+
+def context_with_every_dialect() -> Any:
+  context = mlir.make_ir_context()
+  context.append_dialect_registry(mlir.upstream_dialects)
+  context.load_all_available_dialects()
+  return context

@@ -1,0 +1,254 @@
+"""Every change that Smalti makes to JAX: what it changes, why, and how that is undone.
+
+A row says where a replacement goes. Its user makes the replacement from the original, with
+`Patch.apply`. docs/jax.md lists the rows, and a test shows that JAX still goes through each.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+from jax._src import lib, source_info_util, xla_bridge
+from jax._src.interpreters import mlir
+from jax._src.pallas import core as pallas_core
+from jax._src.state import discharge
+from jax._src.state import primitives as state_primitives
+from jax._src.state import types as state_types
+
+from smalti.pallas.compat import probe
+from smalti.pallas.compat.launches import GRID_CALL, MESH_CALL
+
+_NOTHING: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Attribute:
+  """A place that a replacement goes: here, an attribute of a module, a class or an object."""
+
+  owner: Any
+  key: Any
+
+  def original(self) -> Any:
+    """What a replacement would wrap. Raises if JAX has moved it."""
+    return getattr(self.owner, self.key)
+
+  def held(self) -> Any:
+    """What the place itself holds, or `_NOTHING`."""
+    return vars(self.owner).get(self.key, _NOTHING)
+
+  def replace(self, replacement: Any) -> None:
+    self.restore(replacement)
+
+  def restore(self, held: Any) -> None:
+    if held is _NOTHING:
+      delattr(self.owner, self.key)
+    else:
+      setattr(self.owner, self.key, held)
+
+
+class Descriptor(Attribute):
+  """An attribute of a class's instances. Its original is None if the class has no such one."""
+
+  def original(self) -> Any:
+    return vars(self.owner).get(self.key)
+
+
+class Imported(Attribute):
+  """An attribute that other modules import by name, perhaps while it is replaced."""
+
+  def restore(self, held: Any) -> None:
+    for module in modules_holding(self.key, self.held()):
+      setattr(module, self.key, held)
+
+  def replace(self, replacement: Any) -> None:
+    setattr(self.owner, self.key, replacement)
+
+
+class Entry(Attribute):
+  """An entry of one of JAX's tables."""
+
+  def original(self) -> Any:
+    return self.owner[self.key]
+
+  def held(self) -> Any:
+    return self.owner.get(self.key, _NOTHING)
+
+  def restore(self, held: Any) -> None:
+    if held is _NOTHING:
+      del self.owner[self.key]
+    else:
+      self.owner[self.key] = held
+
+
+class Lowering(Entry):
+  """A primitive's lowering rule in a table of them, which goes before its portable rule."""
+
+  def _entry(self) -> Any:
+    return self.owner.get(self.key) or mlir._lowerings[self.key]
+
+  def original(self) -> Any:
+    return self._entry().rule
+
+  def replace(self, replacement: Any) -> None:
+    self.restore(dataclasses.replace(self._entry(), rule=replacement))
+
+
+def modules_holding(name: str, value: Any) -> Iterator[types.ModuleType]:
+  for module in list(sys.modules.values()):
+    # The exact type, because reading from a lazy module would load it.
+    if type(module) is types.ModuleType and vars(module).get(name, _NOTHING) is value:
+      yield module
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patch:
+  target: str
+  reason: str
+  places: Callable[[], Iterable[Attribute]]
+  after_undoing: Callable[[], None] = lambda: None
+  _undo: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+
+  def apply(self, wrap: Callable[[Attribute, Any], Any]) -> None:
+    """Puts `wrap(place, original)` in each place. One that `wrap` returns as it is stays."""
+    for place in self.places():
+      original, before = place.original(), place.held()
+      if (replacement := wrap(place, original)) is not original:
+        place.replace(replacement)
+        self._undo.callback(_put_back, place, place.held(), before)
+
+  def wrap(self, wrapper: Callable[..., Any]) -> None:
+    """Has each function that this patches call `wrapper(original, ...)` instead."""
+    self.apply(lambda _, original: functools.partial(wrapper, original))
+
+  def undo(self) -> None:
+    self._undo.close()
+    self.after_undoing()
+
+
+def _put_back(place: Attribute, ours: Any, before: Any) -> None:
+  # If another library has wrapped ours since, both stay. Ours does nothing while Smalti is off.
+  if place.held() is ours:
+    place.restore(before)
+
+
+def _forget_backends() -> None:
+  for cached in xla_bridge.get_backend, xla_bridge.local_devices, xla_bridge.process_count:
+    cached.cache_clear()  # type: ignore[attr-defined]
+
+
+_LAUNCHES = GRID_CALL, MESH_CALL
+_ON_CPU = mlir._platform_specific_lowerings["cpu"]
+_ANSWERS = {
+  jax.Device: "platform device_kind num_cores core_count coords core_on_chip compute_capability",
+  # Inside `shard_map` or `set_mesh`, Pallas asks the mesh's abstract device instead.
+  jax.sharding.AbstractDevice: "platform device_kind num_cores",
+  lib.xla_client.Client: "platform",
+}
+
+# While Smalti is on.
+
+KERNEL_LOWERING = Patch(
+  "The CPU's lowering rules of `pallas_call` and `mpmd_map`",
+  "They compile the kernel.",
+  lambda: [Lowering(_ON_CPU, primitive) for primitive in _LAUNCHES],
+)
+ACCELERATOR_LOWERING = Patch(
+  "Their rules for other platforms",
+  "Under the sanitizer, a kernel must not run unchecked on a real accelerator.",
+  lambda: [Lowering(mlir._lowerings, primitive) for primitive in _LAUNCHES],
+)
+KERNEL_EFFECTS = Patch(
+  "Their abstract evaluation",
+  "Calls that fall back to an interpreter with global state must not overlap.",
+  lambda: [Attribute(primitive, "abstract_eval") for primitive in _LAUNCHES],
+)
+EAGER_KERNEL = Patch(
+  "Their evaluation outside `jit`",
+  "`jax_debug_nans` would recurse without end, and now names the kernel.",
+  lambda: [Attribute(primitive, "impl") for primitive in _LAUNCHES],
+)
+KERNEL_DISCHARGE = Patch(
+  "The discharge rule of `mpmd_map`",
+  "A ref that a kernel changes without telling JAX must reach the next kernel, as on a chip.",
+  lambda: [Entry(discharge._discharge_rules, MESH_CALL)],
+)
+INTERPRETER_EFFECTS = Patch(
+  "`get_interpret_effects`",
+  "A compiled kernel needs no token, through which its error would fail every later call.",
+  lambda: [Attribute(pallas_core, "get_interpret_effects")],
+)
+MODULE_LOWERING = Patch(
+  "`lower_jaxpr_to_module`",
+  "A lowering rule sees one call, and neither the module's platforms nor the finished module.",
+  lambda: [Attribute(mlir, "lower_jaxpr_to_module")],
+)
+UNCACHED_PRIMITIVES = Patch(
+  "The set of primitives that are lowered without a cache",
+  "Only there does the rule of `pallas_call` see that an operand is a broadcast.",
+  lambda: [Attribute(mlir, "_uncacheable_primitives")],
+)
+PIN_LOWERING = Patch(
+  "The CPU's lowering rules of `pin` and `unpin`",
+  "XLA cannot pin a buffer on a CPU, so it stays a plain array.",
+  lambda: [Lowering(_ON_CPU, p) for p in (state_primitives.pin_p, state_primitives.unpin_p)],
+)
+PINNED_TYPE = Patch(
+  "The MLIR type of a pinned buffer",
+  "It is that of a plain array, for the same reason.",
+  lambda: [Entry(mlir.ir_type_handlers, state_types.AbstractLinVal)],
+)
+SOURCE_LINES = Patch(
+  "`reset_name_stack`",
+  "A kernel that is first traced inside a transformation would have one line on every equation.",
+  lambda: [Attribute(source_info_util, "reset_name_stack")],
+)
+
+# From the first call that asks an interpreter to detect races.
+
+TPU_RACES = Patch(
+  "The TPU interpreter's `races`",
+  "Test suites read `races_found` there.",
+  lambda: [
+    Attribute(probe.require("jax._src.pallas.mosaic.interpret.interpret_pallas_call"), "races")
+  ],
+)
+GPU_RACES = Patch(
+  "The GPU interpreter's `_races`",
+  "Test suites read `races_found` there too.",
+  lambda: [
+    Attribute(probe.require("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks"), "_races")
+  ],
+)
+
+# While there is a virtual chip.
+
+DEVICE_ANSWERS = Patch(
+  "`platform`, `device_kind` and their kin, of devices and backends",
+  "Libraries choose their kernels by them.",
+  lambda: [Descriptor(cls, name) for cls, names in _ANSWERS.items() for name in names.split()],
+)
+BACKEND_NAMES = Patch(
+  "`canonicalize_platform`",
+  'It makes `jax.devices("tpu")` and its kin find the CPU.',
+  lambda: [Attribute(xla_bridge, "canonicalize_platform")],
+  after_undoing=_forget_backends,
+)
+CUDA_VERSIONS = Patch(
+  "`cuda_versions`, where there is no CUDA",
+  "Kernels that JAX ships ask it for the runtime's version.",
+  lambda: [Imported(module, "cuda_versions") for module in modules_holding("cuda_versions", None)],
+)
+
+OF_A_CHIP = DEVICE_ANSWERS, BACKEND_NAMES, CUDA_VERSIONS
+TABLE = {name: row for name, row in list(globals().items()) if isinstance(row, Patch)}
+OF_THE_HOOKS = tuple(row for row in TABLE.values() if row not in OF_A_CHIP)
+
+
+def undo(patches: Iterable[Patch]) -> None:
+  for patch in patches:
+    patch.undo()
