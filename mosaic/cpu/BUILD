@@ -11,6 +11,7 @@ smalti_library(
     visibility = [
         "//mosaic:__pkg__",
         "//pallas/check:__pkg__",
+        "//pallas/frontend/tpu:__pkg__",
         "//pallas/integration:__pkg__",
     ],
     deps = [

@@ -22,7 +22,7 @@ from smalti.pallas.report.explanation import Axis, Explanation, Line, Relayout, 
 def explain(call: Call, chip: Chip) -> Explanation:
   frontend, semantics = hook.FRONTENDS[call.primitive], Semantics.of_chip(call.params, chip)
   try:
-    kernel = frontend(call.in_avals, call.out_avals, call.params, semantics).kernel
+    kernel = frontend(call.in_avals, call.out_avals, call.params, semantics.on_one_core()).kernel
   except Exception as error:  # A kernel that is wrong, or that Smalti cannot compile.
     return Explanation(gap=str(error).partition(" `smalti.enable")[0])
   simplify.drop_dead_code(kernel)

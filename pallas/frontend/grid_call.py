@@ -1,6 +1,7 @@
 """Lowers a `pallas_call`: its grid, blocks, scratch and body."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,19 @@ def lower(
 ) -> Interface:
   nesting.admit(params)
   call_parameters.require_known(params, semantics)
+  declared = _declared_semantics(params["compiler_params"], params["grid_mapping"])
+  lower_as = functools.partial(_lower, in_avals, out_avals, params, semantics, declared)
+  return lower_as(megacore.plan(params, semantics, declared, lambda: lower_as(None).kernel))
+
+
+def _lower(
+  in_avals: Sequence[avals.Aval],
+  out_avals: Sequence[avals.Aval],
+  params: Mapping[str, Any],
+  semantics: Semantics,
+  declared: tuple[str | None, ...],
+  split: megacore.Split | None,
+) -> Interface:
   jaxpr, mapping = params["jaxpr"], params["grid_mapping"]
   kernel = new_kernel(jaxpr, params["name"])
   first = mapping.num_dynamic_grid_bounds
@@ -64,10 +78,9 @@ def lower(
     for i, (_, name) in enumerate(arguments[: mapping.num_index_operands])
   ]
   windowed = arguments[mapping.slice_block_ops]
-  declared = _declared_semantics(params["compiler_params"], mapping)
 
   with contextlib.ExitStack() as scopes:
-    share = scopes.enter_context(megacore.share(b, params, semantics, sizes, declared))
+    share = scopes.enter_context(megacore.share(b, sizes, split))
     scalars = [refs.Strided(share.prefetched(b, ref.value)) for ref in scalars]
     scratch = [allocate(b, aval, name) for aval, name in arguments[len(scalars) + len(windowed) :]]
     steps = scopes.enter_context(b.grid(share.sizes, declared))

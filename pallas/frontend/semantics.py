@@ -47,6 +47,7 @@ class Semantics:
   backend: Backend | None = None
   chip: Chip | None = None  # The virtual chip, which an interpreted call may have too.
   interpreter_params: Any = None  # Of the TPU or GPU interpreter, when that is the target.
+  cores: int = 1  # Of a TPU, between which the grid of a `pallas_call` is split.
   sanitize: bool = False
 
   @property
@@ -66,13 +67,18 @@ class Semantics:
     """Whether an index out of range is moved into it. The sanitizer is there to report those."""
     return self.target is Target.HLO_INTERPRETER and not self.sanitize
 
+  def on_one_core(self) -> Semantics:
+    """For those who ask about the grid as a whole."""
+    return dataclasses.replace(self, cores=1)
+
   @staticmethod
   def of_call(params: Mapping[str, Any], chip: Chip | None) -> Semantics:
     """For a call with these parameters: the interpreter that it asks for, or else the chip."""
     interpret = params["interpret"]
     if simulated := backends.simulated_by(interpret):
       written_for = backends.backend_of(params) or simulated
-      return Semantics(_INTERPRETERS[simulated], written_for, chip, interpret)
+      cores = interpret.num_cores_per_device if simulated is Backend.MOSAIC_TPU else 1
+      return Semantics(_INTERPRETERS[simulated], written_for, chip, interpret, cores)
     if chip is not None and not interpret:
       return Semantics.of_chip(params, chip)
     backend = backends.backend_of(params, chip.platform if chip else None)
@@ -83,4 +89,5 @@ class Semantics:
     """For the call as `chip` runs it, whatever interpreter it asks for."""
     backend = backends.backend_of(params, chip.platform)
     assert backend is not None
-    return Semantics(_CHIPS[backend], backend, chip)
+    cores = chip.cores if backend.platform == chip.platform == "tpu" else 1
+    return Semantics(_CHIPS[backend], backend, chip, cores=cores)

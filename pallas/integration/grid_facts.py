@@ -35,7 +35,7 @@ def analyze(
   frontend = next(lower for known, lower in hook.FRONTENDS.items() if known.name == primitive)
   try:
     interface = frontend(
-      in_avals, out_avals, params, dataclasses.replace(semantics, backend=backend)
+      in_avals, out_avals, params, dataclasses.replace(semantics.on_one_core(), backend=backend)
     )
   except (avals.Unsupported, errors.UnsupportedError, TypeError, ValueError) as error:
     # If the kernel is at fault, whatever compiles it will say so.

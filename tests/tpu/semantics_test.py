@@ -93,6 +93,10 @@ class ChipTest(harness.TpuTestCase):
     assert_equal(places, np.tile([133, 70, 299], (8, 1)))
 
   @harness.virtual_only
+  def test_an_empty_array_is_poison(self):
+    assert_equal(in_kernel(lambda: lax.empty((8, 128), np.int32))(), tiled([POISON], np.int32))
+
+  @harness.virtual_only
   def test_there_must_be_a_branch_for_mosaic(self):
     branch = functools.partial(lax.platform_dependent, cpu=jnp.abs, tpu=jnp.abs)
     with self.assertRaisesRegex(smalti.UnsupportedError, "no branch for `mosaic`"):

@@ -11,7 +11,9 @@ from smalti.pallas.frontend.scratch import allocate
 
 @rule("empty", "empty2", ignores="shape dtype out_sharding memory_space")
 def _empty(ctx: Context) -> ir.Value:
-  return ctx.b.const(0, ctx.out.dtype, ctx.out.shape)
+  """JAX's interpreters leave it to XLA, which gives zeros."""
+  fill = ir.Fill.POISON if ctx.semantics.on_chip else ir.Fill.ZERO
+  return ctx.b.const(fill.of(ctx.out.dtype), ctx.out.dtype, ctx.out.shape)
 
 
 @rule("empty_ref", ignores="ty memory_space pin")

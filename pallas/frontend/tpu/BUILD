@@ -9,6 +9,7 @@ smalti_package(
     visibility = ["//pallas/frontend:__subpackages__"],
     deps = [
         "//mosaic/analysis",
+        "//mosaic/cpu:pipeline",
         "//mosaic/ir",
         "//pallas",
         "//pallas/compat",

@@ -1,22 +1,84 @@
-"""Splits a `pallas_call`'s grid between the cores of a chip, where the kernel depends on them.
+"""Splits a `pallas_call`'s grid between the cores of a TPU.
 
-Every other kernel is scheduled as on a chip that has one core.
+A chip with two cores gives each a consecutive run of the first `parallel` axis. A core has its own
+scratch, semaphores, blocks, prefetched scalars and random generator, and they start afresh. So
+what one step leaves for the next does not reach the first step of the second core.
+
+Steps that are proved independent cannot tell how they are split, and are left to the CPU's threads.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
+from smalti.mosaic.cpu import pipeline
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.chips import Chip
-from smalti.pallas.compat.jax_internals import jax_core, state_types
-from smalti.pallas.frontend import avals, peers
+from smalti.pallas.compat.jax_internals import jax_core
+from smalti.pallas.frontend import peers
 from smalti.pallas.frontend.semantics import Semantics
 
-_CORES = 2  # Of every chip that has more than one.
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+  axis: int
+  name: Hashable
+  cores: int
+
+
+def plan(
+  params: Mapping[str, Any],
+  semantics: Semantics,
+  declared: Sequence[str | None],
+  lower_whole: Callable[[], ir.Kernel],
+) -> Split | None:
+  """How to split the call, if its kernel could tell. `lower_whole` lowers it for one core."""
+  mapping = params["grid_mapping"]
+  sizes = [n if isinstance(n, int) else None for n in mapping.grid]
+  names = mapping.grid_names or [None] * len(sizes)
+
+  def along(axis: int, cores: int) -> Split:
+    return Split(axis, names[axis], min(cores, sizes[axis] or cores))
+
+  long = [axis for axis, size in enumerate(sizes) if size not in (0, 1)]
+  parallel = [axis for axis in long if declared[axis] in ("parallel", "core_parallel")]
+  if parallel and _addresses_cores(params["jaxpr"], names[parallel[0]]):
+    return along(parallel[0], max(semantics.cores, 2))  # Such a kernel has no meaning on one.
+  if semantics.on_chip:  # JAX declares the axes that `vmap` adds as parallel.
+    parallel = [axis for axis in long if axis in parallel or axis in mapping.vmapped_dims]
+  if not parallel or semantics.cores == 1 or _is_independent(lower_whole(), parallel[0]):
+    return None
+  return along(parallel[0], semantics.cores)
+
+
+def _is_independent(kernel: ir.Kernel, axis: int) -> bool:
+  """Whether nothing passes along `axis` in a core's own memory.
+
+  An independent axis inside it shows that too: whatever passed would pass along that one as well.
+  """
+  pipeline.schedule(kernel)
+  grids = [op for op in kernel.body.ops if isinstance(op, ops.Grid)]
+  return all(
+    any(free and size.known != 1 for free, size in zip(grid.independent[axis:], grid.sizes[axis:]))
+    for grid in grids
+  )
+
+
+def _addresses_cores(jaxpr: Any, axis_name: Hashable) -> bool:
+  for eqn in jaxpr.eqns:
+    device_id = None
+    if eqn.primitive.name == "semaphore_signal":
+      device_id, core_index = eqn.params["args_tree"].unflatten(eqn.invars)[3:5]
+      if core_index is not None:
+        return True
+    elif eqn.primitive.name == "dma_start":
+      device_id = eqn.params["tree"].unflatten(eqn.invars)[-1]
+    if isinstance(device_id, Mapping) and not {axis_name, (axis_name,)}.isdisjoint(device_id):
+      return True
+  return any(_addresses_cores(inner, axis_name) for inner in jax_core.subjaxprs(jaxpr))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,57 +98,16 @@ class Share:
     return own
 
 
-def _addresses_cores(jaxpr: Any, axis_name: Hashable) -> bool:
-  for eqn in jaxpr.eqns:
-    device_id = None
-    if eqn.primitive.name == "semaphore_signal":
-      device_id, core_index = eqn.params["args_tree"].unflatten(eqn.invars)[3:5]
-      if core_index is not None:
-        return True
-    elif eqn.primitive.name == "dma_start":
-      device_id = eqn.params["tree"].unflatten(eqn.invars)[-1]
-    if isinstance(device_id, Mapping) and not {axis_name, (axis_name,)}.isdisjoint(device_id):
-      return True
-  return any(_addresses_cores(inner, axis_name) for inner in jax_core.subjaxprs(jaxpr))
-
-
-def _tracks_copies_on_each_core(jaxpr: Any, mapping: Any, chip: Chip | None) -> bool:
-  """Whether the chip has two cores, and the kernel has semaphores and writes prefetched scalars.
-
-  That is how a kernel remembers which copies are in flight, counting on each core to start afresh.
-  """
-  if chip is None or chip.platform != "tpu" or chip.cores < _CORES:
-    return False
-  scalars = jaxpr.invars[mapping.slice_index_ops]
-  writes = any(state_types.WriteEffect(var) in jaxpr.effects for var in scalars)
-  return writes and any(avals.is_semaphore(var.aval.dtype) for var in jaxpr.invars)
-
-
 @contextlib.contextmanager
-def share(
-  b: Builder,
-  params: Mapping[str, Any],
-  semantics: Semantics,
-  sizes: Sequence[ir.Value],
-  declared: Sequence[str | None],
-) -> Iterator[Share]:
-  """Leaves `b` where each core runs. Cores take consecutive runs of the first parallel axis."""
+def share(b: Builder, sizes: Sequence[ir.Value], split: Split | None) -> Iterator[Share]:
+  """Leaves `b` where each core runs."""
   starts, sizes = [b.index(0)] * len(sizes), list(sizes)
-  jaxpr, mapping = params["jaxpr"], params["grid_mapping"]
-  names = mapping.grid_names or [None] * len(sizes)
-  parallel = [a for a, claim in enumerate(declared) if claim in ("parallel", "core_parallel")]
-  axis = next((a for a in parallel if (sizes[a].known or 0) > 1), None)
-  if axis is None or not (
-    _addresses_cores(jaxpr, names[axis])
-    or _tracks_copies_on_each_core(jaxpr, mapping, semantics.chip)
-  ):
+  if split is None:
     yield Share(starts, sizes)
     return
-  steps = sizes[axis].known or 0
-  count = min(steps, max(_CORES, getattr(semantics.interpreter_params, "num_cores_per_device", 1)))
-  with b.fork(count) as core:
-    run = -(-steps // count)
-    starts[axis] = b.mul(core, run)
-    sizes[axis] = b.apply("min", b.sub(steps, starts[axis]), run)
-    state: dict[Hashable, Any] = {peers.Core: peers.Core(names[axis], core, count, b.region)}
-    yield Share(starts, sizes, state)
+  steps = sizes[split.axis]
+  run = b.apply("div", b.add(steps, split.cores - 1), split.cores)
+  with b.fork(split.cores) as core:
+    starts[split.axis] = b.mul(core, run)
+    sizes[split.axis] = b.clamp(b.sub(steps, starts[split.axis]), 0, run)
+    yield Share(starts, sizes, {peers.Core: peers.Core(split.name, core, split.cores, b.region)})

@@ -19,7 +19,7 @@ rule = functools.partial(lowering.rule, dialect=Target.MOSAIC_TPU)
 
 
 def _poison_where(b: Builder, undefined: ir.Value, x: ir.Value) -> ir.Value:
-  return b.select(undefined, float("nan") if x.dtype.is_float else x.dtype.limits[1], x)
+  return b.select(undefined, ir.Fill.POISON.of(x.dtype), x)
 
 
 @rule("div", "rem")
