@@ -21,7 +21,7 @@ class CallTest(parameterized.TestCase):
   @parameterized.parameters(False, True)
   def test_results_are_plain_where_the_sharding_divides(self, explicit):
     mesh = devices.mesh(4, explicit=explicit)
-    f = api.partition(lambda x: {"same": x * 2, "cut": x[1:]}, mesh=mesh, in_specs=X)
+    f = api.Partitioned(lambda x: {"same": x * 2, "cut": x[1:]}, mesh=mesh, in_specs=X)
     with jax.set_mesh(mesh):
       results = f(ramp(8, 3))
     self.assertIsInstance(results["same"], jax.Array)
@@ -37,7 +37,7 @@ class CallTest(parameterized.TestCase):
       return {name: x + rate * x.sum() for name, x in state.items()}
 
     specs = {"a": X, "b": P(None, "x")}
-    f = api.partition(step, mesh=devices.mesh(3), in_specs=(specs, P()), out_specs=specs)
+    f = api.Partitioned(step, mesh=devices.mesh(3), in_specs=(specs, P()), out_specs=specs)
     state = expected = {"a": ramp(7), "b": ramp(2, 6)}
     for rate in (0.5, 0.25, 0.125):
       state = f(state, rate)
@@ -47,14 +47,14 @@ class CallTest(parameterized.TestCase):
     assert_same(state, expected)
 
   def test_a_changed_setting_traces_again(self):
-    f = api.partition(lambda x: x + jnp.ones(5), mesh=devices.mesh(2), in_specs=X)
+    f = api.Partitioned(lambda x: x + jnp.ones(5), mesh=devices.mesh(2), in_specs=X)
     self.assertEqual(f(ramp(5)).dtype, np.float32)
     with jax.enable_x64():
       self.assertEqual(f(ramp(5)).dtype, np.float64)
 
   def test_arguments_are_moved_from_wherever_they_are(self):
     mesh, x = devices.mesh(3, 2), ramp(7, 4)
-    f = api.partition(jnp.negative, mesh=mesh, in_specs=P("x", "y"))
+    f = api.Partitioned(jnp.negative, mesh=mesh, in_specs=P("x", "y"))
     for given in (
       jnp.asarray(x),
       creation.device_put(x, NamedSharding(mesh, P(("y", "x")))),
@@ -66,7 +66,7 @@ class CallTest(parameterized.TestCase):
     def fn(x, bias, axis, name):
       return getattr(jnp, name)(x + bias, axis)
 
-    f = api.partition(fn, mesh=devices.mesh(3), in_specs=(X, None, None, None))
+    f = api.Partitioned(fn, mesh=devices.mesh(3), in_specs=(X, None, None, None))
     for args in ((ramp(5, 2), ramp(2), 0, "sum"), (ramp(5, 2), ramp(2), 1, "max")):
       assert_same(f(*args), fn(*args))
 
@@ -75,10 +75,10 @@ class CallTest(parameterized.TestCase):
     check(lambda x: (x + 1, x.sum(0)), (2, 2), [ramp(0, 3)], P("x", "y"))
 
   def test_keys_as_results(self):
-    f = api.partition(
+    f = api.Partitioned(
       lambda k: jax.random.split(k, 5), mesh=devices.mesh(2), in_specs=P(), out_specs=X
     )
-    data = api.partition(jax.random.key_data, mesh=devices.mesh(2), in_specs=X)
+    data = api.Partitioned(jax.random.key_data, mesh=devices.mesh(2), in_specs=X)
     key = jax.random.key(4)
     assert_same(data(f(key)), jax.random.key_data(jax.random.split(key, 5)))
 
@@ -90,7 +90,7 @@ class CallTest(parameterized.TestCase):
       return jax.pure_callback(np.flip, x, x)
 
     with self.assertWarnsRegex(UserWarning, "host needs whole arrays"):
-      assert_same(api.partition(fn, mesh=devices.mesh(3), in_specs=X)(ramp(5)), ramp(5)[::-1])
+      assert_same(api.Partitioned(fn, mesh=devices.mesh(3), in_specs=X)(ramp(5)), ramp(5)[::-1])
     jax.effects_barrier()
     assert_same(seen, [ramp(5)])
 
@@ -107,7 +107,7 @@ class CallTest(parameterized.TestCase):
     def fn(x):
       return jax.sharding.reshard(double(x) + bias, P(None, "x"))
 
-    result = api.partition(fn, mesh=mesh, in_specs=X)(ramp(4, 6))
+    result = api.Partitioned(fn, mesh=mesh, in_specs=X)(ramp(4, 6))
     self.assertEqual(result.sharding.spec, P(None, "x"))
     assert_same(result, 3 * ramp(4, 6))
 
@@ -118,7 +118,7 @@ class CallTest(parameterized.TestCase):
       return ref[...]
 
     with warnings.catch_warnings(action="ignore"):
-      assert_same(api.partition(fn, mesh=devices.mesh(2), in_specs=X)(ramp(5, 2)), fn(ramp(5, 2)))
+      assert_same(api.Partitioned(fn, mesh=devices.mesh(2), in_specs=X)(ramp(5, 2)), fn(ramp(5, 2)))
 
 
 if __name__ == "__main__":

@@ -47,5 +47,5 @@ def check(
   """Compares `fn` with one device while its padding is poisoned, and looks for all-gathers."""
   f = api.Partitioned(fn, mesh(*mesh_shape), in_specs, out_specs, poison=True, **options)
   assert_same(f(*args), jax.jit(fn)(*args), tolerance)
-  assert ("all-gather" in f.lower(*args).compile().as_text()) == gathers, f.plan(*args)
+  assert ("all_gather" in f.lower(*args).as_text()) == gathers, f.plan(*args)
   return f

@@ -1,6 +1,5 @@
 """Matches `in_specs` and `out_specs` to arguments and results, and says what is wrong with them."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,24 +7,6 @@ import jax
 from jax.tree_util import KeyPath, PyTreeDef
 
 from smalti.jaxlib_ext.arrays import geometry
-
-Namer = Callable[[KeyPath], str]
-
-
-def argument_namer(function: Callable[..., Any]) -> Namer:
-  try:
-    parameters = list(inspect.signature(function).parameters.values())
-  except (TypeError, ValueError):
-    parameters = []
-  names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-  def name(path: KeyPath) -> str:
-    position = f"args{jax.tree_util.keystr(path)}"
-    if path and path[0].idx < len(names):
-      return f"argument {names[path[0].idx]}{jax.tree_util.keystr(path[1:])} ({position})"
-    return f"argument {position}" if path else "the arguments"
-
-  return name
 
 
 def result_name(path: KeyPath) -> str:
@@ -55,12 +36,19 @@ def for_leaves(specs: Any, tree: PyTreeDef, kind: str) -> list[Any]:
   return [spec for spec, subtree in zip(found, subtrees) for _ in jax.tree.leaves(subtree)]
 
 
-def check(spec: Any, shape: tuple[int, ...], mesh: geometry.AnyMesh, kind: str, name: str) -> None:
-  if not _is_spec(spec):
-    raise TypeError(f"{kind} for {name} must be a PartitionSpec or None, but it is {spec!r}")
+def check(
+  spec: Any,
+  shape: tuple[int, ...],
+  mesh: geometry.AnyMesh | None,
+  kind: str,
+  name: Callable[[], str],
+) -> None:
+  """Raises an error that begins with `kind` and `name()` if `spec` does not suit the array."""
   if spec is None:
     return
-  subject = f"{kind} for {name} is {spec}, which"
+  if not _is_spec(spec):
+    raise TypeError(f"{kind} for {name()} must be a PartitionSpec or None, but it is {spec!r}")
+  subject = f"{kind} for {name()} is {spec}, which"
   if spec.unreduced or spec.reduced:
     raise ValueError(f"{subject} has reduced or unreduced axes; those are not supported")
   if len(spec) > len(shape):
@@ -71,6 +59,8 @@ def check(spec: Any, shape: tuple[int, ...], mesh: geometry.AnyMesh, kind: str, 
     raise ValueError(f"{subject} leaves a dimension unconstrained; only results may")
   used = [axis for entry in spec for axis in geometry.axis_names(entry)]
   for axis in used:
+    if mesh is None:
+      raise ValueError(f"{subject} names an axis, but no argument is on a mesh; pass `mesh=`")
     if axis not in mesh.axis_names:
       raise ValueError(f"{subject} names the unknown axis {axis!r}; the mesh has {mesh.axis_names}")
     if used.count(axis) > 1:

@@ -26,23 +26,23 @@ class ErrorTest(parameterized.TestCase):
 
     args, mesh = (ramp(4, 4), {"w": ramp(4, 4)}), devices.mesh(2)
     with self.assertRaisesRegex(error, rf"argument params\['w'\] \(args\[1\]\['w'\]\).*{message}"):
-      api.partition(fn, mesh=mesh, in_specs=(X, {"w": spec}))(*args)
+      api.Partitioned(fn, mesh=mesh, in_specs=(X, {"w": spec}))(*args)
     with self.assertRaisesRegex(error, rf"out_specs for result\['y'\].*{message}"):
-      api.partition(fn, mesh=mesh, in_specs=X, out_specs={"y": spec})(*args)
+      api.Partitioned(fn, mesh=mesh, in_specs=X, out_specs={"y": spec})(*args)
 
   def test_specs_that_are_no_prefix(self):
     with self.assertRaisesRegex(ValueError, "in_specs must be a pytree prefix"):
-      api.partition(jnp.add, mesh=devices.mesh(2), in_specs=(X,))(ramp(2), ramp(2))
+      api.Partitioned(jnp.add, mesh=devices.mesh(2), in_specs=(X,))(ramp(2), ramp(2))
 
   def test_an_argument_that_is_no_array(self):
     with self.assertRaisesRegex(TypeError, "argument name .* is not an array"):
-      api.partition(lambda name: 1, mesh=devices.mesh(2), in_specs=P())("text")
+      api.Partitioned(lambda name: 1, mesh=devices.mesh(2), in_specs=P())("text")
 
   def test_a_constraint_on_another_mesh(self):
     other = NamedSharding(devices.mesh(2, 2), P("y"))
     fn = lambda x: lax.with_sharding_constraint(x, other)
     with self.assertRaisesRegex(ValueError, r"specs_test.py:\d+: .* axis 'y'"):
-      api.partition(fn, mesh=devices.mesh(4), in_specs=X)(ramp(8))
+      api.Partitioned(fn, mesh=devices.mesh(4), in_specs=X)(ramp(8))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, target: Target) -> Any:
 
   def partitioned(*args: jax.Array) -> list[jax.Array]:
     planned = program.make(
-      call_jaxpr,
+      jax_internals.discharged(call_jaxpr)[0],
       dataclasses.replace(target, platform=platform),
       [None] * len(args),
       [None] * len(call_jaxpr.outvars),

@@ -40,7 +40,7 @@ class TransformationTest(parameterized.TestCase):
     explicit=[False, True],
   )
   def test_results_are_plain_and_right(self, transform, explicit):
-    f = api.partition(loss, mesh=devices.mesh(3, explicit=explicit), in_specs=(X, P()))
+    f = api.Partitioned(loss, mesh=devices.mesh(3, explicit=explicit), in_specs=(X, P()))
     args = jnp.asarray(ramp(7, 2)), jnp.asarray(ramp(2))
     results = transform(f)(*args)
     for leaf in jax.tree.leaves(results):
@@ -50,7 +50,7 @@ class TransformationTest(parameterized.TestCase):
   @parameterized.parameters(False, True)
   def test_sharded_arguments_under_an_ambient_mesh(self, explicit):
     mesh = devices.mesh(2, explicit=explicit)
-    f = api.partition(loss, mesh=mesh, in_specs=(X, P()))
+    f = api.Partitioned(loss, mesh=mesh, in_specs=(X, P()))
     want = jax.grad(loss, has_aux=True)(ramp(8, 2), ramp(2))
     with jax.set_mesh(mesh):
       x = jax.device_put(ramp(8, 2), X)
@@ -61,14 +61,14 @@ class TransformationTest(parameterized.TestCase):
     x = creation.device_put(ramp(7), NamedSharding(mesh, X))
 
     def outer(scale):
-      return api.partition(lambda x: jnp.sum(x * scale), mesh=mesh, in_specs=X)(x)
+      return api.Partitioned(lambda x: jnp.sum(x * scale), mesh=mesh, in_specs=X)(x)
 
     self.assertEqual(jax.jit(jax.grad(outer))(2.0), ramp(7).sum())
 
   def test_nested(self):
     mesh = devices.mesh(3, explicit=True)
-    inner = api.partition(jnp.cumsum, mesh=mesh, in_specs=X)
-    outer = api.partition(lambda x: inner(x + 1)[::-1], mesh=mesh, in_specs=X)
+    inner = api.Partitioned(jnp.cumsum, mesh=mesh, in_specs=X)
+    outer = api.Partitioned(lambda x: inner(x + 1)[::-1], mesh=mesh, in_specs=X)
     assert_same(outer(ramp(7)), np.cumsum(ramp(7) + 1)[::-1])
 
 

@@ -74,6 +74,12 @@ class UnevenArray:
     self._padded.block_until_ready()
     return self
 
+  def delete(self) -> None:
+    self._padded.delete()
+
+  def is_deleted(self) -> bool:
+    return self._padded.is_deleted()
+
   def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     whole = np.asarray(self._padded)[tuple(map(slice, self._shape))]
     return np.asarray(whole, dtype, copy=copy)

@@ -80,7 +80,8 @@ def _accumulation(
   if found is None or any(reasons[: found.axes[0]]):
     return None
   called = names.of_grid_refs(params["jaxpr"], params["grid_mapping"])
-  held = [memory.buffer(found.accumulators[x]).name for x in results if x in found.accumulators]
+  buffers = [found.accumulators[x] for x in results if x and x in found.accumulators]
+  held = [memory.buffer(root).name for root in buffers]
   if len(held) < len(results) or any(called.count(name) != 1 for name in held):
     return None
   return grids.Accumulation(found.axes, found.kind, tuple(map(called.index, held)))

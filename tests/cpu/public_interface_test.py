@@ -17,7 +17,8 @@ _FUNCTIONS = {
   "enabled": "(chip=None, *, sanitize=False, fallback=False)",
   "disable": "()",
   "check": "(fn, *args, chip='tpu-v5e')",
-  "partition": "(fn, *, mesh, in_specs, out_specs=None)",
+  "partition": "(fn=None, *, mesh=None, in_specs=None, out_specs=None, static_argnums=(), "
+  "static_argnames=(), donate_argnums=(), donate_argnames=())",
   "device_put": "(x, sharding)",
   "make_array_from_callback": "(shape, sharding, callback)",
   "make_array_from_single_device_arrays": (

@@ -64,6 +64,7 @@ class Graph:
     # By value.
     self.producers: dict[int, Node] = {}
     self.constants: dict[int, Any] = {}
+    self.constrained: set[int] = set()  # The results of constraints.
     # Where new ops go, and whose line they get.
     self.block: list[Node] = []
     self.parent = NONE
@@ -153,6 +154,7 @@ class Graph:
     node = self.edge(operand, pins=pins)
     node.run = lambda interpreter: interpreter.define(node, interpreter.operand(node))
     self.block.append(node)
+    self.constrained.add(node.results[0])
     return node.results[0]
 
   def drop(self, node: Node) -> None:

@@ -1,11 +1,12 @@
 """Everything that the partitioner takes from JAX's private modules."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import api_util, config, core, dispatch, flattree, source_info_util
+from jax._src import api_util, array, config, core, dispatch, flattree, source_info_util
 from jax._src import mesh as mesh_lib
 from jax._src.frozen_dict import FrozenDict
 from jax._src.interpreters import partial_eval
@@ -13,8 +14,12 @@ from jax._src.lax.control_flow import conditionals
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.random import prng
+from jax._src.state import discharge
 from jax._src.state import types as state_types
 from jax.extend.core import Jaxpr, JaxprEqn
+
+AbstractRef = state_types.AbstractRef
+ArrayImpl = array.ArrayImpl
 
 apply_primitive = dispatch.apply_primitive
 random_bits = prng.random_bits_impl_base
@@ -40,6 +45,12 @@ def simplified(jaxpr: Jaxpr) -> Jaxpr:
 def without_consts(jaxpr: Jaxpr) -> Jaxpr:
   """`jaxpr` with its constants as leading arguments."""
   return jaxpr.with_consts(())
+
+
+def current_mesh() -> jax.sharding.Mesh | jax.sharding.AbstractMesh | None:
+  """The mesh of `jax.set_mesh` or of `with mesh:`, with its devices if those are known."""
+  concrete, legacy = mesh_lib.get_concrete_mesh(), mesh_lib.thread_resources.env.physical_mesh
+  return next((m for m in (concrete, legacy, mesh_lib.get_abstract_mesh()) if not m.empty), None)
 
 
 @contextlib.contextmanager
@@ -91,11 +102,38 @@ def key_impl(dtype: Any) -> Any:
   return dtype._impl
 
 
-def trace(function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+def trace(function: Callable[..., Any], avals: Sequence[Any], info: Any = None) -> Jaxpr:
   """Like `jax.make_jaxpr`, for abstract values of any kind, refs included."""
-  info = api_util.debug_info("partition", function, avals, {})
+  info = info or debug_info(function, avals, {})
   with config.mutable_array_checks(False):
     return partial_eval.trace_to_jaxpr_nocache(function, flattree.flatten_args(*avals), info)[0]
+
+
+def debug_info(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+  """What JAX's messages call `function` and the leaves of its arguments."""
+  return api_util.debug_info("partition", function, args, kwargs)
+
+
+def discharged(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+  """`jaxpr` with arrays in place of refs, and the refs that it closed over.
+
+  The values of those follow its arguments, and each ref's final value follows its results.
+  """
+  is_ref = [isinstance(var.aval, AbstractRef) for var in jaxpr.all_invars]
+  if not any(is_ref) and core.internal_mutable_array_effect not in jaxpr.effects:
+    return jaxpr, []
+  count, body = len(jaxpr.invars), without_consts(jaxpr)
+
+  def hoisted(*args: Any) -> list[Any]:
+    refs = iter(args[count:])
+    consts = [next(refs) if hoists else c for c, hoists in zip(jaxpr.consts, is_ref)]
+    return core.eval_jaxpr(body, (), *consts, *args[:count])
+
+  if any(is_ref[: len(jaxpr.consts)]):
+    avals = [var.aval for var in itertools.compress(jaxpr.constvars, is_ref)]
+    closed_over = list(itertools.compress(jaxpr.consts, is_ref))
+    return discharged(trace(hoisted, [*jaxpr.in_avals, *avals]))[0], closed_over
+  return discharge.discharge_state(jaxpr), []
 
 
 def named_like(jaxpr: Jaxpr, original: Jaxpr, inserted: Mapping[int, str]) -> Jaxpr:
@@ -109,7 +147,7 @@ def named_like(jaxpr: Jaxpr, original: Jaxpr, inserted: Mapping[int, str]) -> Ja
 
 def on_this_mesh(aval: Any, shape: Sequence[int] | None = None) -> Any:
   """The type of an array or ref as one device of the ambient mesh holds it."""
-  if isinstance(aval, state_types.AbstractRef):
+  if isinstance(aval, AbstractRef):
     return aval.update(inner_aval=on_this_mesh(aval.inner_aval, shape))
   if not isinstance(aval, core.ShapedArray):
     return aval

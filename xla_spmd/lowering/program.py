@@ -30,6 +30,11 @@ class Program:
       names.pop()
     return jax.P(*(n[0] if len(n) == 1 else n or None for n in names))
 
+  def is_constrained(self, output: Node) -> bool:
+    """Whether the function itself states the sharding of a result."""
+    (atom,) = output.operands
+    return isinstance(atom, int) and atom in self.graph.constrained
+
   def group(self, axes: Sequence[int]) -> Group:
     return Group(self.graph.mesh, tuple(axes))
 

@@ -27,7 +27,7 @@ def kinds(plan):
 
 class PlanTest(parameterized.TestCase):
   def plan(self, fn, shapes, in_specs, out_specs=None, mesh=(4, 4)):
-    f = api.partition(
+    f = api.Partitioned(
       fn, mesh=AbstractMesh(mesh, ("x", "y")), in_specs=in_specs, out_specs=out_specs
     )
     return f.plan(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
@@ -85,7 +85,7 @@ class PlanTest(parameterized.TestCase):
 
   def test_padding_is_masked_once_and_only_where_it_is_seen(self):
     def masks(fn):
-      f = api.partition(fn, mesh=devices.mesh(4), in_specs=X)
+      f = api.Partitioned(fn, mesh=devices.mesh(4), in_specs=X)
       return f.lower(ramp(7, 3)).as_text().count("stablehlo.select")
 
     self.assertEqual(masks(lambda x: jnp.exp(x).sum(1)), 0)
@@ -103,7 +103,7 @@ class PlanTest(parameterized.TestCase):
     def fn(x):
       return jnp.sort(x, 0), jnp.cumsum(x, 0), x.argmax(0), x.prod(0), x[::-1].T.reshape(-1)
 
-    f = api.partition(fn, mesh=devices.mesh(3), in_specs=X)
+    f = api.Partitioned(fn, mesh=devices.mesh(3), in_specs=X)
     found = re.findall(
       r"stablehlo\.(all_\w+|collective_\w+|reduce_sc\w+)", f.lower(ramp(7, 4)).as_text()
     )
@@ -119,7 +119,7 @@ class PlanTest(parameterized.TestCase):
     self.assertIn("ragged_dot_general is replicated over 'x'", str(f.plan(ramp(7, 3))))
 
   def test_lowers_without_devices(self):
-    f = api.partition(jax.nn.softmax, mesh=AbstractMesh((1024,), ("x",)), in_specs=X)
+    f = api.Partitioned(jax.nn.softmax, mesh=AbstractMesh((1024,), ("x",)), in_specs=X)
     lowered = f.lower(jax.ShapeDtypeStruct((50257,), np.float32))
     self.assertIsInstance(lowered, jax.stages.Lowered)
     self.assertIn("num_partitions = 1024", lowered.as_text())

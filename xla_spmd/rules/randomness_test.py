@@ -23,7 +23,7 @@ class GeneratorTest(parameterized.TestCase):
       return *map(jax.random.key_data, keys), jax.vmap(lambda k: jax.random.bits(k, (3,)))(folded)
 
     ids = np.array([7, 1, 7, 3, 2], np.int32)
-    f = api.partition(fn, mesh=mesh(3), in_specs=P("x"))
+    f = api.Partitioned(fn, mesh=mesh(3), in_specs=P("x"))
     with warnings.catch_warnings(action="error" if impl == "threefry2x32" else "ignore"):
       assert_same(f(ids), jax.jit(fn)(ids), tolerance=0)
 
