@@ -25,6 +25,8 @@ def wide_type(dtype: dtypes.DType) -> dtypes.DType:
 
 def has_rule(op: ir.Op) -> bool:
   if isinstance(op, ops.Elementwise):
+    if op.kind == "select" or (op.kind == "convert" and op.args[0].dtype is dtypes.BOOL):
+      return op.result.dtype.is_integer
     known = op.kind in _KINDS
   else:
     known = isinstance(op, ops.Reduce) and op.kind in _REDUCTIONS
@@ -37,6 +39,13 @@ def splits_bits(op: ir.Op) -> bool:
     return False
   # Products of 64 bits, and conversions to them, are the arithmetic of indices.
   return op.kind in MASKING or (op.kind in ("mul", "convert") and op.result.dtype.bits < 64)
+
+
+def makes_clean_bits(op: ir.Op) -> bool:
+  """Whether the result of `op` may have clean bits though an operand is wholly tainted."""
+  return splits_bits(op) or (
+    isinstance(op, ops.Elementwise) and op.kind == "select" and has_rule(op)
+  )
 
 
 def mask_of(b: Builder, shadow: ir.Value | None, dtype: dtypes.DType) -> ir.Value:
@@ -64,6 +73,8 @@ def shadow_of(b: Builder, origin: ir.Value, mask: ir.Value, dtype: dtypes.DType)
 def through(b: Builder, op: ir.Op, shadows: Sequence[ir.Value | None]) -> ir.Value:
   """The mask of the result of `op`, which must have a rule, given its operands' shadows."""
   dtype = op.operands[0].dtype
+  if dtype is dtypes.BOOL:
+    return _of_condition(b, op, shadows)
   masks = [mask_of(b, shadow, dtype) for shadow in shadows]
   words = [b.bitcast(x, masks[0].dtype) for x in op.operands]
   if isinstance(op, ops.Reduce):
@@ -90,6 +101,18 @@ def through(b: Builder, op: ir.Op, shadows: Sequence[ir.Value | None]) -> ir.Val
     least[1], greatest[1] = greatest[1], least[1]
   varying = b.apply("xor", b.apply(op.kind, *least), b.apply(op.kind, *greatest))
   return varying if op.kind in ("and", "or") else b.apply("or", either, varying)
+
+
+def _of_condition(b: Builder, op: ir.Op, shadows: Sequence[ir.Value | None]) -> ir.Value:
+  """Of a select, or a bool's conversion: a tainted condition taints where the choices differ."""
+  (condition, *choices), word = op.operands, dtypes.unsigned(op.result.dtype.bits)
+  is_tainted = b.apply("ne", shadows[0] or b.const(0, dtypes.U8), 0)
+  if not choices:
+    return b.convert(is_tainted, word)
+  masks = [mask_of(b, shadow, word) for shadow in shadows[1:]]
+  differing = b.apply("xor", *(b.bitcast(x, word) for x in choices))
+  either = b.apply("or", differing, b.apply("or", *masks))
+  return b.select(is_tainted, either, b.select(condition, *masks))
 
 
 def _signed(b: Builder, x: ir.Value) -> ir.Value:

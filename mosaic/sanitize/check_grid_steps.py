@@ -1,4 +1,12 @@
-"""Checks how grid steps share arrays: revisited output blocks, and races along parallel axes."""
+"""Checks how grid steps share arrays: revisited output blocks, and races along parallel axes.
+
+An axis that is claimed to be parallel, and is not proved so, has its accesses to outputs recorded.
+
+    grid(4) {declared=('parallel',)} ^(%i):  %o = block(%out, 0);  store(%o, %x)
+becomes
+    grid(4) ^(%i):  %o = block(%out, 0);  probe visit(%out, %i)
+                    store(%o, %x);  probe step_access(%i, %o)
+"""
 
 import functools
 
@@ -31,7 +39,7 @@ def parallel_axes(grid: ops.Grid, wanted: Checks) -> list[int]:
 
 
 def _log_visits(grid: ops.Grid, forbid_revisits: bool) -> None:
-  """The notes also say which step should have written an element that none did."""
+  """The log also say which step should have written an element that none did."""
   step = grid.step
 
   def after(b: Builder, op: ir.Op, _: probes.Enclosing) -> None:
@@ -42,6 +50,12 @@ def _log_visits(grid: ops.Grid, forbid_revisits: bool) -> None:
       probes.probe(b, "visit", arguments, f"the block of {buffers.name_of(op.result)}")
 
   probes.instrument(step, None, after)
+
+
+def _is_block_of_a_result(root: ir.Value) -> bool:
+  """A shadow has blocks too, which are no part of the kernel as written."""
+  block = root.made_by(ops.Block)
+  return block is not None and block.output and block.source.made_by(ops.Operand) is not None
 
 
 def _watch_parallel_steps(grid: ops.Grid, axes: list[int]) -> None:
@@ -55,7 +69,7 @@ def _watch_parallel_steps(grid: ops.Grid, axes: list[int]) -> None:
   watched = {
     root
     for root in memory.written_roots(walk)
-    if (isinstance(root.op, ops.Block) and root.op.output)
+    if _is_block_of_a_result(root)
     or (root.made_by(ops.Operand) and not independence.touches_apart(grid, root))
   }
   masks = accesses.load_masks(step)

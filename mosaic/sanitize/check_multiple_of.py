@@ -1,4 +1,9 @@
-"""Checks each scalar `multiple_of`. Of an array it speaks only of where contiguous runs start."""
+"""Checks each scalar `multiple_of`. Of an array it speaks only of where contiguous runs start.
+
+    %i = annotate(%x) {multiple_of=(8,)}
+gains
+    check(eq(rem(%i, 8), 0))
+"""
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory

@@ -27,7 +27,7 @@ def is_start(op: ir.Op) -> TypeGuard[ops.Probe]:
 
 
 def start(kernel: ir.Kernel) -> None:
-  """Numbers the buffers, and starts the sanitizer ahead of all that the kernel does."""
+  """The first pass: numbers the buffers, and puts `probe start` right after the operands."""
   roots = [op for op in kernel.body.walk() if isinstance(op, (ops.Operand, ops.Alloc, ops.Block))]
   for number, op in enumerate(roots):
     op.number = number

@@ -72,7 +72,11 @@ def _moved(b: Builder, op: ir.Op, shadows: Sequence[Shadow], dtype: dtypes.DType
   moved = [or_clean(b, of[x], x.shape, dtype) for x in moved_operands(op)]
   match op:
     case ops.Elementwise(kind="select"):
-      return overridden(b, shadows[0], b.select(op.args[0], *moved))
+      shadow = overridden(b, shadows[0], b.select(op.args[0], *moved))
+      if shadows[0] and dtype is not dtypes.U8 and bit_taint.has_rule(op):
+        mask = bit_taint.through(b, op, shadows)
+        return bit_taint.shadow_of(b, b.convert(shadow, dtypes.U8), mask, dtype)
+      return shadow
     case ops.Slice():
       return overridden(b, join(b, shadows[1:]), b.slice(moved[0], op.starts, shape, op.axes))
     case ops.Concatenate():

@@ -86,11 +86,12 @@ class Taint:
 
   def _partly_tainted(self, walk: list[ir.Op], moves: list[Flow]) -> set[ir.Value]:
     """What needs a wide shadow: it may have clean bits, and later lose its tainted ones."""
-    arithmetic = [(x, op.result) for op in walk if bit_taint.has_rule(op) for x in op.operands]
+    rules = filter(bit_taint.has_rule, walk)
+    arithmetic = [(x, op.result) for op in rules for x in op.operands if x.dtype.is_integer]
     flows = [flow for flow in (*moves, *arithmetic) if self.values.issuperset(flow)]
-    splitting = list(filter(bit_taint.splits_bits, walk))
-    after = _reachable([*self.retyped, *(op.result for op in splitting)], flows)
-    ends = [*self.retyped, *(x for op in splitting for x in op.operands)]
+    starts = [*self.retyped, *(op.result for op in walk if bit_taint.makes_clean_bits(op))]
+    ends = [*self.retyped, *(x for op in walk if bit_taint.splits_bits(op) for x in op.operands)]
+    after = _reachable(starts, flows)
     before = _reachable(ends, (flow[::-1] for flow in flows))
     wide = (after & before & self.values) - self.retyped
     return {x for x in wide if x.dtype is not dtypes.BOOL}

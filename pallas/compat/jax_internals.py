@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from jax._src import core as jax_core
+from jax._src import custom_derivatives, linear_util, source_info_util, tpu_info, xla_bridge
 from jax._src import debugging as jax_debugging
 from jax._src import dtypes as jax_dtypes
 from jax._src import lib as jax_lib
-from jax._src import source_info_util, tpu_info, xla_bridge
 from jax._src.callback import _OrderedIOEffect as ordered_io_effect
 from jax._src.interpreters import mlir
 from jax._src.lax import lax as lax_primitives

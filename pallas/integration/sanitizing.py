@@ -17,13 +17,17 @@ def configure(interface: Interface, current: Settings) -> None:
   checks = _as_interpreter(semantics) if semantics.interpreter_params else None
   if current.sanitize:
     on_gpu = semantics.backend is not None and semantics.backend.platform == "gpu"
+    # With no chip to say, a kernel is taken for a TPU's, unless it has a GPU's atomics.
+    has_atomics = any(
+      isinstance(op, ops.Access) and op.atomic for op in interface.kernel.body.walk()
+    )
     checks = dataclasses.replace(
       checks or Checks(),
       thorough=True,
       races="raise",
       parallel_steps=True,
       every_axis_parallel=on_gpu,
-      revisits=not on_gpu,
+      revisits=not (on_gpu or has_atomics),
     )
   if checks is None:
     return

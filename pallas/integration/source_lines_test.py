@@ -103,6 +103,17 @@ class SourceLinesTest(parameterized.TestCase):
     report = smalti.check(gradient(with_backward(pallas_call(kernel))), X, chip="tpu-v5e")
     self.assertEqual({d.line for d in report.diagnostics}, {kernel.__code__.co_firstlineno + 1})
 
+  def test_check_gives_the_line_of_the_call(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = x_ref[...]
+
+    def backward(x):
+      return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    huge = jax.ShapeDtypeStruct((8192, 8192), X.dtype)
+    (found,) = smalti.check(gradient(with_backward(backward)), huge, chip="tpu-v5e").diagnostics
+    self.assertEqual((found.code, found.line), ("vmem-limit", backward.__code__.co_firstlineno + 1))
+
   def test_explain(self):
     def kernel(x_ref, o_ref, scratch):
       x = x_ref[...]

@@ -23,14 +23,14 @@ from smalti.cli.bench.workload import gaussian
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import Linear
-from smalti.mosaic.ir import rewrite
+from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder, splat_source
 from smalti.mosaic.passes import simplify
 from smalti.mosaic.sanitize import buffers
 from smalti.pallas.integration import compiler
 
 Program = tuple[Callable[..., Any], Sequence[Any]]
-_WORDS = "out of bounds", "race", "uninitialized", "never written", "semaphore"
+_WORDS = "out of bounds", "race", "uninitialized", "never written", "semaphore", "twice"
 
 
 def _benchmarked(name: str) -> Program:
@@ -86,53 +86,60 @@ class Fault:
 
 
 def _wait(op: ir.Op) -> Hashable:
-  is_wait = op.attrs.get("function") == "smalti_wait"
-  name = buffers.attribute(op.operands[0], "name") if is_wait else None
+  name = memory.buffer(op.cell).name if isinstance(op, ops.SemaphoreWait) else None
   return None if name == "bar.sync" else name  # Entering a scope waits on that unasked.
 
 
 def _initialization(op: ir.Op) -> Hashable:
-  source = splat_source(op.operands[1]) if op.name == "store" else None
-  if source is None or not source.made_by("constant"):
+  if not isinstance(op, ops.Store):
     return None
-  internal = buffers.attribute(op.operands[0], "space") in ("regs", *buffers.INTERNAL_SPACES)
-  return None if internal else buffers.attribute(op.operands[0], "name")
+  source, buffer = splat_source(op.value), memory.buffer(op.ref)
+  internal = buffer.space in (ir.Space.REGS, *buffers.INTERNAL_SPACES)
+  return buffer.name if source and source.made_by(ops.Constant) and not internal else None
 
 
-def _moving_dimension(view: ir.Op | None) -> int | None:
-  starts = view.operands[1:] if view else []
+def _moving_dimension(window: ops.Window | None) -> int | None:
+  starts = window.starts if window else []
   return next((d for d, start in enumerate(starts) if Linear.of(start).terms), None)
+
+
+def _accessed(op: ir.Op) -> ir.Value | None:
+  if isinstance(op, ops.Copy):
+    return op.dst
+  return op.ref if isinstance(op, (ops.Load, ops.Store)) else None
 
 
 def _moving_access(op: ir.Op) -> Hashable:
   """An output block, or a load, store or copy's destination, whose place is computed."""
-  if op.name == "block":
-    return op["name"] if op["output"] and _moving_dimension(op) is not None else None
-  if op.name not in ("load", "store", "copy") or memory.is_temporary(op.operands[0]):
+  if isinstance(op, ops.Block):
+    return op.name if op.output and _moving_dimension(op) is not None else None
+  if (ref := _accessed(op)) is None or memory.is_temporary(ref):
     return None
-  moves = _moving_dimension(op.operands[0].made_by("view")) is not None
-  return f"{op.name} {buffers.attribute(op.operands[0], 'name')}" if moves else None
+  moves = _moving_dimension(ref.made_by(ops.View)) is not None
+  return f"{op.mnemonic} {memory.buffer(ref).name}" if moves else None
 
 
 def _shift(b: Builder, op: ir.Op) -> None:
   """By one window, as `i + 1` for `i` does."""
-  view = op if op.name == "block" else memory.definition(op.operands[0])
-  dim, operands = _moving_dimension(view) or 0, list(view.operands)
-  extents = [n for n, (d, _) in zip(view.result.shape, view["axes"]) if d == dim]
-  operands[1 + dim] = b.add(operands[1 + dim], max(extents, default=1))
-  if view is op:
-    op.operands = operands
+  window = ref.op if (ref := _accessed(op)) else op
+  assert isinstance(window, ops.Window)
+  dim, starts = _moving_dimension(window) or 0, list(window.starts)
+  extents = [n for n, (d, _) in zip(window.result.shape, window.axes) if d == dim]
+  starts[dim] = b.add(starts[dim], max(extents, default=1))
+  if ref is None:
+    window.starts = starts
   else:
-    op.operands[0] = b.value("view", operands, view.result.type, **view.attrs)
+    op.replace_operands({ref: b.value(dataclasses.replace(window, starts=starts), ref.type)})
 
 
 def _ordered_axes(op: ir.Op) -> Hashable:
-  claims = zip(op.attrs.get("declared", ()), op.operands)
+  claims = zip(op.declared, op.sizes) if isinstance(op, ops.Grid) else ()
   return "axes" if any(claim == "arbitrary" and n.known != 1 for claim, n in claims) else None
 
 
 def _claim_parallel(b: Builder, op: ir.Op) -> None:
-  op.attrs["declared"] = ("parallel",) * len(op.operands)
+  assert isinstance(op, ops.Grid)
+  op.declared = ("parallel",) * len(op.sizes)
 
 
 FAULTS = {
@@ -170,27 +177,25 @@ def _run(program: Program, edit: Callable[[ir.Kernel], None]) -> Any:
     return jax.block_until_ready(jax.jit(lambda *xs: function(*xs))(*args))
 
 
-def _label(fault: Fault, op: ir.Op) -> str | None:
-  place = None if op.attrs.get("part_of_a_copy") else fault.place(op)
-  return f"{os.path.basename(op.loc.file)}:{op.loc.line} {place}" if place else None
+def _places(fault: Fault, kernel: ir.Kernel) -> dict[ir.Op, str]:
+  """Leaves out what no author wrote: unused loads, and the stores by which a copy pads its edge."""
+  operands = [op for op in kernel.body.ops if isinstance(op, ops.Operand)]
+  simplify.run(kernel)
+  kernel.body.ops = [*operands, *(op for op in kernel.body.ops if op not in operands)]
+  copies = (op for op in kernel.body.walk() if isinstance(op, ops.Async) and not op.queue)
+  padding = {op for copy in copies for op in copy.walk() if isinstance(op, ops.Store)}
+  return {
+    op: f"{os.path.basename(op.loc.file)}:{op.loc.line} {place}"
+    for op in kernel.body.walk()
+    if op not in padding and (place := fault.place(op))
+  }
 
 
 def _plant(fault: Fault, place: str, kernel: ir.Kernel) -> None:
-  _prepare(kernel)
+  places = _places(fault, kernel)
   rewrite.rewrite(
-    kernel.body, lambda b, op: fault.plant(b, op) if _label(fault, op) == place else None
+    kernel.body, lambda b, op: fault.plant(b, op) if places.get(op) == place else None
   )
-
-
-def _prepare(kernel: ir.Kernel) -> None:
-  """Sets aside what no author wrote: unused loads, and the stores by which a copy pads its edge."""
-  for flight in kernel.body.walk():
-    if flight.name == "async" and "queue" not in flight["events"]:
-      for store in (op for op in flight.walk() if op.name == "store"):
-        store.attrs["part_of_a_copy"] = True
-  operands = [op for op in kernel.body.ops if op.name == "operand"]
-  simplify.run(kernel)
-  kernel.body.ops = operands + [op for op in kernel.body.ops if op.name != "operand"]
 
 
 def trials(name: str, faults: Sequence[str] = tuple(FAULTS)) -> Iterator[Trial]:
@@ -199,9 +204,8 @@ def trials(name: str, faults: Sequence[str] = tuple(FAULTS)) -> Iterator[Trial]:
   places: dict[tuple[str, str], None] = {}
 
   def survey(kernel: ir.Kernel) -> None:
-    _prepare(kernel)
-    labels = ((kind, _label(FAULTS[kind], op)) for kind in faults for op in kernel.body.walk())
-    places.update(((kind, label), None) for kind, label in labels if label)
+    for kind in faults:
+      places.update(((kind, label), None) for label in _places(FAULTS[kind], kernel).values())
 
   with smalti.enabled(chip, sanitize=True):
     program = build()

@@ -35,6 +35,8 @@ PARTLY_GARBAGE = (
   ("widened", lambda g, x: g.astype(np.uint8).astype(np.int32) | (x << 8)),
   ("narrowed", lambda g, x: (g << 4).astype(np.int8).astype(np.int32)),
   ("moved", lambda g, x: through_floats(jnp.where(x > 0, g << 4, g << 8))),
+  ("flag", lambda g, x: (x << 1) | (g > 0)),
+  ("chosen", lambda g, x: jnp.where(g > 0, x | 24, x & ~24)),
   ("loop", lambda g, x: lax.fori_loop(0, 5, lambda i, y: (y << 3) | i, g)),
   ("summed_rows", lambda g, x: jnp.stack([g & 1, (x & 1) << 1, (g & 1) << 2]).sum(0)),
 )

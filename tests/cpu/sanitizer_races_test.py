@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import triton as pltriton
 
+import smalti
 from smalti.tests.cpu.reports import SanitizerTestCase, line, run
 from smalti.tests.gpu import kernels as gpu
 from smalti.tests.kernels import assert_equal, like, ramp
@@ -121,6 +122,101 @@ class CopiesTest(_RaceTestCase):
     self.check(make, X, ["semaphore", "holds 2", "`sem`", "# signal", "grid position (1)"], X)
 
 
+class LifetimesTest(_RaceTestCase):
+  """A copy that is still in flight when its block moves on, or its scope ends."""
+
+  EACH = pl.BlockSpec((None, 8, 128), lambda i: (i, 0, 0))
+
+  def test_input_block_is_refetched(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, sem):
+        i = pl.program_id(0)
+        copy = pltpu.async_copy(x_ref, o_ref.at[i], sem)  # copy
+        pl.loop(0, 2 * (i % 2))(lambda _: copy.wait())
+
+      # Unless it is broken, the block stays for the two steps that share their waits.
+      spec = pl.BlockSpec((None, 8, 128), lambda i: (i if broken else i // 2, 0, 0))
+      specs = {"in_specs": [spec], "out_specs": ANY, "scratch_shapes": [DMA]}
+      return pl.pallas_call(kernel, like(X), grid=(4,), **specs)
+
+    parts = "race at", "the pipeline's fetch into `x_ref`", "position (1)", "# copy", "wait for it"
+    self.check(make, X[[0, 0, 1, 1]], parts, X)
+
+  def test_output_block_is_written_back(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, sem):
+        i = pl.program_id(0)
+        copy = pltpu.make_async_copy(x_ref.at[i], o_ref, sem)
+        late = broken & (i == 2)
+        pl.when(broken & (i == 3))(copy.wait)
+        copy.start()  # copy
+        pl.when(~late)(copy.wait)
+
+      specs = {"in_specs": [ANY], "out_specs": self.EACH, "scratch_shapes": [DMA]}
+      return pl.pallas_call(kernel, like(X), grid=(4,), **specs)
+
+    self.check(make, X, ["previous step's write-back of `o_ref`", "# copy", "position (2)"], X)
+
+  def test_last_write_back(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, sem):
+        copy = pltpu.async_copy(x_ref, o_ref, sem)  # copy
+        if not broken:
+          copy.wait()
+
+      return pl.pallas_call(kernel, like(X), in_specs=[ANY], scratch_shapes=[DMA])
+
+    self.check(make, X, ["race at", "final write-back of `o_ref`", "# copy"], X)
+
+  def test_output_block_is_refilled_while_a_copy_reads_it(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, twin, sem):
+        i = pl.program_id(0)
+        copy = pltpu.make_async_copy(o_ref, twin.at[i], sem)
+        pl.when((i > 0) & (not broken))(copy.wait)
+        o_ref[...] = x_ref[...]  # write
+        pl.when((i > 0) & broken)(copy.wait)
+        copy.start()  # copy
+        pl.when(i == 3)(copy.wait)
+
+      specs = {"in_specs": [self.EACH], "out_specs": [self.EACH, ANY], "scratch_shapes": [DMA]}
+      return lambda x: pl.pallas_call(kernel, like([X, X]), grid=(4,), **specs)(x)[1]
+
+    self.check(make, X, ["race at", "# write", "# copy"], X)
+
+  def test_fetch_from_an_array_that_a_copy_is_writing(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, outbox, sem):
+        i = pl.program_id(0)
+        copy = pltpu.make_async_copy(outbox, o_ref.at[(i + broken) % 4], sem)
+        pl.when(i > 0)(copy.wait)
+        outbox[...] = x_ref[...] + 1
+        copy.start()  # copy
+        pl.when(i == 3)(copy.wait)
+
+      specs = {"in_specs": [self.EACH], "out_specs": ANY, "scratch_shapes": [TILE, DMA]}
+      return pl.pallas_call(kernel, like(X), grid=(4,), input_output_aliases={0: 0}, **specs)
+
+    self.check(make, X + 1, ["race at element [1, 0, 0]", "the pipeline's fetch from", "# copy"], X)
+
+  def test_scope_ends(self):
+    def make(broken):
+      def kernel(x_ref, o_ref, sem):
+        def scoped(outbox):
+          pltpu.sync_copy(x_ref, outbox)
+          copy = pltpu.async_copy(outbox, o_ref, sem)  # copy
+          if not broken:
+            copy.wait()
+
+        pl.run_scoped(scoped, pltpu.VMEM.like(X))  # scope
+        if broken:
+          pltpu.make_async_copy(x_ref, o_ref, sem).wait()
+
+      return in_hbm(kernel, DMA)
+
+    self.check(make, X, ["the end of a `run_scoped`, which frees `outbox`", "# scope", "# copy"], X)
+
+
 class PeersTest(_RaceTestCase):
   @parameterized.parameters(0, 1)
   def test_cores(self, producer):
@@ -225,6 +321,42 @@ class HopperTest(_RaceTestCase):
 
     self.check(make, X, ["race at element [0, 0, 0]", "# copy", "# write"], X)
 
+  def test_two_copies_complete_a_barrier_twice(self):
+    def make(broken):
+      def body(x, out, smem, barrier):
+        plgpu.copy_gmem_to_smem(x.at[:2], smem.at[:2], barrier)  # first
+        plgpu.copy_gmem_to_smem(x.at[2:], smem.at[2:], barrier)  # second
+        plgpu.barrier_wait(barrier)
+        out[...] = smem[...]
+
+      return gpu.kernel(body, X, plgpu.SMEM.like(X), plgpu.Barrier(num_arrivals=2 - broken))
+
+    self.check(make, X, ["barrier completes twice", "`barrier`", "# first", "# second"], X)
+
+  @parameterized.parameters(0, 1)
+  def test_producer_may_run_a_phase_ahead(self, producer):
+    def make(broken):
+      def body(x, out, full, taken):
+        @pl.when(lax.axis_index("wg") == producer)
+        def _():
+          plgpu.barrier_arrive(full)  # first
+          plgpu.barrier_wait(taken)
+          plgpu.barrier_arrive(full)  # second
+
+        @pl.when(lax.axis_index("wg") != producer)
+        def _():
+          if broken:  # Nothing then holds the producer back, even if this wait happens in time.
+            plgpu.barrier_arrive(taken)
+          plgpu.barrier_wait(full)
+          if not broken:
+            plgpu.barrier_arrive(taken)
+          plgpu.barrier_wait(full)
+          out[...] = x[...]
+
+      return gpu.kernel(body, X, plgpu.Barrier(), plgpu.Barrier(), threads={"wg": 2})
+
+    self.check(make, X, ["barrier completes twice", "`full`", "# first", "# second"], X)
+
   def test_warpgroups(self):
     x = ramp(3, 2, 128)
 
@@ -306,6 +438,19 @@ class HopperTest(_RaceTestCase):
       return pl.pallas_call(kernel, like(X[0]), grid=(4,), input_output_aliases={1: 0})
 
     self.check(make, X.sum(0), ["race", "atomics"], X, 0 * X[0])
+
+
+class AtomicsTest(SanitizerTestCase):
+  @parameterized.parameters("h100", None)
+  def test_into_an_output_that_nothing_has_written(self, chip):
+    def kernel(x_ref, o_ref):
+      pltriton.atomic_add(o_ref, ..., x_ref[pl.program_id(0)])  # update
+
+    halves = pl.BlockSpec((8, 128), lambda i: (i % 2, 0))
+    call = pl.pallas_call(kernel, like(ramp(16, 128)), grid=(4,), out_specs=halves)
+    with smalti.enabled(chip, sanitize=True):
+      with self.reports("uninitialized value of `o_ref`", line(kernel, "update")):
+        run(call, X)
 
 
 class BlackwellTest(_RaceTestCase):

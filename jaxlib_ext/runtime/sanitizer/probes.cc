@@ -79,14 +79,6 @@ uint8_t* Shadow(Probe& probe) {
   return nullptr;
 }
 
-Status Fill(Probe& probe) {
-  const BufferId buffer = probe.TakeBuffer();
-  const int64_t count = probe.Take(), itemsize = probe.Take();
-  probe.context.worker.call.sanitizer().FillOnce(buffer, count, itemsize,
-                                                 probe.Take());
-  return 0;
-}
-
 Status TaintedRead(Probe& probe) {
   probe.state().provenance.LogRead(probe.Take(), probe.site());
   return 0;
@@ -321,7 +313,6 @@ std::map<std::string, uintptr_t> ProbeSymbols() {
   return {
       Symbol<Start>("start"),
       Symbol<Shadow>("shadow"),
-      Symbol<Fill>("fill"),
       Symbol<TaintedRead>("tainted_read"),
       Symbol<Sink>("sink"),
       Symbol<Write>("write"),

@@ -13,7 +13,6 @@
 //   shadow           buffer, initial origin, whether it is an output, bytes of
 //                    shadow for each element, shape. Returns the shadow, or
 //                    null, in place of a Status.
-//   fill             buffer, count, itemsize, pattern. Once in a call.
 //   tainted_read     origin: a read has just given values of it.
 //   sink             origin: a value of it is used, which fails the call.
 //   write            output, box: it may have been given tainted values.

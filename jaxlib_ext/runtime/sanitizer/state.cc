@@ -41,20 +41,6 @@ uint8_t* CallState::ShadowOf(BufferId buffer, Shadow shadow) {
   return found->bytes.get();
 }
 
-void CallState::FillOnce(BufferId buffer, int64_t count, int64_t itemsize,
-                         int64_t pattern) {
-  std::lock_guard lock(mutex_);
-  if (count == 0 || !filled_.insert(buffer).second) return;
-  constexpr int64_t kCachedBytes = 16 << 10;
-  char* bytes = reinterpret_cast<char*>(buffer.first);
-  std::memcpy(bytes, &pattern, itemsize);
-  for (int64_t done = itemsize, size = count * itemsize; done < size;) {
-    const int64_t more = std::min({done, size - done, kCachedBytes});
-    std::memcpy(bytes + done, bytes, more);
-    done += more;
-  }
-}
-
 std::string CallState::DescribeOutput(const Allocated& shadow,
                                       int64_t flat) const {
   const uint8_t* bytes = shadow.bytes.get();

@@ -65,10 +65,6 @@ class CallState {
   // The same bytes for the same buffer. Null if there is no memory for them.
   uint8_t* ShadowOf(BufferId buffer, Shadow shadow);
 
-  // Writes `pattern` to each element, unless that was done before.
-  void FillOnce(BufferId buffer, int64_t count, int64_t itemsize,
-                int64_t pattern);
-
   // What is wrong with the semaphores and outputs that the kernel has left.
   std::optional<std::string> Verdict() const;
 
@@ -85,7 +81,6 @@ class CallState {
   std::deque<WorkerState> workers_;
   std::deque<Allocated> shadows_;  // In an order that does not vary by run.
   std::map<BufferId, Allocated*> by_buffer_;
-  std::set<BufferId> filled_;
 };
 
 }  // namespace smalti::runtime::sanitizer

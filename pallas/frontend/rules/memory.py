@@ -8,7 +8,7 @@ from smalti.mosaic.ir import ops
 from smalti.pallas.frontend import arguments, copies, names, refs
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import clipped, transforms
-from smalti.pallas.frontend.scratch import allocate
+from smalti.pallas.frontend.scratch import allocate, free_scope
 from smalti.pallas.frontend.semantics import Target
 
 
@@ -66,7 +66,10 @@ def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any) -> ir.Value:
 def _run_scoped(ctx: Context, *consts: Lowered, jaxpr: Any) -> Sequence[Lowered]:
   count = len(jaxpr.constvars) + len(jaxpr.invars) - len(consts)
   scoped = list(zip(jaxpr.invars, names.of_refs(jaxpr)))[len(jaxpr.invars) - count :]
-  return ctx.lower(jaxpr, *consts, *(allocate(ctx.b, v.aval, n) for v, n in scoped))
+  made = [allocate(ctx.b, v.aval, name) for v, name in scoped]
+  results = ctx.lower(jaxpr, *consts, *made)
+  free_scope(ctx.b, made)
+  return results
 
 
 @rule("multiple_of")
