@@ -1,6 +1,7 @@
-"""Enters every rule in its table, except those of Mosaic GPU, which load at its first kernel."""
+"""Enters every rule in its table, but for Mosaic GPU's own, which load at its first kernel."""
 
 from smalti.pallas.frontend import rules as rules
+from smalti.pallas.frontend.gpu import values as gpu_values  # noqa: F401
 from smalti.pallas.frontend.tpu import cores as cores
 from smalti.pallas.frontend.tpu import dma as dma
 from smalti.pallas.frontend.tpu import mxu as mxu
@@ -8,3 +9,4 @@ from smalti.pallas.frontend.tpu import pipeline as pipeline
 from smalti.pallas.frontend.tpu import top_k as top_k
 from smalti.pallas.frontend.tpu import values as values
 from smalti.pallas.frontend.triton import rules as triton  # noqa: F401
+from smalti.pallas.frontend.triton import values as triton_values  # noqa: F401

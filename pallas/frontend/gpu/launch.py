@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from smalti.mosaic import ir
@@ -12,13 +12,14 @@ from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, counter
 from smalti.pallas import chips
-from smalti.pallas.compat.jax_internals import gpu_core
+from smalti.pallas.compat.jax_internals import gpu_core, jax_core
 from smalti.pallas.frontend import avals, launchers, locations, names, refs
 from smalti.pallas.frontend.gpu import accesses, allocation, inline, layouts, mma, tma  # noqa: F401
 from smalti.pallas.frontend.gpu.threads import DIALECT, WARPS, Launch, Thread, rule
 from smalti.pallas.frontend.lowering import Context, Lowered
 
 _WARPGROUPS_PER_CORE = 16
+_TILED_PRIMITIVES = {"wgmma_ref", "mma", "tcgen05_mma", "async_load", "layout_cast"}
 
 
 def launch(call: launchers.Call) -> None:
@@ -26,6 +27,10 @@ def launch(call: launchers.Call) -> None:
   _use_authors_names(call)
   ids = [counter(b.index(0), b.index(size)) for size in mesh.grid]
   shared = Launch(mesh, Builder(ir.Region(), b.loc), Builder(ir.Region(), b.loc))
+  shared.lane_semantics = _has_lane_semantics(call.ctx)
+  shared.infers_tiling = not shared.lane_semantics and bool(
+    _TILED_PRIMITIVES & {*_primitives(call.jaxpr)}
+  )
   members = shared.cluster_size * shared.warpgroups
   with b.inside(ir.Region(ids)) as step:
     fork = b.fork(members, "warpgroup")
@@ -38,6 +43,18 @@ def launch(call: launchers.Call) -> None:
   else:
     b.op(ops.Grid([b.index(size) for size in mesh.grid], step, unordered=True))
   layouts.answer(kernel, shared)
+
+
+def _has_lane_semantics(ctx: Context) -> bool:
+  asked = getattr(ctx.interface.compiler_params, "lowering_semantics", None)
+  return (asked or gpu_core.CompilerParams().lowering_semantics).name == "Lane"
+
+
+def _primitives(jaxpr: Any) -> Iterator[str]:
+  for eqn in jaxpr.eqns:
+    yield eqn.primitive.name
+    for inner in jax_core.jaxprs_in_params(eqn.params):
+      yield from _primitives(inner)
 
 
 def _use_authors_names(call: launchers.Call) -> None:
@@ -83,7 +100,9 @@ def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], called: Seq
   """
   b, zero = ctx.b, ctx.b.index(0)
   prologue = Builder(ir.Region(), b.loc)
-  thread = Thread(Launch(gpu_core.Mesh(), prologue, prologue), zero, zero, zero)
+  thread = Thread(
+    Launch(gpu_core.Mesh(), prologue, prologue, _has_lane_semantics(ctx)), zero, zero, zero
+  )
   ctx, arguments = thread.enter(ctx.replace(dialect=DIALECT)), list(arguments)
   with b.inside(ir.Region()) as body:
     for i, (aval, name) in enumerate(zip((v.aval for v in jaxpr.invars), called)):

@@ -41,7 +41,7 @@ class LaunchTest(parameterized.TestCase):
 
     kernel = lowered(body, grid=(8,), grid_names=("x",))
     schedule_grid.run(kernel)
-    self.assertEqual(kernel.body.ops[-1]["independent"], (spread,))
+    self.assertEqual(kernel.body.ops[-1].independent, (spread,))
 
   def test_has_the_name_and_line_of_its_authors_function(self):
     def body(x, out, scale):

@@ -140,10 +140,10 @@ def _print_layout(ctx: Context, x: Any, *leaves: Any, fmt: str, transforms_tree:
 
 def _describe_ref(ctx: Context, ref: refs.Ref, applied: Sequence[Any]) -> str:
   """TMEM's layout, or the transforms that SMEM was allocated with."""
-  aval, transforms = ctx.in_avals[0], getattr(ref, "transforms", ())
+  aval, transforms = ctx.in_avals[0], storage.transforms_of(ref, applied)
   theirs = getattr(aval, "layout", None) if str(aval.memory_space) == "tmem" else None
   if isinstance(ref, storage.Union) and applied:
-    theirs, transforms = applied[0].layout, ref.member_transforms[applied[0]]
+    theirs = applied[0].layout
   if theirs is None:
     return f"({', '.join(map(str, transforms))})"
   packing = theirs.vector_length

@@ -1,23 +1,25 @@
 """The refs of a GPU kernel, and JAX's transforms of them.
 
 Each block has its own SMEM, TMEM and barriers. They are rows of one allocation for the cluster,
-so that another block's is just another view. Elements lie in logical order: tiling and swizzle
-never move them.
+so that another block's is just another view. Elements lie in row-major order, whatever their tiling
+and swizzle, unless a `RefUnion` has arrays in the same bytes that the chip orders differently.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import gpu_core, tcgen05
+from smalti.pallas.compat.jax_internals import gpu_core, indexing, state_types, tcgen05
 from smalti.pallas.frontend import arguments, avals, lowering, refs
-from smalti.pallas.frontend.gpu import devices
+from smalti.pallas.frontend.gpu import devices, tiling
 from smalti.pallas.frontend.gpu.threads import DIALECT, Thread
 from smalti.pallas.frontend.lowering import Context
 from smalti.pallas.frontend.refs import packed_refs, transforms
@@ -76,10 +78,7 @@ class Union(PerBlock):
     if which in self.apart:
       return self.apart[which] if block is None else self.apart[which].in_block(b, block)
     if which.layout is None:
-      window = b.slice_dim(self.value, 0, which.offset, math.prod(shape) * dtype.bits // 8)
-      if dtype.bits < 8:
-        return packed_refs.Unpacked(refs.Strided(window), dtype, 0).reshape(b, shape)
-      return refs.Strided(b.value(ops.Reinterpret(window), ir.Ref(shape, dtype)))
+      return self._in_smem(b, which)
     # Leading dimensions lie side by side along the columns, each of which is four bytes wide.
     *batch, _, width = shape
     step = 4 // (which.layout.vector_length * dtype.itemsize)
@@ -88,6 +87,84 @@ class Union(PerBlock):
     window = b.slice_dim(self.value, 1, which.offset * 4, size)
     strides = (*sideways, self.shape[1] // dtype.itemsize, step)
     return refs.Strided(b.value(ops.Reinterpret(window, strides), ir.Ref(shape, dtype)))
+
+  def _order(self, member: Any) -> tiling.Order:
+    bits = avals.element_type(member.dtype).bits
+    return tiling.Order(member.shape, bits, tiling.Tiling.of(self.member_transforms[member]))
+
+  def _overlapping(self, member: Any, others: Sequence[Any]) -> list[Any]:
+    def end(each: Any) -> int:
+      return each.offset + self._order(each).size // 8
+
+    return [other for other in others if other.offset < end(member) and member.offset < end(other)]
+
+  @functools.cached_property
+  def _row_major(self) -> list[Any]:
+    """The SMEM members that lie in row-major order: the largest, and all that agree with them."""
+
+    def pattern(member: Any) -> Hashable:
+      return self._order(member).pattern(8 * member.offset)
+
+    chosen: list[Any] = []
+    for member in sorted(self.member_transforms, key=lambda m: -self._order(m).size):
+      if all(pattern(other) == pattern(member) for other in self._overlapping(member, chosen)):
+        chosen.append(member)
+    return chosen
+
+  def _elements(self, b: Builder, member: Any, shape: ir.Shape, start: int) -> refs.Ref:
+    dtype = avals.element_type(member.dtype)
+    window = b.slice_dim(self.value, 0, start, math.prod(shape) * dtype.bits // 8)
+    if dtype.bits < 8:
+      return packed_refs.Unpacked(refs.Strided(window), dtype, 0).reshape(b, shape)
+    return refs.Strided(b.value(ops.Reinterpret(window), ir.Ref(shape, dtype)))
+
+  def _in_smem(self, b: Builder, member: Any) -> refs.Ref:
+    """Any other member finds each element where those keep the bits that it has on the chip."""
+    if member in self._row_major:
+      return self._elements(b, member, member.shape, member.offset)
+    order = self._order(member)
+
+    def source(b: Builder, indices: Sequence[ir.Value], _: ir.Shape) -> list[ir.Value]:
+      flat = b.ravel([b.index(i) for i in indices], member.shape)
+      address = on_chip = b.add(order.on_chip(b, b.mul(flat, order.bits)), 8 * member.offset)
+      for host in self._overlapping(member, self._row_major):
+        theirs, within = self._order(host), b.sub(on_chip, 8 * host.offset)
+        shared = b.all([b.apply("ge", within, 0), b.apply("lt", within, theirs.size)])
+        moved = theirs.row_major(b, b.clamp(within, 0, theirs.size - 1))
+        address = b.select(shared, b.add(moved, 8 * host.offset), address)
+      return [b.apply("div", address, order.bits)]
+
+    everything = self._elements(b, member, (8 * self.shape[0] // order.bits,), 0)
+    return refs.Mapped(everything, member.shape, member.shape, source)
+
+
+def transforms_of(ref: refs.Ref, applied: Sequence[Any]) -> Sequence[Any]:
+  """Those with which `ref`, or the member of it that `applied` picks, was allocated."""
+  if isinstance(ref, Union):
+    return next(
+      (ref.member_transforms[t] for t in applied if isinstance(t, gpu_core.ExtractAliasedRef)), ()
+    )
+  return ref.transforms if isinstance(ref, PerBlock) else ()
+
+
+def tiling_of(ref: refs.Ref, applied: Sequence[Any]) -> tiling.Tiling:
+  """That of `ref` after the transforms that JAX has `applied`."""
+  if isinstance(ref, PerBlock) and memory.buffer(ref.whole).space is ir.Space.TMEM:
+    return tiling.Tiling()
+  found = tiling.Tiling.of(transforms_of(ref, applied))
+  for transform in applied:
+    if isinstance(transform, state_types.TransposeTransform):
+      tile = found.tile_of_rank(len(transform.permutation))
+      found = tiling.Tiling(tuple(tile[d] for d in transform.permutation), found.swizzle)
+  return found
+
+
+def _check_whole_tiles(b: Builder, ref: refs.Ref, applied: Sequence[Any]) -> None:
+  for i, transform in enumerate(applied):
+    if isinstance(transform, indexing.NDIndexer):
+      for index, tile in zip(transform.indices[::-1], tiling_of(ref, applied[:i]).tile[::-1]):
+        if isinstance(index, indexing.Slice) and isinstance(index.start, ir.Value):
+          tiling.check_whole_tiles(b, index.start, tile, f"slice of {ref.name}")
 
 
 def _windows(b: Builder, image: refs.Ref, transform: Any) -> refs.Ref:
@@ -121,6 +198,8 @@ def resolve(
     if not isinstance(ref, PerBlock):
       raise avals.Unsupported("only SMEM, TMEM and barriers can be reached in another block")
     ref = ref.in_block(b, block)
+  if ctx.semantics.on_chip:
+    _check_whole_tiles(b, ref, local)
   for transform in local:
     if isinstance(transform, gpu_core.ExtractAliasedRef) and isinstance(ref, Union):
       ref = ref.member(b, transform, block)

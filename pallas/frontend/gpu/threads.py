@@ -17,6 +17,7 @@ DIALECT = "gpu"
 WARPS = 4  # In a warpgroup.
 LANES = 32  # In a warp.
 THREADS = WARPS * LANES
+_TILE_ROWS = 8
 _T = TypeVar("_T")
 
 rule = functools.partial(lowering.rule, dialect=DIALECT)
@@ -39,6 +40,9 @@ class Launch:
   mesh: Any
   per_cluster: Builder
   per_warpgroup: Builder
+  lane_semantics: bool = False  # Whether JAX lowers it thread by thread, not by warpgroup.
+  # Whether JAX chooses the transforms of SMEM, and has arrays in tiled layouts to choose them for.
+  infers_tiling: bool = False
   allocations: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
   peak_smem_bytes: int = 0  # The most that a block has live at once.
   # Each `print_layout`: its format, and its array or else its answer.
@@ -52,6 +56,10 @@ class Launch:
   @property
   def warpgroups(self) -> int:
     return self.mesh.num_threads or 1
+
+  def may_infer_swizzle(self, shape: ir.Shape) -> bool:
+    """Whether SMEM that has a window of this shape, and no transforms, may yet be swizzled."""
+    return self.infers_tiling and len(shape) > 1 and shape[-2] % _TILE_ROWS == 0
 
   def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
     if key not in self.allocations:

@@ -1,72 +1,65 @@
-"""Rules for asynchronous copies to and from SMEM. Each takes effect when it is issued.
+"""Rules for asynchronous copies to and from SMEM. Each takes effect when it is issued."""
 
-As on the chip, a window may overhang its GMEM array: the overhang reads as zero and is not written.
-"""
-
-from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import copies, refs, semaphores
-from smalti.pallas.frontend.gpu import barriers, storage
+from smalti.pallas.frontend.gpu import barriers, storage, windows
 from smalti.pallas.frontend.gpu.threads import Thread, axis_names, rule
+from smalti.pallas.frontend.gpu.tiling import Tiling
 from smalti.pallas.frontend.lowering import Context
 from smalti.pallas.frontend.rules import atomics
 
 _REMEMBERED_GROUPS = 64  # More than a wait can leave in flight.
 
 
-def _inside(b: Builder, ref: refs.Ref) -> ir.Value:
-  """For each element of `ref`, whether the array beneath has it."""
-  shape, conditions = ref.shape, []
-
-  def require(indices: Sequence[ir.Value], sizes: ir.Shape) -> None:
-    for i, n in zip(indices, sizes):
-      conditions.extend([b.apply("ge", i, 0), b.apply("lt", i, n)])
-
-  indices: Sequence[ir.Value] = [b.index(b.iota(shape, d)) for d in range(len(shape))]
-  while isinstance(ref, refs.Mapped):
-    indices, ref = [b.index(i) for i in ref.source(b, indices, shape)], ref.parent
-    require(indices, ref.shape)
-  if isinstance(ref, refs.Strided):
-    array, where = memory.locate(ref.value)
-    places = [start.emit(b) for start in where.starts]
-    for i, (dim, step) in zip(indices, where.axes):
-      if dim is not None:
-        places[dim] = b.add(places[dim], b.mul(i, step))
-    require(places, array.shape)
-  return b.broadcast(b.all(conditions), shape)
+def _addressed(
+  ctx: Context, gmem: refs.Ref, tiling: Tiling, action: str
+) -> tuple[refs.Ref, windows.Box | None]:
+  """The window that a copy reaches when it is given `gmem`, and the same as a box if it is one."""
+  box = windows.Box.of(ctx.b, gmem)
+  if box is None or not ctx.semantics.on_chip:
+    return gmem, box
+  box = box.as_jax_addresses_it(ctx.b, tiling, action)
+  box.check_alignment(ctx.b, action)
+  return box.ref(ctx.b), box
 
 
-def _copy_clipped(b: Builder, smem: refs.Ref, gmem: refs.Ref, *, inward: bool) -> bool:
-  """Copies the part of a plain window that exists, row by row. False if it is no such window."""
-  if not (isinstance(smem, refs.Strided) and isinstance(gmem, refs.Strided)):
-    return False
-  array, where = memory.locate(gmem.value)
-  walked = {dim: n for n, (dim, step) in zip(gmem.shape, where.axes) if step == 1}
-  if len(walked) < sum(n != 1 for n in gmem.shape) or smem.value.dtype is not array.dtype:
-    return False
-  starts = []
-  skips: dict[int | None, ir.Value] = {None: b.index(0)}  # By the array's dimension, if any.
-  counts: dict[int | None, ir.Value] = {None: b.index(1)}
-  for dim, (start, n) in enumerate(zip((s.emit(b) for s in where.starts), array.shape)):
-    extent = walked.get(dim, 1)
-    skips[dim] = b.clamp(b.sub(0, start), 0, extent)
-    counts[dim] = b.sub(b.clamp(b.sub(n, start), 0, extent), skips[dim])
-    starts.append(b.add(start, skips[dim]))
-  dims = [dim for dim, _ in where.axes]
-  if inward:
-    whole = b.all([b.apply("eq", counts[d], walked.get(d, 1)) for d in range(array.rank)])
-    with b.when(b.apply("not", whole)):
-      smem.store(b, b.const(0, smem.dtype, smem.shape))
-  with b.when(b.all([b.apply("gt", count, 0) for count in counts.values()])):
-    near = b.slice(smem.value, [skips[dim] for dim in dims], smem.shape)
-    far = b.slice(array, starts, gmem.shape, where.axes)
-    dst, src = (near, far) if inward else (far, near)
-    b.copy(dst, src, [counts[dim] for dim in dims])
-  return True
+def _is_plain(smem: refs.Ref) -> bool:
+  return isinstance(smem, refs.Strided) and smem.value.dtype is smem.dtype
+
+
+def _fetch(b: Builder, smem: Any, gmem: refs.Ref, box: windows.Box | None, mode: str) -> None:
+  def overhang() -> ir.Value:
+    if mode == "ZEROS":
+      return b.const(0, smem.dtype, smem.shape)
+    unwritten = b.alloc((), smem.dtype, "the overhang of a copy", ir.Space.SMEM)
+    return b.broadcast(b.load(unwritten), smem.shape)
+
+  if mode == "PROMISE_IN_BOUNDS":
+    copies.copy(b, smem, gmem)
+  elif box and _is_plain(smem):
+    with b.when(box.overhangs(b)):
+      smem.store(b, overhang())
+    box.copy(b, smem.value, outward=False)
+  else:
+    smem.store(b, b.select(windows.inside(b, gmem), gmem.load(b), overhang()))
+
+
+def _put(ctx: Context, smem: Any, gmem: refs.Ref, tiling: Tiling, reduction: str | None) -> None:
+  b, (gmem, box) = ctx.b, _addressed(ctx, gmem, tiling, "copy to")
+  if box and ctx.semantics.on_chip:
+    if reduction is not None or not box.is_one_run(tiling):
+      box.check_tensor_store(b)
+    elif not Thread.of(ctx).launch.may_infer_swizzle(smem.shape):
+      box.check_bulk_store(b)
+  if reduction is not None:
+    atomics.update(b, gmem, reduction, smem.load(b), windows.inside(b, gmem))
+  elif box and _is_plain(smem):
+    box.copy(b, smem.value, outward=True)
+  else:
+    gmem.store(b, smem.load(b), windows.inside(b, gmem))
 
 
 @rule(
@@ -94,6 +87,7 @@ def _copy_in(
     if (dim := getattr(leader_tracked, "axis", None)) is not None:
       part = refs.Span(b.mul(thread.axis_index(b, axes), smem.shape[dim]), smem.shape[dim])
       gmem = gmem.index(b, [*(refs.Span(0, n) for n in smem.shape[:dim]), part])
+    gmem, box = _addressed(ctx, gmem, storage.tiling_of(dst, to_smem), "copy from")
     if has_barrier:
       blocks = thread.neighbours(b, axes)
       share = barriers.arrival(thread) // len(blocks)
@@ -102,10 +96,7 @@ def _copy_in(
     else:
       share, first, others = 1, _Groups(ctx, "copies to SMEM").written, []
     with semaphores.in_flight(b, share, written=first, also_written=others):
-      if oob_mode is not None and oob_mode.name == "PROMISE_IN_BOUNDS":
-        copies.copy(b, smem, gmem)
-      elif not _copy_clipped(b, smem, gmem, inward=True):
-        smem.store(b, b.select(_inside(b, gmem), gmem.load(b), 0))
+      _fetch(b, smem, gmem, box, "ZEROS" if oob_mode is None else oob_mode.name)
     if not has_barrier:
       _Groups(ctx, "copies to SMEM").commit()
   return []
@@ -129,10 +120,7 @@ def _copy_out(
     smem, targets = storage.resolve(ctx, src, from_smem), storage.everywhere(ctx, dst, to_gmem)
     with semaphores.in_flight(b, 1, written=groups.written, read=groups.read):
       for gmem in targets:
-        if reduction_op is not None:
-          atomics.update(b, gmem, reduction_op, smem.load(b), _inside(b, gmem))
-        elif not _copy_clipped(b, smem, gmem, inward=False):
-          gmem.store(b, smem.load(b), _inside(b, gmem))
+        _put(ctx, smem, gmem, storage.tiling_of(src, from_smem), reduction_op)
   if commit_group:
     groups.commit()
   return []

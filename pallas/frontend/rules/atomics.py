@@ -27,10 +27,22 @@ def marked(b: Builder) -> Iterator[None]:
   b.region.ops += region.ops
 
 
+def in_total_order(b: Builder, bits: ir.Value) -> ir.Value:
+  """Takes a float's bits, as a signed integer, to one that is ordered as floats are, and back."""
+  negative = b.apply("shr_arith", bits, bits.dtype.bits - 1)
+  return b.apply("xor", bits, b.apply("and", negative, bits.dtype.limits[1]))
+
+
 def combine(b: Builder, kind: str, old: ir.Value, x: ir.Value) -> ir.Value:
-  """What an atomic makes of `old` and `x`. `kind` is an elementwise op, or PTX's name for it."""
+  """What an atomic makes of `old` and `x`.
+
+  `kind` is an elementwise op, PTX's name for an operation, 'total_min' or 'total_max'.
+  """
   if kind == "xchg":
     return x
+  if kind.startswith("total_"):  # A NaN is above all numbers, or with its sign bit set below them.
+    keys = (in_total_order(b, b.bitcast(v, dtypes.ALL[f"int{x.dtype.bits}"])) for v in (old, x))
+    return b.bitcast(in_total_order(b, b.apply(kind.removeprefix("total_"), *keys)), x.dtype)
   if kind not in ("inc", "dec", "umin", "umax", "smin", "smax"):
     return b.apply(kind, old, x)
   as_type = dtypes.ALL[f"{'int' if kind[0] == 's' else 'uint'}{x.dtype.bits}"]

@@ -13,40 +13,15 @@ from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import lowering
 from smalti.pallas.frontend.lowering import Context
+from smalti.pallas.frontend.rules import arith
 from smalti.pallas.frontend.semantics import Target
 
 rule = functools.partial(lowering.rule, dialect=Target.MOSAIC_TPU)
 
 
-def _poison_where(b: Builder, undefined: ir.Value, x: ir.Value) -> ir.Value:
-  return b.select(undefined, ir.Fill.POISON.of(x.dtype), x)
-
-
-@rule("div", "rem")
-def _divide(ctx: Context, x: ir.Value, y: ir.Value) -> ir.Value:
-  """The division of integers is MLIR's, which is undefined by zero and where it overflows."""
-  b, result = ctx.b, ctx.lower_commonly(x, y)
-  if x.dtype.is_float:
-    return result
-  undefined = b.apply("eq", y, 0)
-  if x.dtype.kind == "int" and ctx.eqn.primitive.name == "div":
-    overflows = b.all([b.apply("eq", y, -1), b.apply("eq", x, x.dtype.limits[0])])
-    undefined = b.apply("or", undefined, overflows)
-  return _poison_where(b, undefined, result)
-
-
-@rule("shift_left", "shift_right_arithmetic", "shift_right_logical")
-def _shift(ctx: Context, x: ir.Value, count: ir.Value) -> ir.Value:
-  """A shift is MLIR's, which is undefined unless the count is below the width."""
-  b, most = ctx.b, min(x.dtype.bits - 1, x.dtype.limits[1])
-  undefined = b.apply("or", b.apply("lt", count, 0), b.apply("gt", count, most))
-  return _poison_where(b, undefined, ctx.lower_commonly(x, count))
-
-
-@rule("neg")
-def _negate(ctx: Context, x: ir.Value) -> ir.Value:
-  """A subtraction from zero, so that both zeros give +0."""
-  return ctx.b.sub(0, x) if x.dtype.is_float else ctx.lower_commonly(x)
+rule("div", "rem")(arith.divide)
+rule("shift_left", "shift_right_arithmetic", "shift_right_logical")(arith.shift)
+rule("neg")(arith.subtract_from_zero)
 
 
 @rule("reciprocal")
@@ -56,7 +31,7 @@ def _reciprocal(ctx: Context, x: ir.Value, *, approx: bool, full_range: bool = T
   if full_range or not approx:
     return result
   in_range = b.all([b.apply("is_finite", x), b.apply("is_finite", result)])
-  return _poison_where(b, b.apply("not", in_range), result)
+  return arith.poison_where(b, b.apply("not", in_range), result)
 
 
 @rule("select_n")

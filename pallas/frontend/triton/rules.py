@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.pallas.frontend import avals, refs
+from smalti.pallas.frontend import arguments, avals, refs
 from smalti.pallas.frontend.gpu import ptx
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
-from smalti.pallas.frontend.rules import atomics
+from smalti.pallas.frontend.rules import arith, atomics
 
 # One PTX instruction, from operands to the result.
 _INSTRUCTION = re.compile(r"\s*([\w.]+\.b?f\d+)\s+\$0((?:,\s*\$\d)+);\s*")
@@ -16,7 +16,14 @@ _INSTRUCTION = re.compile(r"\s*([\w.]+\.b?f\d+)\s+\$0((?:,\s*\$\d)+);\s*")
 @rule("atomic_rmw")
 def _atomic_rmw(ctx: Context, *leaves: Lowered, args_tree: Any, atomic_type: Any) -> ir.Value:
   ref, applied, x, mask = args_tree.unflatten(leaves)
-  return atomics.update(ctx.b, ctx.window(ref, applied), atomic_type.value, x, mask)
+  b, target, kind = ctx.b, ctx.window(ref, applied), atomic_type.value
+  if not ctx.semantics.on_chip:
+    return atomics.update(b, target, kind, x, mask)
+  if kind in ("min", "max") and target.dtype.is_float:  # JAX compares their bits, as integers.
+    kind = f"total_{kind}"
+  old = atomics.update(b, target, kind, x, mask)
+  reached = arguments.mask(b, mask, old.shape)
+  return arith.poison_where(b, b.apply("not", reached), old) if reached else old
 
 
 @rule("atomic_cas")
