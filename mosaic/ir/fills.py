@@ -10,7 +10,10 @@ from smalti.mosaic.ir import dtypes
 
 
 class Fill(enum.StrEnum):
-  """Each but `ZERO` is NaN in a float type, and the largest finite value in one that has no NaN."""
+  """Each but `ZERO` is NaN in a float type.
+
+  One that has no NaN gets its greatest value, but for `LEAST`, where it is what NaN converts to.
+  """
 
   ZERO = "zero"
   POISON = "poison"  # The greatest integer, and True, as in JAX's TPU and GPU interpreters.
@@ -23,7 +26,7 @@ class Fill(enum.StrEnum):
       return 0
     if dtype.is_float:
       has_nan = np.isnan(np.asarray(math.nan).astype(dtype.numpy))
-      return math.nan if has_nan else float(ml_dtypes.finfo(dtype.numpy).max)
+      return math.nan if has_nan or self is Fill.LEAST else float(ml_dtypes.finfo(dtype.numpy).max)
     low, high = dtype.limits
     if self is Fill.LEAST:  # That interpreter takes any int16 for a semaphore.
       return 0 if dtype is dtypes.I16 else low

@@ -125,7 +125,7 @@ def _add_through(*written):
 
 
 class BlocksTest(parameterized.TestCase):
-  @parameterized.parameters("float32", "bfloat16", "int32", "int16", "int8", "uint8", "bool")
+  @parameterized.parameters("float32", "float4_e2m1fn", "int32", "int16", "uint8", "bool")
   def test_new_memory(self, dtype):
     def kernel(x_ref, padded, found, half, scratch):
       padded[...] = x_ref[...]
@@ -171,6 +171,12 @@ class BlocksTest(parameterized.TestCase):
     x = jnp.array(X[:7])
     compare(lambda: pl.pallas_call(kernel, like(ramp(16, 4)), grid=4, interpret=True, **options), x)
     assert_same(x, X[:7])
+
+  def test_an_empty_ref_holds_zeros(self):
+    def kernel(o_ref):
+      o_ref[...] = jax.empty_ref(like(X))[...]
+
+    compare(lambda: pl.pallas_call(kernel, like(X), interpret=True))
 
   def test_writes_to_prefetched_scalars_last_for_one_step(self):
     def kernel(count, o_ref):

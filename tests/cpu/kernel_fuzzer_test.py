@@ -5,7 +5,9 @@ from unittest import mock
 
 from absl.testing import absltest, parameterized
 
+from smalti.mosaic.analysis import blocks, initialization
 from smalti.pallas.frontend import lowering
+from smalti.pallas.frontend.refs import clipped
 from smalti.tests.cpu import kernel_fuzzer
 
 _KERNELS = 21  # For each target.
@@ -23,6 +25,15 @@ class KernelFuzzerTest(parameterized.TestCase):
       reports = (kernel_fuzzer.report(seed, shrink=False) or "" for seed in range(10))
       report = next(report for report in reports if "Wrong result" in report)
     self.assertIn("def kernel(", report)
+
+  @parameterized.parameters(
+    ("tpu", initialization, "overwritten_blocks", lambda grid, *_: set(blocks.of(grid))),
+    ("interpret", clipped, "from_end", lambda b, index, size: index),
+  )
+  def test_reports_wrong_memory(self, semantics, module, name, wrong):
+    with mock.patch.object(module, name, wrong):
+      reports = (kernel_fuzzer.report(seed, "host", semantics, shrink=False) for seed in range(20))
+      self.assertIn("Wrong result", next(filter(None, reports)))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
+from smalti.mosaic.ir import ops
 from smalti.pallas.frontend import names, refs
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.scratch import allocate
+from smalti.pallas.frontend.semantics import Target
 
 
 @rule("empty", "empty2", ignores="shape dtype out_sharding memory_space")
@@ -18,7 +20,11 @@ def _empty(ctx: Context) -> ir.Value:
 
 @rule("empty_ref", ignores="ty memory_space pin")
 def _empty_ref(ctx: Context) -> refs.Ref:
-  return allocate(ctx.b, ctx.out_avals[0], f"the ref of line {ctx.b.loc.line}")
+  ref = allocate(ctx.b, ctx.out_avals[0], f"the ref of line {ctx.b.loc.line}")
+  if ctx.semantics.target is Target.HLO_INTERPRETER and isinstance(ref, refs.Strided):
+    if alloc := ref.value.made_by(ops.Alloc):  # It starts as a `lax.empty` there.
+      alloc.fill = ir.Fill.ZERO
+  return ref
 
 
 @rule("new_ref", ignores="kind memory_space pin")
