@@ -4,6 +4,7 @@ import argparse
 import functools
 import multiprocessing
 import os
+import random
 import resource
 import time
 from collections.abc import Callable
@@ -84,12 +85,36 @@ def scan(count: int) -> _Call:
   return pl.pallas_call(kernel, x), [x]
 
 
+def irregular(count: int) -> _Call:
+  """Copies, stores and branches in a random order, of which no loop can be made."""
+
+  def kernel(table: Any, x: Any, out: Any, buffer: Any, done: Any) -> None:
+    rng, total = random.Random(0), table[0]
+    for _ in range(count):
+      page, slot = table[rng.randrange(64)], rng.randrange(4)
+      match rng.randrange(4):
+        case 0:
+          pltpu.async_copy(x.at[page], buffer.at[slot], done).wait()
+        case 1:
+          buffer[slot] = x[page] * rng.randrange(4)
+        case 2:
+          total = jnp.maximum(total * 3, page) % 64
+        case _:
+          pl.when(page > total)(lambda: out.__setitem__(slot, buffer[slot] + out[slot]))
+
+  out = _array(4, 8, 128)
+  scratch = [pltpu.VMEM(out.shape, out.dtype), pltpu.SemaphoreType.DMA]
+  call = pl.pallas_call(kernel, out, in_specs=[_IN_SMEM, pl.BlockSpec()], scratch_shapes=scratch)
+  return call, [_array(64, dtype=jnp.int32), _array(64, 8, 128)]
+
+
 KERNELS: dict[str, Callable[[int], _Call]] = {
   "copies": copies,
   "paged_copies": functools.partial(copies, looked_up=True),
   "stores": stores,
   "branches": branches,
   "scan": scan,
+  "irregular": irregular,
 }
 
 

@@ -15,6 +15,8 @@ from smalti.mosaic.ir import dtypes, ops
 Path = tuple[Hashable, ...]  # The branches and loops around an operation, outermost first.
 Ledger = dict[tuple[Path, tuple[Linear, ...]], Linear]
 
+_MOST_ENTRIES = 4096  # That one loop is spelled out to.
+
 
 def is_balanced(step: ir.Region, semaphore: ir.Value) -> bool:
   alloc = semaphore.made_by(ops.Alloc)
@@ -24,9 +26,9 @@ def is_balanced(step: ir.Region, semaphore: ir.Value) -> bool:
   return ledger == {}
 
 
-def _renamed(form: Linear, old: ir.Value, new: ir.Value) -> Linear:
+def _with(form: Linear, old: ir.Value, new: Linear) -> Linear:
   factor = form.factor(old)
-  return form + Linear.atom(old) * -factor + Linear.atom(new) * factor
+  return form + Linear.atom(old) * -factor + new * factor
 
 
 class _Accountant:
@@ -72,14 +74,22 @@ class _Accountant:
     if not isinstance(op, ops.For):
       return None
     start, stop = Linear.of(op.start), Linear.of(op.stop)
-    trips, own, shared = stop + start * -1, op.counter, self.counters[depth]
+    trips, own, shared = stop + start * -1, op.counter, Linear.atom(self.counters[depth])
     defined = {*region.args, *(v for nested in region.walk() for v in nested.results)}
     outer: Ledger = collections.defaultdict(Linear)
     for (path, cell), amount in inner.items():
-      varies = any(v in defined for form in (*cell, amount) for v, _ in form.terms)
-      if not (path or varies or trips.terms):
+      varying = {v for form in (*cell, amount) for v, _ in form.terms if v in defined}
+      if not (path or varying or trips.terms):
         outer[(), cell] += amount * max(0, trips.constant)
+      elif (
+        varying == {own}
+        and not (path or start.terms or stop.terms)
+        and trips.constant * len(inner) <= _MOST_ENTRIES
+      ):
+        # Trip by trip, so that it cancels with other loops or with code that is in none.
+        for trip in map(Linear, range(start.constant, stop.constant)):
+          outer[(), tuple(_with(form, own, trip) for form in cell)] += _with(amount, own, trip)
       else:
-        cell = tuple(_renamed(form, own, shared) for form in cell)
-        outer[((start, stop), *path), cell] += _renamed(amount, own, shared)
+        cell = tuple(_with(form, own, shared) for form in cell)
+        outer[((start, stop), *path), cell] += _with(amount, own, shared)
     return outer

@@ -26,6 +26,7 @@ from smalti.mosaic.cpu.passes import (
   overlap_copies,
   place_blocks,
   reshape_in_memory,
+  roll_loops,
   share_loops,
   sink_reshapes,
   skip_overwritten,
@@ -47,17 +48,18 @@ from smalti.mosaic.sanitize import (
 Pass = Callable[[ir.Kernel], None]
 
 
-# They settle which grid axes are independent, whatever the target.
-_SCHEDULING: tuple[tuple[str, Pass], ...] = (
-  ("issue_copies", issue_copies.run),
-  ("simplify", simplify.run),
-  ("schedule_grid", schedule_grid.run),
-)
+def _scheduling() -> list[tuple[str, Pass]]:
+  """These settle which grid axes are independent, whatever the target."""
+  return [
+    ("issue_copies", issue_copies.run),
+    ("simplify", simplify.run),
+    ("schedule_grid", schedule_grid.run),
+  ]
 
 
 def schedule(kernel: ir.Kernel) -> None:
   """Runs the passes as far as the proof of independent steps, for tools that show or use it."""
-  for _, run in _SCHEDULING:
+  for _, run in _scheduling():
     run(kernel)
 
 
@@ -67,12 +69,13 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
 
   return [
     # The kernel as written: blocks are copies, and accesses may be out of range.
+    ("roll_loops", roll_loops.run),  # First, so that every other pass has less to do.
     *if_sanitized(
       ("start_sanitizer", probes.start),
       ("simplify", simplify.run),  # A load that nothing uses is no access.
       ("detect_races", detect_races.run),
     ),
-    *_SCHEDULING,  # Before checks and staging add effects of their own.
+    *_scheduling(),  # Before checks and staging add effects of their own.
     *if_sanitized(
       ("track_taint", track_taint.run),  # First, to see the kernel's own operations alone.
       ("check_grid_steps", check_grid_steps.run),
@@ -80,10 +83,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
       ("emulate_interpreter", emulation.run),
       ("simplify", simplify.run),
     ),
-    (
-      "fill_memory",
-      fill_memory.run,
-    ),  # After the sanitizer, which must not take a fill for a write.
+    ("fill_memory", fill_memory.run),  # After the sanitizer, to which a fill is no write.
     ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
     ("skip_overwritten", skip_overwritten.run),
     ("place_blocks", place_blocks.run),

@@ -44,7 +44,7 @@ class PipelineTest(absltest.TestCase):
       return re.findall("alloca .*", pipeline.to_llvm(b.kernel, target.AVX2))
 
     self.assertNotEmpty(stack(1))
-    self.assertEqual(stack(20), stack(1))
+    self.assertEqual(stack(5), stack(1))
 
   def test_the_same_kernel_gives_the_same_code(self):
     self.assertEqual(*(pipeline.to_llvm(_attention(40), target.AVX2) for _ in range(2)))

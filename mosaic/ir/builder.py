@@ -81,15 +81,20 @@ class Builder:
 
   def index(self, value: Index) -> ir.Value:
     if not isinstance(value, ir.Value):
-      return self.const(value, I64)
+      return self._integers.get((self.region, value, I64)) or self.const(value, I64)
     return value if value.dtype is I64 else self.convert(value, I64)
 
   def apply(self, name: str, *operands: Operand, dtype: DType | None = None) -> ir.Value:
     """An elementwise operation. Scalars and dimensions of size 1 are broadcast."""
     typed = operands[1:] if name == "select" else operands
     like = next((x.dtype for x in typed if isinstance(x, ir.Value)), dtype or I64)
-    xs = [x if isinstance(x, ir.Value) else self.const(x, like) for x in operands]
     dtype = dtype or (BOOL if name in _PREDICATES else like)
+    if (
+      not (dtype.is_float or like.is_float)
+      and (whole := _folded(name, operands, like, dtype)) is not None
+    ):
+      return self._integer(whole, dtype)
+    xs = [x if isinstance(x, ir.Value) else self.const(x, like) for x in operands]
     shapes = {x.shape for x in xs}
     shape = xs[0].shape if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     if shape and all(scalars := [splat_source(x) for x in xs]):
@@ -291,11 +296,12 @@ class Builder:
 
   @contextlib.contextmanager
   def when(self, condition: ir.Value) -> Iterator[None]:
+    if condition.known == 1:
+      yield
+      return
     with self.inside(ir.Region()) as then:
       yield
-    if condition.known == 1:
-      self.region.ops += then.ops
-    elif condition.known is None:
+    if condition.known is None:
       self.op(ops.If(condition, then, ir.Region()))
 
   def for_(self, start: Index, stop: Index, inits: Values, body: Callable[..., Values]) -> Values:
@@ -345,6 +351,18 @@ def counter(start: ir.Value, stop: ir.Value) -> ir.Value:
   """A region argument that counts from `start` to below `stop`."""
   low = intervals.of(start)[0]
   return ir.Value(ir.Tile((), I64), bounds=(low, max(low, intervals.of(stop)[1] - 1)))
+
+
+def _folded(name: str, operands: Sequence[Operand], like: DType, dtype: DType) -> int | None:
+  """The result, if all operands are known integers. Most arithmetic on sizes and indices is so."""
+  points = []
+  for x in operands:
+    known = (None if x.shape else x.known) if isinstance(x, ir.Value) else x
+    if type(known) is not int or not like.limits[0] <= known <= like.limits[1]:
+      return None
+    points.append((known, known))
+  result = intervals.infer(name, points, dtype)
+  return result[0] if result and result[0] == result[1] else None
 
 
 def _unchanged(name: str, xs: Values, dtype: DType) -> ir.Value | None:

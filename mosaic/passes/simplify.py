@@ -66,8 +66,9 @@ def _merge_equals(
     del seen[key]
 
 
-def drop_dead_code(kernel: ir.Kernel) -> None:
-  _sweep(kernel.body, set())
+def drop_dead_code(kernel: ir.Kernel, *, keep_operands: bool = False) -> None:
+  operands = (op.result for op in kernel.body.ops if isinstance(op, ops.Operand))
+  _sweep(kernel.body, set(operands if keep_operands else ()))
 
 
 def _sweep(region: ir.Region, live: set[ir.Value]) -> None:

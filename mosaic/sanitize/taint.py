@@ -188,10 +188,22 @@ def _carried_scratch(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, Carried]]:
       yield ref, Carried(grid, axes[-1], origin)
 
 
+def _same_at_each_step(step: ir.Region) -> set[ir.Value]:
+  """What follows from constants and from the counters of loops between constants."""
+  same = {x for x in step.captures() if x.made_by(ops.Constant)}
+  for op in step.walk():
+    if isinstance(op, ops.For) and same.issuperset((op.start, op.stop)):
+      same.add(op.counter)
+    elif isinstance(op, (ops.Constant, ops.Table, ops.Elementwise, ops.Derived, ops.Load)):
+      same.update(op.results if same.issuperset(op.operands) else ())
+  return same
+
+
 def _is_always_used_alike(root: ir.Value, step: ir.Region) -> bool:
+  same = _same_at_each_step(step)
   return all(
     isinstance(op, (ops.Load, ops.Store, ops.Copy))
-    and all(i.known is not None for i in buffers.indices_of(ref))
+    and all(i.known is not None or i in same for i in buffers.indices_of(ref))
     for op in step.walk()
     for ref in (*op.reads, *op.writes)
     if buffers.root_of(ref) is root

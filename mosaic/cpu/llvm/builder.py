@@ -246,6 +246,13 @@ class Function:
     self._entry.append(f"  {name} = alloca {type}, i32 {count}")
     return Val(PTR, name)
 
+  def reserve(self) -> Val:
+    """The address of an array of eight-byte slots on the stack, whose length is set later."""
+    return Val(PTR, f"%slots{next(self._ids)}")
+
+  def set_length(self, slots: Val, length: int) -> None:
+    self._array_lengths[slots.name.removeprefix("%")] = max(1, length)
+
   def array(self, name: str, values: Sequence[Val]) -> Val:
     """The address of a copy of `values`, each in eight bytes, valid until `name` is used again.
 

@@ -1,10 +1,11 @@
 """Emits a fully lowered kernel as the LLVM function `smalti_main` that the runtime calls."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.cpu.llvm import builder, matmul, nest, refs, views
+from smalti.mosaic.cpu.llvm import builder, matmul, nest, outlining, refs, views
 from smalti.mosaic.cpu.llvm import frame as frames
 from smalti.mosaic.cpu.llvm.builder import I32, I64, PTR, VOID, Val, Variable, i64
 from smalti.mosaic.cpu.llvm.frame import Emitted, Frame
@@ -13,6 +14,7 @@ from smalti.mosaic.cpu.ops import Matmul, Nest, RuntimeCall, Tasks
 from smalti.mosaic.ir import ops
 
 _OK, _FAILED = builder.const(I32, 0), builder.const(I32, 1)
+_NULL = Val(PTR, "null")
 _SCALAR_TRIPS_BETWEEN_POLLS = 4096
 
 
@@ -28,18 +30,45 @@ def emit(kernel: ir.Kernel, target: Target) -> str:
 class _Emitter:
   """Has a method `_<mnemonic>` for each operation, which returns what its results are."""
 
-  def __init__(self, frame: Frame, context: Val, arena: Val, buffers: Val | None = None) -> None:
+  def __init__(self, frame: Frame, context: Val, arena: Val, buffers: Val = _NULL) -> None:
     self.frame, self.fn = frame, frame.fn
     self.context, self.arena, self.buffers = context, arena, buffers
 
   def region(self, region: ir.Region, args: Sequence[Val] = ()) -> list[Val]:
-    values = self.frame.values
-    values.update(zip(region.args, args, strict=True))
-    for op in region.ops:
+    self.frame.values.update(zip(region.args, args, strict=True))
+    if len(parts := outlining.parts(region)) > 1:
+      self.in_parts(region, parts)
+    else:
+      self.in_place(region.ops)
+    return self.scalars(region.yields)
+
+  def in_place(self, code: Sequence[ir.Op]) -> None:
+    for op in code:
       results: Emitted | list[Val] | None = getattr(self, f"_{op.mnemonic}")(op)
       if op.results and results is not None:
-        values.update(zip(op.results, results if isinstance(results, list) else [results]))
-    return self.scalars(region.yields)
+        self.frame.values.update(
+          zip(op.results, results if isinstance(results, list) else [results])
+        )
+
+  def in_parts(self, region: ir.Region, parts: Sequence[list[ir.Op]]) -> None:
+    """Emits each part as a function, and calls it."""
+    fn, slots = self.fn, outlining.Slots(self.frame)
+    needs = [ir.Region(ops=part).captures() for part in parts]
+    passed = dict.fromkeys([*itertools.chain(*needs), *region.yields])
+    own = {x for op in region.ops for x in op.results}
+    address = fn.reserve()
+    slots.save(self.frame, address, [x for x in passed if x not in own])
+    for part, needed in zip(parts, needs):
+      callee = fn.module.function("part", I32, [PTR] * 4)
+      context, arena, buffers, there = callee.parameters
+      frame = slots.restore(callee, there, needed)
+      _Emitter(frame, context, arena, buffers).in_place(part)
+      slots.save(frame, there, [x for op in part for x in op.results if x in passed])
+      callee.ret(_OK)
+      self.stop_on(fn.call(callee.name, I32, self.context, self.arena, self.buffers, address))
+    yielded = [x for x in region.yields if x in own]
+    self.frame.values |= slots.restore(fn, address, yielded).values
+    fn.set_length(address, slots.count)
 
   def scalars(self, values: Sequence[ir.Value]) -> list[Val]:
     return [self.frame.scalar(v) for v in values]
@@ -65,13 +94,12 @@ class _Emitter:
     return self.fn.offset(self.arena, op.offset)
 
   def stop_if_null(self, address: Val) -> Val:
-    self.fn.return_if(self.fn.compare("eq", address, Val(PTR, "null")), _FAILED)
+    self.fn.return_if(self.fn.compare("eq", address, _NULL), _FAILED)
     return address
 
   # Refs.
 
   def _operand(self, op: ops.Operand) -> Emitted:
-    assert self.buffers is not None
     return refs.at(self.fn.load(PTR, self.fn.offset(self.buffers, op.index, 8)), op.result)
 
   def _alloc(self, op: ops.Alloc) -> Emitted:
@@ -175,7 +203,7 @@ class _Emitter:
 
   def probe_arguments(self, op: ops.Probe) -> list[Val]:
     fn = self.fn
-    message = self.message(op) if op.message else [Val(PTR, "null")] * 2
+    message = self.message(op) if op.message else [_NULL] * 2
     given = self.arguments(op.arguments)
     integers = [fn.cast("ptrtoint", x, I64) if x.type == PTR else x for x in given]
     return [frames.integers(fn, "probed", integers), *message, i64(len(op.values))]
