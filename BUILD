@@ -35,6 +35,7 @@ py_library(
         "//jaxlib_ext/jaxprs",
         "//pallas/check",
         "//pallas/integration",
+        "//pallas/profile",
         "//xla_spmd",
     ],
 )

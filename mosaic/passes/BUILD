@@ -8,6 +8,7 @@ smalti_package(
         "//mosaic/sanitize:__pkg__",
         "//pallas/check:__pkg__",
         "//pallas/integration:__pkg__",
+        "//pallas/profile:__pkg__",
     ],
     deps = [
         "//mosaic/analysis",

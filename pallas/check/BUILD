@@ -6,6 +6,7 @@ smalti_package(
     visibility = [
         "//:__pkg__",
         "//cli:__pkg__",
+        "//pallas/profile:__pkg__",
     ],
     deps = [
         "//jaxlib_ext/jaxprs",

@@ -54,7 +54,7 @@ def check(fn: Callable[..., Any], *args: Any, chip: str = DEFAULT_CHIP) -> Repor
   found: list[calls.Call] = []
   failures, caller = [], inspect.currentframe().f_back  # type: ignore[union-attr]
   here = Place(caller.f_code.co_filename, caller.f_lineno) if caller else Place()
-  with _as_if_on(target):
+  with as_if_on(target):
     code = "trace"
     try:
       traced = jax.jit(lambda *args: fn(*args)).trace(*args)
@@ -85,20 +85,20 @@ def check_calls(
       failures.append(
         Diagnostic("error", "nesting", error.reason, place, nesting.HINT, kernel=call.name)
       )
-  with _as_if_on(chip):
+  with as_if_on(chip):
     kernels = [_kernel(call, chip) for call in calls.distinct(admitted)]
   return Report(chip.name, kernels, [*failures, *(d for k in kernels for d in k.diagnostics)])
 
 
 @contextlib.contextmanager
-def _as_if_on(chip: chips.Chip) -> Iterator[None]:
+def as_if_on(chip: chips.Chip) -> Iterator[None]:
   """The CPU stands in even on a machine with an accelerator, which may be of another kind."""
   with activation.enabled(chip.name), jax.default_device(jax.local_devices(backend="cpu")[0]):
     yield
 
 
 def _explain(call: calls.Call, chip: chips.Chip) -> Explanation:
-  with _as_if_on(chip), call.context():
+  with as_if_on(chip), call.context():
     return explanation.explain(call, chip)
 
 

@@ -122,7 +122,7 @@ def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
     return placeholder(ctx, *operands)
 
   # A call to the host can only be lowered for a platform that is present.
-  callbacks = {e.primitive for e in _equations(jaxpr) if re.search(_CALLBACKS, e.primitive.name)}
+  callbacks = {e.primitive for e in equations(jaxpr) if re.search(_CALLBACKS, e.primitive.name)}
   rules: Any = (*((p, kernel) for p in hook.FRONTENDS), *((p, placeholder) for p in callbacks))
   parameters = mlir.LoweringParameters(override_lowering_rules=rules)
   traced.lower(lowering_platforms=(lowering_platform(chip),), _private_parameters=parameters)
@@ -133,13 +133,13 @@ def placeholder(ctx: Any, *operands: Any, **_: Any) -> Sequence[Any]:
   return modules.custom_call(ctx, "smalti_checked", operands)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Any) -> Iterator[Any]:
   """All that stand outside kernels."""
   for eqn in jaxpr.eqns:
     yield eqn
     if eqn.primitive not in hook.FRONTENDS:
       for inner in jaxprs_in_params(eqn.params):
-        yield from _equations(inner)
+        yield from equations(inner)
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ smalti_library(
         "//pallas/check:__pkg__",
         "//pallas/frontend:__subpackages__",
         "//pallas/integration:__pkg__",
+        "//pallas/profile:__pkg__",
     ],
     deps = [
         "//mosaic/analysis",
@@ -66,6 +67,7 @@ smalti_package(
         "//pallas/check:__pkg__",
         "//pallas/frontend:__subpackages__",
         "//pallas/integration:__pkg__",
+        "//pallas/profile:__pkg__",
     ],
     deps = [
         ":base",

@@ -11,6 +11,7 @@ smalti_package(
         "//:__pkg__",
         "//cli:__pkg__",
         "//pallas/check:__pkg__",
+        "//pallas/profile:__pkg__",
     ],
     deps = [
         "//jaxlib_ext",

@@ -1,0 +1,1 @@
+"""The profiler's accuracy, against timings from real chips. docs/profiling.md has the results."""

@@ -1,0 +1,77 @@
+"""`smalti.profile`: the time that a function would take on a chip."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from smalti.pallas import chips
+from smalti.pallas.check import api as check
+from smalti.pallas.compat import programs
+from smalti.pallas.profile import program, summary, tpu_model, values
+from smalti.pallas.profile.model import Model
+from smalti.pallas.report.profile_report import Profile
+
+
+def profile(
+  fn: Callable[..., Any], *args: Any, chip: str = check.DEFAULT_CHIP, **kwargs: Any
+) -> Profile:
+  """Predicts the time of `fn(*args, **kwargs)` on `chip`. No arithmetic on tiles runs.
+
+  Args:
+    fn: a function that JAX can trace. Meanwhile, CPU devices appear to be `chip`.
+    *args: its arguments. A `jax.ShapeDtypeStruct` may stand for any array, but pass the values of
+      those that decide the work, such as lengths and group sizes. What is neither reaches `fn` as
+      it is.
+    chip: one of those that `smalti info` lists.
+    **kwargs: more arguments.
+
+  Returns:
+    A profile, with `seconds`, `kernels` and `assumptions`. It prints as text, and has `to_json()`,
+    `to_html()` and `to_trace()`.
+  """
+  model = model_of(chip)
+  return summary.of(trace(fn, args, kwargs, model.chip), model)
+
+
+def model_of(name: str, constants: Mapping[str, float] | None = None) -> Model:
+  chip = chips.lookup(name)
+  if chip is None:
+    raise ValueError(f"A profile needs a chip: one of {', '.join(chips.CHIPS)}.")
+  if chip.platform == "tpu":
+    return tpu_model.Model(chip, constants)
+  raise ValueError(f"Smalti has no model of the time that kernels take on {chip}.")
+
+
+def trace(
+  fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], chip: chips.Chip
+) -> program.Program:
+  if not callable(fn):
+    raise TypeError(f"`profile` takes a function and then its arguments, but got {fn!r} first.")
+  leaves, tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
+  arrays = {i: x for i, (_, x) in enumerate(leaves) if _is_array(x)}
+
+  def call(*traced: Any) -> Any:
+    given = dict(zip(arrays, traced))
+    args, kwargs = tree.unflatten(given.get(i, x) for i, (_, x) in enumerate(leaves))
+    return fn(*args, **kwargs)
+
+  with check.as_if_on(chip):
+    jaxpr = programs.jaxpr_of(jax.jit(call).trace(*arrays.values()))
+    arguments = [
+      _value(x, aval, leaves[i][0])
+      for (i, x), aval in zip(arrays.items(), jaxpr.in_avals, strict=True)
+    ]
+    return program.of(jaxpr, arguments, chip)
+
+
+def _is_array(x: Any) -> bool:
+  return isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref))
+
+
+def _value(x: Any, aval: Any, path: Sequence[Any]) -> values.Value:
+  if isinstance(x, (jax.Array, np.ndarray)) and not isinstance(x, jax.core.Tracer):
+    return values.given(x, aval)
+  name = f"{'kwargs' if path[0].idx else 'args'}{jax.tree_util.keystr(tuple(path[1:]))}"
+  return values.unknown(aval, f"the abstract argument `{name}`")

@@ -1,0 +1,470 @@
+"""Walks a traced function, to find how often each kernel runs, on what, and what XLA does besides.
+
+The body of a loop is walked once. What a kernel in it needs from each iteration becomes one more
+result of a scan over the loop's integers, so all values are computed together at the end.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from smalti.jaxlib_ext.jaxprs import calls as call_primitives
+from smalti.pallas.check import calls, places
+from smalti.pallas.chips import Chip
+from smalti.pallas.compat import jaxprs, programs
+from smalti.pallas.integration import hook
+from smalti.pallas.profile import kernels, values, xla
+from smalti.pallas.profile.values import Value
+from smalti.pallas.report.diagnostics import Place
+
+MAX_SAMPLES = 32  # Of the iterations of a loop that give a kernel different scalars.
+_MAX_TRIPS = 1 << 22  # Of a `while_loop`.
+_SMALL = 1 << 16  # Control over arrays of no more elements is not worth an assumption.
+_COUNT = jax.ShapeDtypeStruct((), np.int32)
+_IDENTITIES = frozenset(
+  """
+  copy device_put name optimization_barrier pcast pvary reshard sharding_constraint stop_gradient
+  with_memory_space_constraint
+  """.split()
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+  kernel: kernels.Kernel
+  count: float
+  scalars: Mapping[int, np.ndarray]  # By operand.
+  unknown: Mapping[int, str]  # What the kernel's other steering operands follow from.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+  """One device's part. It holds nothing of JAX's, so that it can be pickled."""
+
+  launches: Sequence[Launch]
+  operations: Sequence[xla.Operation]
+  assumptions: Sequence[str]
+
+
+def of(jaxpr: Any, arguments: Sequence[Value], chip: Chip) -> Program:
+  walker = _Walker(chip)
+  walker.keep(walker.jaxpr(jaxpr, arguments))
+  return walker.finish()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Loop:
+  length: int
+
+
+@dataclasses.dataclass
+class _Site:
+  """A place in the program. Each of its values has a leading axis for each loop it depends on."""
+
+  loops: tuple[_Loop, ...] = ()
+  factors: list[tuple[Value, tuple[_Loop, ...]]] = dataclasses.field(default_factory=list)
+  scalars: dict[int, tuple[Value, tuple[_Loop, ...]]] = dataclasses.field(default_factory=dict)
+  kernel: kernels.Kernel | None = None
+  operations: list[xla.Operation] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class _Body:
+  """What comes of walking a jaxpr."""
+
+  results: Sequence[Value] = ()
+  sites: list[_Site] = dataclasses.field(default_factory=lambda: [_Site()])
+  assumptions: list[str] = dataclasses.field(default_factory=list)
+
+
+class _Walker:
+  def __init__(self, chip: Chip) -> None:
+    self._chip, self._body, self._place = chip, _Body(), Place()
+    self._kernels: dict[Hashable, kernels.Kernel] = {}
+    self._arrays: dict[Value, xla.Array] = {}
+
+  def jaxpr(self, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
+    count = len(programs.parts(jaxpr)[0].outvars)
+    jaxpr, consts = programs.parts(programs.without_refs(jaxpr))
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    consts = consts if len(args) < len(inputs) else ()
+    bound = [values.given(c, v.aval) for c, v in zip(consts, inputs)]
+    env = dict(zip(inputs, [*bound, *args], strict=True))
+
+    def read(atom: Any) -> Value:
+      return values.given(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
+
+    outer = self._place
+    for eqn in jaxpr.eqns:
+      self._place = places.of_traceback(eqn.source_info.traceback) or outer
+      env.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars))), strict=True))
+    self._place = outer
+    results = list(map(read, jaxpr.outvars))
+    self.keep(results[count:])  # What refs end up holding.
+    return results[:count]
+
+  def _equation(self, eqn: Any, args: list[Value]) -> Sequence[Value]:
+    name, results = jaxprs.name_of(eqn.primitive), [v.aval for v in eqn.outvars]
+    if eqn.primitive in hook.FRONTENDS:
+      return self._launch(eqn, args)
+    if name in call_primitives.PRIMITIVES or name == "custom_partitioning":
+      return self.jaxpr(call_primitives.body(eqn.params), args)
+    if name in _IDENTITIES:
+      return args
+    match name:
+      case "cond":
+        return self._cond(eqn, *args)
+      case "scan":
+        return self._scan(eqn, args)
+      case "while":
+        return self._while(eqn, args)
+      case "shard_map":
+        return self._shard_map(eqn, args)
+      case "axis_index":
+        self._assume("the device at index 0 is the slowest")
+        return [values.given(np.int32(0), results[0])]
+      case "platform_index":
+        index = programs.platform_index(eqn, calls.lowering_platform(self._chip))
+        return [values.given(np.int32(index), results[0])]
+    if _equations_in(eqn, hook.FRONTENDS):
+      self._assume(f"the kernels inside `{name}` take no time")
+    if name in xla.COLLECTIVES or eqn.effects or name.endswith(("callback", "ffi_call")):
+      made = [values.unknown(aval, f"the `{name}` at {self._place}") for aval in results]
+    else:
+      made = values.apply(functools.partial(_bind, eqn), args, results)
+    self._record(name, args, made, eqn)
+    return made
+
+  def _record(self, name: str, args: Sequence[Value], made: Sequence[Value], eqn: Any) -> None:
+    inputs, outputs = (tuple(map(self._array, side)) for side in (args, made))
+    self._body.sites[0].operations.append(xla.operation(name, inputs, outputs, self._place, eqn))
+
+  def _array(self, x: Value) -> xla.Array:
+    if x not in self._arrays:
+      self._arrays[x] = xla.Array.of(x.shape, x.dtype)
+    return self._arrays[x]
+
+  def keep(self, xs: Sequence[Value]) -> None:
+    """They must lie in memory here."""
+    self._record(xla.KEEP, xs, (), None)
+
+  def _assume(self, assumption: str, unknown: str = "") -> None:
+    cause = f", since it follows from {unknown}" if unknown else ""
+    self._body.assumptions.append(f"{self._place}: {assumption}{cause}.")
+
+  def _launch(self, eqn: Any, args: list[Value]) -> list[Value]:
+    types = tuple(tuple(v.aval for v in side) for side in (eqn.invars, eqn.outvars))
+    key = eqn.primitive, types, eqn.ctx, tuple(sorted(eqn.params.items()))
+    if key not in self._kernels:
+      with eqn.ctx.manager:
+        devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
+      call = calls.Call(eqn.primitive, eqn.params, types[0], types[1], devices, self._place, x64)
+      self._kernels[key] = kernels.lower(call, self._chip)
+    kernel = self._kernels[key]
+    self._body.sites.append(
+      _Site(scalars={i: (args[i], ()) for i in kernel.steering}, kernel=kernel)
+    )
+    made = [values.unknown(aval, f"what kernel `{kernel.name}` gives") for aval in types[1]]
+    self._record(xla.KERNEL, args, made, eqn)
+    return made
+
+  def _shard_map(self, eqn: Any, args: list[Value]) -> list[Value]:
+    """Takes the first device's shards."""
+    inner, shards = eqn.params["jaxpr"], []
+    for x, var in zip(args, [*inner.constvars, *inner.invars]):
+      shape = getattr(var.aval, "shape", ())
+      corner = functools.partial(lambda x, shape: [x[tuple(map(slice, shape))]], shape=shape)
+      shards += [x] if shape == x.shape else values.apply(corner, [x], [var.aval])
+    self.keep(args)
+    first = len(self._body.sites)
+    results = self.jaxpr(inner, shards)
+    self.keep(results)
+    is_split = any(
+      not s.unknown and s is not x and s.dtype.kind in "biu" for s, x in zip(shards, args)
+    )
+    if is_split and any(site.scalars for site in self._body.sites[first:]):
+      self._assume("every device has the integers of the first")
+    reason = f"the other devices of the `shard_map` at {self._place}"
+    pairs = zip(results, (v.aval for v in eqn.outvars))
+    return [x if x.shape == aval.shape else values.unknown(aval, reason) for x, aval in pairs]
+
+  # Control.
+
+  @contextlib.contextmanager
+  def _apart(self) -> Iterator[_Body]:
+    outer, self._body = self._body, _Body()
+    yield self._body
+    self._body = outer
+
+  def _walk_apart(self, jaxpr: Any, args: Sequence[Value]) -> _Body:
+    with self._apart() as body:
+      body.results = self.jaxpr(jaxpr, args)
+      self.keep(body.results)
+    return body
+
+  def _adopt(self, body: _Body, factor: Value | None = None) -> None:
+    for site in body.sites:
+      site.factors += [(factor, ())] if factor else []
+    self._body.sites += body.sites
+    self._body.assumptions += body.assumptions
+
+  def _cond(self, eqn: Any, index: Value, *args: Value) -> Sequence[Value]:
+    branches, results = eqn.params["branches"], [v.aval for v in eqn.outvars]
+    if index.unknown:
+      if not _is_small(eqn):
+        self._assume("the longest side of this branch is taken", index.unknown)
+      self._adopt(self._walk_apart(max(branches, key=_weight), args))
+      return [values.unknown(aval, index.unknown) for aval in results]
+    if not index.parameters:
+      return self.jaxpr(branches[int(values.compute([index])[index])], args)
+    self.keep(args)
+    bodies = [self._walk_apart(branch, args) for branch in branches]
+    for number, body in enumerate(bodies):
+      is_taken = functools.partial(lambda i, n: [(i == n).astype(np.int32)], n=number)
+      self._adopt(body, *values.apply(is_taken, [index], [_COUNT]))
+    return [
+      values.apply(lambda *xs: [lax.select_n(*xs)], [index, *cases], [aval])[0]
+      for aval, *cases in zip(results, *(body.results for body in bodies))
+    ]
+
+  def _iteration(
+    self,
+    jaxpr: Any,
+    loop: _Loop,
+    consts: Sequence[Value],
+    inits: Sequence[Value],
+    xs: Sequence[Value] = (),
+  ) -> tuple[_Body, list[Value], list[Value]]:
+    """Walks a loop's body. Returns it with its carry and rows, which are parameters if known."""
+
+    def inside(x: Value, shape: tuple[int, ...], unknown: str) -> Value:
+      like = jax.ShapeDtypeStruct(shape, x.dtype)
+      return values.unknown(like, unknown) if unknown else values.parameter(like, loop)
+
+    self.keep([*consts, *inits, *xs])
+    reasons = [x.unknown for x in inits]
+    while True:  # A carry is known only if it stays so.
+      carry = [inside(x, x.shape, reason) for x, reason in zip(inits, reasons)]
+      rows = [inside(x, x.shape[1:], x.unknown) for x in xs]
+      with self._apart() as body:
+        for x, row in zip(xs, rows):
+          self._record("dynamic_slice", [x], [row], None)
+        body.results = self.jaxpr(jaxpr, [*consts, *carry, *rows])
+        self.keep(body.results)
+      before, reasons = reasons, [r or x.unknown for r, x in zip(reasons, body.results)]
+      if before == reasons:
+        return body, carry, rows
+
+  def _scan(self, eqn: Any, args: list[Value]) -> list[Value]:
+    params = jaxprs.respelled(eqn).params
+    consts, inits, xs = _split(args, params["num_consts"], params["num_carry"])
+    loop = _Loop(eqn.params["length"])
+    body, carry, rows = self._iteration(eqn.params["jaxpr"], loop, consts, inits, xs)
+    scan = _Scan(loop, inits, carry, body.results[: len(inits)], xs, rows, eqn.params["reverse"])
+    self._repeat(body, scan)
+    return [*scan.finals(), *(scan.stacked(y) for y in body.results[len(inits) :])]
+
+  def _repeat(self, body: _Body, scan: _Scan) -> None:
+    def lifted(x: Value, axes: tuple[_Loop, ...]) -> tuple[Value, tuple[_Loop, ...]]:
+      return (scan.stacked(x), (scan.loop, *axes)) if scan.loop in x.parameters else (x, axes)
+
+    for site in body.sites:
+      site.loops = (scan.loop, *site.loops)
+      site.factors = [lifted(*factor) for factor in site.factors]
+      site.scalars = {index: lifted(*scalar) for index, scalar in site.scalars.items()}
+    self._adopt(body)
+
+  def _while(self, eqn: Any, args: list[Value]) -> Sequence[Value]:
+    params, loop = eqn.params, _Loop(0)
+    split, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    consts, inits = args[split:first], args[first:]
+    body, carry, _ = self._iteration(params["body_jaxpr"], loop, consts, inits)
+    (goes_on,) = self._walk_apart(params["cond_jaxpr"], [*args[:split], *carry]).results
+    trips, finals = _while_results(loop, inits, carry, body.results, goes_on)
+    if trips.unknown and not _is_small(eqn):
+      self._assume("this loop runs once", trips.unknown)
+    held = [x for site in body.sites for x, _ in (*site.factors, *site.scalars.values())]
+    if not any(loop in x.parameters for x in held):
+      self._adopt(body, None if trips.unknown else trips)
+    elif trips.parameters:  # Its iterations cannot be stacked, since their number varies.
+      reason = f"the iteration of the loop at {self._place}"
+      carry = [values.unknown(x, reason) for x in inits]
+      self._adopt(self._walk_apart(params["body_jaxpr"], [*consts, *carry]), trips)
+    else:
+      loop = _Loop(1 if trips.unknown else int(values.compute([trips])[trips]))
+      body, carry, _ = self._iteration(params["body_jaxpr"], loop, consts, inits)
+      self._repeat(body, _Scan(loop, inits, carry, body.results))
+    return finals
+
+  # The end.
+
+  def finish(self) -> Program:
+    sites, assumptions = self._body.sites, self._body.assumptions
+    held = [x for site in sites for x, _ in (*site.factors, *site.scalars.values())]
+    known = values.compute(x for x in held if not x.unknown)
+    launches, operations = [], []
+    for site in sites:
+      loops, counts = _counts(site, known)
+      operations += [dataclasses.replace(op, count=float(counts.sum())) for op in site.operations]
+      if site.kernel and counts.any():
+        launches += _launches(site, site.kernel, loops, counts, known, assumptions)
+    operations.sort(key=lambda op: op.serial)
+    return Program(launches, operations, list(dict.fromkeys(assumptions)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scan:
+  """The part of a loop that is known, from which recipes for its results are made."""
+
+  loop: _Loop
+  inits: Sequence[Value]
+  carry: Sequence[Value]
+  updated: Sequence[Value]
+  xs: Sequence[Value] = ()
+  rows: Sequence[Value] = ()
+  reverse: bool = False
+
+  def finals(self) -> list[Value]:
+    made = iter(self._run([]))
+    return [values.unknown(x, x.unknown) if x.unknown else next(made) for x in self.carry]
+
+  def stacked(self, y: Value) -> Value:
+    like = jax.ShapeDtypeStruct((self.loop.length, *y.shape), y.dtype)
+    return values.unknown(like, y.unknown) if y.unknown else self._run([y], [like])[-1]
+
+  def _run(self, ys: Sequence[Value], stacks: Sequence[Any] = ()) -> list[Value]:
+    inits, carry, updated = _known(self.carry, self.inits, self.carry, self.updated)
+    xs, rows = _known(self.rows, self.xs, self.rows)
+    step, captured = values.close(
+      [*updated, *ys], [*carry, *rows], lambda x: self.loop in x.parameters
+    )
+
+    def run(*arrays: Any) -> list[Any]:
+      first, scanned, consts = _split(arrays, len(inits), len(xs))
+
+      def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        return _split(step(*carry, *rows, *consts), len(carry))  # type: ignore[return-value]
+
+      last, outputs = lax.scan(body, first, scanned, self.loop.length, self.reverse)
+      return [*last, *outputs]
+
+    return values.apply(run, [*inits, *xs, *captured], [*carry, *stacks])
+
+
+def _while_results(
+  loop: _Loop,
+  inits: Sequence[Value],
+  carry: Sequence[Value],
+  updated: Sequence[Value],
+  goes_on: Value,
+) -> tuple[Value, list[Value]]:
+  """How many times a `while` runs, and what it gives."""
+  if goes_on.unknown or goes_on.shape:
+    reason = goes_on.unknown or "a loop under `vmap`"
+    return values.unknown(_COUNT, reason), [values.unknown(x, reason) for x in carry]
+  first, known, updated = _known(carry, inits, carry, updated)
+  step, captured = values.close([goes_on, *updated], known, lambda x: loop in x.parameters)
+
+  def run(*arrays: Any) -> list[Any]:
+    state, consts = _split(arrays, len(first))
+    return lax.while_loop(
+      lambda s: jnp.logical_and(step(*s[1:], *consts)[0], s[0] < _MAX_TRIPS),
+      lambda s: [s[0] + 1, *step(*s[1:], *consts)[1:]],
+      [np.int32(0), *state],
+    )
+
+  trips, *made = values.apply(run, [*first, *captured], [_COUNT, *known])
+  return trips, [values.unknown(x, x.unknown) if x.unknown else made.pop(0) for x in carry]
+
+
+def _known(deciding: Sequence[Value], *lists: Sequence[Value]) -> list[list[Value]]:
+  return [[x for x, decides in zip(each, deciding) if not decides.unknown] for each in lists]
+
+
+def _split(items: Sequence[Any], *counts: int) -> list[list[Any]]:
+  ends = np.cumsum([0, *counts, len(items)])
+  return [list(items[start:stop]) for start, stop in zip(ends, ends[1:])]
+
+
+def _counts(site: _Site, known: Mapping[Value, np.ndarray]) -> tuple[list[_Loop], np.ndarray]:
+  """The loops that the site depends on, and how often it is reached in each of their iterations."""
+  held = [(x, axes) for x, axes in (*site.factors, *site.scalars.values()) if not x.unknown]
+  loops = [loop for loop in site.loops if any(loop in axes for _, axes in held)]
+  others = math.prod(loop.length for loop in site.loops if loop not in loops)
+  counts = np.full([loop.length for loop in loops], float(others))
+  for x, axes in site.factors:
+    if not x.unknown:
+      if (known[x] >= _MAX_TRIPS).any():
+        raise ValueError(f"A `while_loop` of the function runs more than {_MAX_TRIPS:,} times.")
+      counts = counts * known[x].reshape([loop.length if loop in axes else 1 for loop in loops])
+  return loops, counts
+
+
+def _launches(
+  site: _Site,
+  kernel: kernels.Kernel,
+  loops: Sequence[_Loop],
+  counts: np.ndarray,
+  known: Mapping[Value, np.ndarray],
+  assumptions: list[str],
+) -> list[Launch]:
+  """One for each of the site's distinct sets of scalars, or for an even sample of them."""
+  unknown = {index: x.unknown for index, (x, _) in site.scalars.items() if x.unknown}
+  iterations = np.argwhere(counts)
+  is_sampled = len(iterations) > MAX_SAMPLES and any(axes for _, axes in site.scalars.values())
+  runs = np.array_split(iterations, min(len(iterations), MAX_SAMPLES))
+  if is_sampled:
+    sample = f"{MAX_SAMPLES} of the {len(iterations):,} calls of `{kernel.name}` stand for all"
+    assumptions.append(f"{kernel.place}: {sample}.")
+  found: dict[Hashable, Launch] = {}
+  totals: dict[Hashable, float] = collections.defaultdict(float)
+  for run in runs:
+    at = dict(zip(loops, run[len(run) // 2]))
+    scalars = {
+      index: np.asarray(known[x][tuple(at[loop] for loop in axes)])
+      for index, (x, axes) in site.scalars.items()
+      if not x.unknown
+    }
+    key = tuple(x.tobytes() for x in scalars.values())
+    totals[key] += float(counts[tuple(run.T)].sum())
+    found[key] = Launch(kernel, totals[key], scalars, unknown)
+  return list(found.values())
+
+
+def _bind(eqn: Any, *arrays: Any) -> Sequence[Any]:
+  """On one device, outside any mesh."""
+  params = {k: None if k in ("sharding", "out_sharding") else v for k, v in eqn.params.items()}
+  results = programs.bind(eqn.primitive, arrays, params)
+  return results if eqn.primitive.multiple_results else [results]
+
+
+def _inner_equations(eqn: Any) -> Iterator[Any]:
+  for jaxpr in core.jaxprs_in_params(eqn.params):
+    yield from calls.equations(jaxpr)
+
+
+def _equations_in(eqn: Any, primitives: Mapping[Any, Any]) -> bool:
+  return any(inner.primitive in primitives for inner in _inner_equations(eqn))
+
+
+def _weight(jaxpr: Any) -> tuple[int, int]:
+  """A rough measure of time, to compare branches: their kernels, and then their elements."""
+  eqns = list(calls.equations(jaxpr))
+  sizes = [math.prod(getattr(v.aval, "shape", ())) for eqn in eqns for v in eqn.outvars]
+  return sum(eqn.primitive in hook.FRONTENDS for eqn in eqns), sum(sizes)
+
+
+def _is_small(eqn: Any) -> bool:
+  return all(_weight(jaxpr) <= (0, _SMALL) for jaxpr in core.jaxprs_in_params(eqn.params))

@@ -1,0 +1,132 @@
+"""What a skeleton is made of, and what comes of running one."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from smalti.mosaic.ir.errors import Location
+
+
+@dataclasses.dataclass(frozen=True)
+class Charge:
+  """What one line of a kernel asks of the chip. The chip's model gives the resource its price."""
+
+  place: Location
+  resource: str
+  amount: float
+  wasted: float = 0  # The fraction of it that goes on padding.
+  note: str = ""  # What is padded, for the report.
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+  """The array in HBM that a copy reads or writes."""
+
+  name: str
+  array_bytes: int
+  is_write: bool
+  block: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+  """Straight-line arithmetic, or one asynchronous operation.
+
+  The skeleton runs it with a quantity, such as the bytes of a copy. Figures are for one of that.
+  """
+
+  name: str
+  place: Location
+  charges: Sequence[Charge]
+  flops: float = 0  # Of matrix products.
+  hbm_bytes: float = 0
+  traffic: Traffic | None = None
+  track: str = ""  # The unit that does it in the background, if one does.
+
+  @functools.cached_property
+  def amounts(self) -> Mapping[str, float]:
+    """By resource, and zero for those that it does not use."""
+    found: dict[str, float] = collections.defaultdict(float)
+    for charge in self.charges:
+      found[charge.resource] += charge.amount
+    return found
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wait:
+  what: str
+  place: Location
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Guess:
+  """What is assumed where control follows from something unknown."""
+
+  assumption: str
+  place: Location
+  operands: tuple[int, ...]  # Those of the call that it follows from.
+
+
+class Hold(NamedTuple):
+  """Takes one of the skeleton's `shared` units, after the tasks that asked for it before."""
+
+  unit: str
+  fixed: float = 0
+  each: float = 0  # For one of the task's quantity.
+
+
+class Cost(NamedTuple):
+  """In seconds. A task ends `latency` after its holds, and after `each` times its quantity."""
+
+  each: float = 0
+  latency: float = 0
+  holds: Sequence[Hold] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skeleton:
+  """It depends on no fitted constant, and on the value of no operand."""
+
+  code: np.ndarray
+  registers: np.ndarray
+  cells: int
+  initial: Sequence[tuple[slice, np.ndarray | int]]
+  operands: Mapping[int, slice]  # The cells of each that steers the kernel, on all devices.
+  tasks: Sequence[Task]
+  sites: Sequence[Wait | Guess]
+  shared: Mapping[str, int]  # How many there are of each unit that agents queue for.
+  forks: Mapping[int, str]  # What the agents are called, by the first instruction that they run.
+  devices: int
+
+
+class Tally(NamedTuple):
+  times: float
+  quantity: float
+  seconds: float  # From when it was asked for, added over all agents.
+
+
+class Occurrence(NamedTuple):
+  agent: int
+  what: Task | Wait
+  start: float
+  end: float
+  quantity: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+  """Tallies are for one device, and leave out what never happened."""
+
+  seconds: float
+  tasks: Mapping[Task, Tally]
+  stalls: Mapping[Wait, Tally]
+  guesses: Sequence[Guess]
+  hangs: Sequence[Wait]  # Those that nothing would have ended.
+  timeline: Sequence[Occurrence]  # The first few thousand.
+  agents: Sequence[tuple[int, int, int]]  # For each: its parent or -1, its fork, and its index.
