@@ -321,6 +321,47 @@ class HopperTest(_RaceTestCase):
 
     self.check(make, X, ["race at element [0, 0, 0]", "# copy", "# write"], X)
 
+  @parameterized.parameters(4, 200)
+  def test_block_ends_before_its_store_has_read_smem(self, blocks):
+    x = ramp(blocks, 128)
+
+    def make(broken):
+      def body(x, out, smem):
+        smem[...] = x[lax.axis_index("x")]
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem, out.at[lax.axis_index("x")])  # copy
+        plgpu.wait_smem_to_gmem(int(broken), wait_read_only=True)
+
+      return gpu.kernel(body, x, plgpu.SMEM.like(x[0]), grid={"x": blocks})
+
+    self.check(make, x, ["the end of a block, which frees `smem`", "# copy", "wait for it"], x)
+
+  def test_no_block_follows_that_of_a_persistent_kernel(self):
+    x = ramp(jax.devices()[0].core_count, 128)
+
+    def body(x, out, smem):
+      smem[...] = x[lax.axis_index("x")]
+      plgpu.commit_smem()
+      plgpu.copy_smem_to_gmem(smem, out.at[lax.axis_index("x")])
+
+    assert_equal(run(gpu.kernel(body, x, plgpu.SMEM.like(x[0]), grid={"x": len(x)}), x), x)
+
+  def test_scope_ends_before_its_store_has_read_smem(self):
+    def make(broken):
+      def body(x, out):
+        def scoped(smem):
+          smem[...] = x[...]
+          plgpu.commit_smem()
+          plgpu.copy_smem_to_gmem(smem, out)  # copy
+          plgpu.wait_smem_to_gmem(int(broken), wait_read_only=True)
+
+        pl.run_scoped(scoped, plgpu.SMEM.like(X))  # scope
+        plgpu.wait_smem_to_gmem(0)
+
+      return gpu.kernel(body, X)
+
+    self.check(make, X, ["the end of a `run_scoped`", "# scope", "# copy"], X)
+
   def test_two_copies_complete_a_barrier_twice(self):
     def make(broken):
       def body(x, out, smem, barrier):

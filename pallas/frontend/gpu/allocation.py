@@ -16,9 +16,9 @@ from smalti.mosaic.ir import dtypes, ops
 from smalti.pallas.compat.jax_internals import gpu_core
 from smalti.pallas.frontend import avals, names, peers, refs
 from smalti.pallas.frontend.gpu import barriers, queues, storage
-from smalti.pallas.frontend.gpu.threads import THREADS, Thread, rule
+from smalti.pallas.frontend.gpu.threads import THREADS, Launch, Thread, rule
 from smalti.pallas.frontend.lowering import Context, Lowered
-from smalti.pallas.frontend.scratch import allocate
+from smalti.pallas.frontend.scratch import allocate, free_scope
 
 _TMEM_LANES, _TMEM_CELL_BYTES = 128, 4
 _BARRIER_BYTES = 8
@@ -147,7 +147,31 @@ def _run_scoped(
   wanted = list(zip((v.aval for v in jaxpr.invars), names.of_refs(jaxpr)))[first:]
   inner, made = scope(ctx, wanted, ref_transforms, bool(collective_axes))
   _discard(ctx, made)
-  return inner.lower(jaxpr, *consts, *made)
+  results = inner.lower(jaxpr, *consts, *made)
+  # Memory that others share, or write from another block, is in use until they leave too.
+  if launch.cluster_size == 1 and (launch.warpgroups == 1 or not collective_axes):
+    free_scope(ctx.b, [ref for ref, (aval, _) in zip(made, wanted) if _is_in_smem(aval)])
+  return results
+
+
+def _is_in_smem(aval: avals.Aval) -> bool:
+  return avals.memory_space(aval) is ir.Space.SMEM and not avals.is_barrier(aval.dtype)
+
+
+def end_blocks(ctx: Context, launch: Launch) -> None:
+  """Frees a cluster's SMEM once its warpgroups have ended, for the next cluster to take.
+
+  There is no next one in a persistent kernel. Its grid has a block for each of the chip's cores, or
+  its clusters steal work, and so end only when none is left to start.
+  """
+  b, chip = ctx.b, ctx.semantics.chip
+  while b.region.ops and isinstance(b.region.ops[-1], ops.Free):  # Scopes that end with the block.
+    b.region.ops.pop()
+  one_for_each_core = chip and math.prod(launch.mesh.grid) == chip.cores // launch.cluster_size
+  if not (one_for_each_core or launch.steals_work):
+    for op in launch.per_cluster.region.ops:
+      if isinstance(op, ops.Alloc) and op.space is ir.Space.SMEM:
+        b.op(ops.Free(op.result, "the end of a block"))
 
 
 @rule("run_state", ignores="which_linear")

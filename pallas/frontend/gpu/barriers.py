@@ -195,6 +195,7 @@ def _try_cancel(
   barrier_transforms_tree: Any,
 ) -> list[Any]:
   """It never takes another cluster's work, so every cluster runs and does its own."""
+  Thread.of(ctx).launch.steals_work = True
   applied = storage.unflatten(leaves, result_transforms_tree, barrier_transforms_tree)[1]
   arrive_at(ctx, barriers, applied, [None])
   return []

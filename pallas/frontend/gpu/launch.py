@@ -37,6 +37,7 @@ def launch(call: launchers.Call) -> None:
     with fork if members > 1 else contextlib.nullcontext(b.index(0)) as member:
       _run_warpgroup(call, shared, ids, member)
       b.region.ops[:0] = shared.per_warpgroup.region.ops
+    allocation.end_blocks(call.ctx, shared)
   step.ops[:0] = shared.per_cluster.region.ops
   if math.prod(mesh.grid) > 1 and any(map(_watches_semaphore, step.walk())):
     _run_together(b, shared, step)

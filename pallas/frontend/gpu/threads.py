@@ -44,6 +44,7 @@ class Launch:
   # Whether JAX chooses the transforms of SMEM, and has arrays in tiled layouts to choose them for.
   infers_tiling: bool = False
   allocations: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+  steals_work: bool = False  # Whether its clusters cancel those that have yet to start.
   peak_smem_bytes: int = 0  # The most that a block has live at once.
   # Each `print_layout`: its format, and its array or else its answer.
   layouts_asked: list[tuple[str, ir.Value | str]] = dataclasses.field(default_factory=list)
