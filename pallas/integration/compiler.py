@@ -15,7 +15,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.cpu import pipeline
 from smalti.mosaic.cpu.llvm import compile, target
 from smalti.mosaic.ir import printer
-from smalti.pallas.integration import environment
+from smalti.pallas.integration import environment, progress
 
 
 @functools.cache
@@ -52,7 +52,8 @@ def load(kernel: ir.Kernel) -> jit.Kernel:
   if os.environ.get("SMALTI_DUMP"):  # A dump is wanted even of a kernel that is in the cache.
     generate = functools.cache(generate)
     generate()
-  loaded = jit.load(key, generate)
+  with progress.announced_if_slow(f"still compiling kernel `{kernel.name}` ({kernel.loc})"):
+    loaded = jit.load(key, generate)
   if environment.flag("SMALTI_LOG"):
     how = {"generated": "compiled", "disk": "loaded from the cache", "process": "reused"}
     elapsed = f"{(time.perf_counter() - began) * 1e3:.0f} ms"

@@ -9,6 +9,7 @@ A kernel that fails is cut down and printed as Python source.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -26,11 +27,12 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.mosaic import ir
 from smalti.mosaic.cpu import dot_plans
-from smalti.mosaic.cpu.llvm import matmul, target
+from smalti.mosaic.cpu.llvm import matmul, outlining, target
 from smalti.mosaic.cpu.passes import (
   lower_dots,
   lower_grid,
   overlap_copies,
+  roll_loops,
   share_loops,
   strip_rows,
   tile_nests,
@@ -70,6 +72,10 @@ _LOWERED_THRESHOLDS = (
   (lower_grid, "_WORK_PER_THREAD", 1),
   (matmul, "_STRETCH", 2),
   (overlap_copies, "_WORTHWHILE_BYTES", 0),
+  (outlining, "_LONGEST", 16),
+  (roll_loops, "_FEWEST_FUSIBLE_REPEATS", 2),
+  (roll_loops, "_LEAST_SAVING", 1),
+  (roll_loops, "_SMALLEST_KERNEL", 0),
   (share_loops, "_WORK_PER_PIECE", 1),
   (strip_rows, "_FEWEST_STRIPS", 2),
   (strip_rows, "_STRIP_BYTES", 0),
@@ -95,7 +101,7 @@ def _schedule_backwards(kernel, schedule=schedule_grid.run):
 
 
 def _define(program, modules):
-  names = {**_DTYPES, **modules}
+  names = {"reduce": functools.reduce, **_DTYPES, **modules}
   exec(compile("\n".join(program.lines), "<random kernel>", "exec"), names)
   return names["call"]
 

@@ -164,7 +164,10 @@ def _loop(w, nesting):
     w.line(f"return {tupled(w.results(types, nesting, w.bind(types, 'carry')))}")
   inits = tupled(w.value(*type, 1) for type in types)
   start, stop = w.choice((0, 0, 0, 1)), w.choice((count, count, w.index(count + 1)))
-  if w.chance(0.75):
+  if w.chance(0.3):  # Unrolled by Python.
+    step = f"lambda carry, j: {body}(int32(j), carry)"
+    w.bind(types, f"reduce({step}, range({start}, {count}), {inits})")
+  elif w.chance(0.75):
     bounds = f"int32({start}), " + (f"int32({stop})" if str(stop).isdigit() else stop)
     w.bind(types, f"lax.fori_loop({bounds}, {body}, {inits})")
   else:
