@@ -12,6 +12,9 @@ import tempfile
 
 from absl.testing import absltest, parameterized
 
+from smalti.mosaic.cpu import pipeline
+from smalti.mosaic.cpu.llvm import target
+
 _ROOT = pathlib.Path(__file__).parents[1]
 _PAGES = {
   str(page.relative_to(_ROOT)): page.read_text(encoding="utf-8")
@@ -40,11 +43,17 @@ class DocsTest(parameterized.TestCase):
     for name, text in _PAGES.items():
       prose = re.sub(r"```.*?```|`.*?`", "", text, flags=re.S)
       for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = os.path.normpath(pathlib.Path(name).parent / file) if file else name
+        linked = os.path.normpath(pathlib.Path(name).parent / file) if file else name
         with self.subTest(page=name, link=file, anchor=anchor):
-          self.assertTrue((_ROOT / target).exists())
+          self.assertTrue((_ROOT / linked).exists())
           if anchor:
-            self.assertIn(anchor, _anchors(_PAGES[target]))
+            self.assertIn(anchor, _anchors(_PAGES[linked]))
+
+  def test_the_architecture_lists_every_pass(self):
+    table = _PAGES["docs/architecture.md"].split("### The passes")[1].split("###")[0]
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| ([^|]*) \|", table, re.M)))
+    passes = dict(pipeline.passes(target.AVX2, sanitized=True))
+    self.assertCountEqual(listed, passes)
 
   def test_the_readme_lists_every_page(self):
     pages = _PAGES.keys() - {"README.md"}
