@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from smalti.jaxlib_ext import interrupts, jit
+from smalti.jaxlib_ext import host, interrupts, jit
 from smalti.jaxlib_ext.runtime import _runtime
 
 _WORD = jax.core.ShapedArray((), np.dtype(np.uint32))
@@ -27,6 +27,7 @@ def lower(
   *,
   aliases: Mapping[int, int] | None = None,
   has_side_effect: bool = False,
+  callbacks: host.Table | None = None,
 ) -> Sequence[Any]:
   """Calls `kernel` from a lowering rule, on row-major `ctx.avals_in` and `ctx.avals_out`.
 
@@ -37,6 +38,7 @@ def lower(
     aliases: from an operand's index to that of the result that shares its buffer.
     has_side_effect: whether XLA must neither drop the call nor merge it with one like it. A
       collective kernel always has one, since it may write to other devices.
+    callbacks: if the kernel prints or calls Python. `jax.effects_barrier` then waits for the call.
 
   On several devices, the finished module must go through `lockstep.rewrite.run`.
   """
@@ -59,7 +61,13 @@ def lower(
   rule = jax.ffi.ffi_lowering(
     target, operand_output_aliases=dict(aliases or {}), has_side_effect=has_side_effect
   )
-  return rule(ctx, *operands, key=kernel.key, devices=np.int64(devices), per_device=bool(manual))
+  attributes = {"name": kernel.handle.name, "key": kernel.key, "devices": np.int64(devices)}
+  if manual:
+    attributes["per_device"] = True
+  if callbacks:
+    ctx.module_context.add_host_callback(callbacks)  # The executable keeps it from here on.
+    attributes["callbacks"] = np.int64(callbacks.id)
+  return rule(ctx, *operands, **attributes)
 
 
 def device_count(axis_context: Any) -> int:
@@ -103,6 +111,7 @@ def _register() -> None:
       target, {"instantiate": capsules["instantiate"], "execute": execute}
     )
   interrupts.install()
+  host.install()
 
 
 def spans_processes(devices: int) -> bool:

@@ -1,7 +1,8 @@
 import concurrent.futures
+import contextlib
+import io
 import os
 import signal
-import tempfile
 import threading
 from unittest import mock
 
@@ -80,16 +81,9 @@ def sharded(f, devices=None):
 
 
 def printed(f):
-  with tempfile.TemporaryFile() as file:
-    saved = os.dup(1)
-    os.dup2(file.fileno(), 1)
-    try:
-      jax.block_until_ready(f())
-    finally:
-      os.dup2(saved, 1)
-      os.close(saved)
-    file.seek(0)
-    return file.read()
+  with contextlib.redirect_stdout(io.StringIO()) as output:
+    jax.block_until_ready(f())
+  return output.getvalue()
 
 
 class OneDeviceTest(absltest.TestCase):
@@ -143,7 +137,7 @@ class OneDeviceTest(absltest.TestCase):
     code = kernels.program(
       "call void @smalti_print(ptr %ctx, ptr @text, ptr %x)\n" * 2 + "ret i32 0", text="a\n{} "
     )
-    self.assertEqual(printed(lambda: jitted(code)(np.int32([7, 0]))), b"a\n7 a\n7 \n")
+    self.assertEqual(printed(lambda: jitted(code)(np.int32([7, 0]))), "a\n7 a\n7 \n")
 
   def test_ctrl_c(self):
     forever = kernels.program(
@@ -250,7 +244,7 @@ class SeveralDevicesTest(absltest.TestCase):
       return kernels.run(CUBE_ROOT, x, has_side_effect=True)
 
     results = []
-    self.assertEqual(printed(lambda: results.append(f(x)) or results), b"said\n" * 8)
+    self.assertEqual(printed(lambda: results.append(f(x)) or results), "said\n" * 8)
     np.testing.assert_allclose(results[0], np.full(64, 2.0), rtol=1e-6)
 
   def test_needs_every_mesh_axis(self):

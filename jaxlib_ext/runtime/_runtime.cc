@@ -8,6 +8,7 @@
 #include "jaxlib_ext/runtime/abi.h"
 #include "jaxlib_ext/runtime/execution.h"
 #include "jaxlib_ext/runtime/handlers.h"
+#include "jaxlib_ext/runtime/host.h"
 #include "jaxlib_ext/runtime/interrupt.h"
 #include "jaxlib_ext/runtime/kernel.h"
 #include "jaxlib_ext/runtime/sanitizer/probes.h"
@@ -18,7 +19,8 @@ namespace py = pybind11;
 
 namespace {
 
-py::handle on_interrupt;  // See set_interrupt_policy in _runtime.pyi.
+// See set_interrupt_policy and set_host_function in _runtime.pyi.
+py::handle on_interrupt, on_callback;
 
 // Has the main thread raise `exception` as soon as it runs Python code again.
 void RaiseLater(py::object exception) {
@@ -32,9 +34,8 @@ void RaiseLater(py::object exception) {
       exception.release().ptr());
 }
 
-bool InterruptStopsKernels() {
-  const py::gil_scoped_acquire gil;
-  py::object raised;
+// `raised` is what the signal's handler has raised, if it has run and did.
+bool AskInterruptPolicy(py::object raised) {
   // A second signal may interrupt the policy itself.
   while (true) {
     try {
@@ -49,6 +50,25 @@ bool InterruptStopsKernels() {
   }
   RaiseLater(raised);
   return true;
+}
+
+bool InterruptStopsKernels() {
+  const py::gil_scoped_acquire gil;
+  return AskInterruptPolicy({});
+}
+
+Outcome CallPython(int64_t table, int64_t index, std::string& data) {
+  const py::gil_scoped_acquire gil;
+  try {
+    const py::object result = on_callback(table, index, py::bytes(data));
+    data = result.cast<std::string>();
+    if (py::isinstance<py::bytes>(result)) return std::nullopt;
+    return Failure{Failure::kKernel, data};
+  } catch (py::error_already_set& error) {
+    const Failure failure{Failure::kInterrupted, error.what()};
+    AskInterruptPolicy(error.value());
+    return failure;
+  }
 }
 
 std::shared_ptr<Execution> ExecutionOf(const std::string& bytes) {
@@ -86,6 +106,11 @@ PYBIND11_MODULE(_runtime, m) {
     if (policy.is_none()) return SetInterruptPolicy(nullptr);
     on_interrupt = policy.release();
     SetInterruptPolicy(&InterruptStopsKernels);
+  });
+  m.def("set_host_function", [](py::object function) {
+    if (function.is_none()) return SetHostFunction(nullptr);
+    on_callback = function.release();
+    SetHostFunction(&CallPython);
   });
   m.def("stop_signalled_kernels", &InterruptWatch::StopSignalled);
   m.attr("EXECUTION_ID_BYTES") = sizeof(Execution::Id);

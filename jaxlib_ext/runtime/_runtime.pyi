@@ -45,6 +45,12 @@ def set_interrupt_policy(policy: Callable[[bool], bool] | None, /) -> None:
   when the thread returns to Python.
   """
 
+def set_host_function(function: Callable[[int, int, bytes], bytes | str] | None, /) -> None:
+  """`function` is the HostFunction of host.h, and returns the results or an error's message.
+
+  What it raises is treated as from the handler of a SIGINT.
+  """
+
 def stop_signalled_kernels() -> None:
   """Stops the kernels that were running at the last SIGINT, though the policy let them go on."""
 

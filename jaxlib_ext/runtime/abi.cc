@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "jaxlib_ext/runtime/context.h"
 #include "jaxlib_ext/runtime/format.h"
@@ -12,6 +13,14 @@
 
 namespace smalti::runtime {
 namespace {
+
+// Whether `task` should give up. After a SIGINT, Python has a say in that.
+bool Stops(Worker& worker, int64_t task) {
+  if (!worker.call.signalled()) return worker.call.Stops(task);
+  bool stops;
+  worker.scheduler.OnThreadStack([&] { stops = worker.call.Stops(task); });
+  return stops;
+}
 
 // For a call that is stopping. The reason is on record when this returns.
 Status StopWorker(Context& context) {
@@ -67,7 +76,7 @@ char* Translate(const char* address, const Device& from, const Device& to,
 }  // namespace
 
 int64_t smalti_next_task(Context* context) {
-  if (context->worker.call.Stops(INT64_MAX)) {
+  if (Stops(context->worker, INT64_MAX)) {
     StopWorker(*context);
     return INT64_MAX;
   }
@@ -107,10 +116,42 @@ void smalti_print(Context* context, const char* format, const int64_t* values) {
   context->FlushLines();
 }
 
+void smalti_send_to_host(Context* context, const char* data, int64_t bytes) {
+  context->to_host.append(data, bytes);
+}
+
+Status smalti_call_host(Context* context, int64_t index, const char* format,
+                        const int64_t* values) {
+  if (const Status status = smalti_poll(context)) return status;
+  context->from_host = std::exchange(context->to_host, {});
+  const Outcome failure = context->CallHost(index, context->from_host);
+  if (!failure) return 0;
+  context->Fail(failure->kind,
+                Format(format, values) + ":\n" + failure->message);
+  return kStop;
+}
+
+void smalti_receive_from_host(Context* context, char* data, int64_t bytes) {
+  context->from_host.erase(0, context->from_host.copy(data, bytes));
+}
+
+int64_t smalti_note_origin(Context* context, const int64_t* shape, int64_t rank,
+                           const char* format, const int64_t* values) {
+  return context->worker.origins.Add(
+      context->DevicePrefix() + Format(format, values), {shape, shape + rank});
+}
+
+Status smalti_report_origin(Context* context, int64_t number,
+                            const char* format, const int64_t* values) {
+  context->Fail(Failure::kKernel, Format(format, values) + "\n" +
+                                      context->worker.origins.Describe(number));
+  return kStop;
+}
+
 Status smalti_poll(Context* context) {
-  const Worker& worker = context->worker;
+  Worker& worker = context->worker;
   if (worker.scheduler.stopped()) return kStop;
-  if (worker.call.Stops(context->task)) {
+  if (Stops(worker, context->task)) {
     return StopWorker(*context);
   }
   return 0;
@@ -209,16 +250,31 @@ void smalti_bind_barrier(Context* context, int64_t* cell, int64_t collective_id,
 std::map<std::string, uintptr_t> AbiSymbols() {
 #define SMALTI_SYMBOL(name) {#name, reinterpret_cast<uintptr_t>(&name)}
   std::map<std::string, uintptr_t> symbols = {
-      SMALTI_SYMBOL(smalti_next_task),      SMALTI_SYMBOL(smalti_fail),
-      SMALTI_SYMBOL(smalti_print),          SMALTI_SYMBOL(smalti_poll),
-      SMALTI_SYMBOL(smalti_yield),          SMALTI_SYMBOL(smalti_copy),
-      SMALTI_SYMBOL(smalti_copy_clipped),   SMALTI_SYMBOL(smalti_fork),
-      SMALTI_SYMBOL(smalti_signal),         SMALTI_SYMBOL(smalti_wait),
-      SMALTI_SYMBOL(smalti_read),           SMALTI_SYMBOL(smalti_device),
-      SMALTI_SYMBOL(smalti_device_count),   SMALTI_SYMBOL(smalti_peer),
-      SMALTI_SYMBOL(smalti_device_barrier), SMALTI_SYMBOL(smalti_bind_barrier),
-      SMALTI_SYMBOL(smalti_share),          SMALTI_SYMBOL(smalti_queue_copy),
-      SMALTI_SYMBOL(smalti_await_copies),   SMALTI_SYMBOL(smalti_lockstep),
+      SMALTI_SYMBOL(smalti_next_task),
+      SMALTI_SYMBOL(smalti_fail),
+      SMALTI_SYMBOL(smalti_print),
+      SMALTI_SYMBOL(smalti_poll),
+      SMALTI_SYMBOL(smalti_yield),
+      SMALTI_SYMBOL(smalti_copy),
+      SMALTI_SYMBOL(smalti_copy_clipped),
+      SMALTI_SYMBOL(smalti_fork),
+      SMALTI_SYMBOL(smalti_signal),
+      SMALTI_SYMBOL(smalti_wait),
+      SMALTI_SYMBOL(smalti_read),
+      SMALTI_SYMBOL(smalti_device),
+      SMALTI_SYMBOL(smalti_device_count),
+      SMALTI_SYMBOL(smalti_peer),
+      SMALTI_SYMBOL(smalti_device_barrier),
+      SMALTI_SYMBOL(smalti_bind_barrier),
+      SMALTI_SYMBOL(smalti_share),
+      SMALTI_SYMBOL(smalti_queue_copy),
+      SMALTI_SYMBOL(smalti_await_copies),
+      SMALTI_SYMBOL(smalti_lockstep),
+      SMALTI_SYMBOL(smalti_send_to_host),
+      SMALTI_SYMBOL(smalti_call_host),
+      SMALTI_SYMBOL(smalti_receive_from_host),
+      SMALTI_SYMBOL(smalti_note_origin),
+      SMALTI_SYMBOL(smalti_report_origin),
   };
 #undef SMALTI_SYMBOL
   symbols.merge(sanitizer::ProbeSymbols());

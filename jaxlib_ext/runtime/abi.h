@@ -45,7 +45,7 @@ void smalti_share(Context* context, Piece piece, void* env, int64_t count);
 // Records the call's error. Of several, the lowest task's is kept.
 void smalti_fail(Context* context, const char* format, const int64_t* values);
 
-// Writes to file descriptor 1, whole lines at a time.
+// Writes to Python's `sys.stdout`, whole lines at a time.
 void smalti_print(Context* context, const char* format, const int64_t* values);
 
 // Nonzero after Ctrl-C or a failure. A task below the one that failed runs to
@@ -54,6 +54,25 @@ Status smalti_poll(Context* context);
 
 // As smalti_poll, and lets other members run: for loops that watch memory.
 Status smalti_yield(Context* context);
+
+// Callbacks. The arguments are sent one by one, and then the results received.
+
+void smalti_send_to_host(Context* context, const char* data, int64_t bytes);
+
+// Runs the call's callback `index`. If that raises, the format says where.
+Status smalti_call_host(Context* context, int64_t index, const char* format,
+                        const int64_t* values);
+
+void smalti_receive_from_host(Context* context, char* data, int64_t bytes);
+
+// Tracing NaNs and infinities: see origin_log.h.
+
+int64_t smalti_note_origin(Context* context, const int64_t* shape, int64_t rank,
+                           const char* format, const int64_t* values);
+
+// Records the call's error: the message, and a line for the origin.
+Status smalti_report_origin(Context* context, int64_t number,
+                            const char* format, const int64_t* values);
 
 // Copies. `geometry` is the shape, then the destination's strides, then the
 // source's, in bytes. A size of zero or less copies nothing. The two sides may

@@ -1,11 +1,9 @@
 #include "jaxlib_ext/runtime/context.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <utility>
 
+#include "jaxlib_ext/runtime/host.h"
 #include "jaxlib_ext/runtime/sanitizer/state.h"
 
 namespace smalti::runtime {
@@ -82,15 +80,21 @@ void Context::Finish(Status status) {
                              " and gave no reason");
 }
 
+Outcome Context::CallHost(int64_t index, std::string& data) {
+  Outcome outcome;
+  worker.scheduler.OnThreadStack([&] {
+    outcome = runtime::CallHost(device.operands->callbacks, index, data);
+  });
+  return outcome;
+}
+
 void Context::FlushLines() {
   const size_t end = printed.rfind('\n') + 1;  // Zero if there is none.
   if (end == 0) return;
-  static std::mutex& mutex = *new std::mutex;
-  std::lock_guard lock(mutex);
-  for (size_t done = 0; done < end;) {
-    const ssize_t n = write(STDOUT_FILENO, &printed[done], end - done);
-    if (n < 0 && errno != EINTR) break;
-    if (n > 0) done += n;
+  std::string lines = printed.substr(0, end);
+  if (const Outcome failure = CallHost(kPrintCallback, lines)) {
+    Fail(failure->kind, "kernel " + worker.call.kernel().name +
+                            " could not print:\n" + failure->message);
   }
   printed.erase(0, end);
 }

@@ -18,6 +18,7 @@
 #include "jaxlib_ext/runtime/interrupt.h"
 #include "jaxlib_ext/runtime/kernel.h"
 #include "jaxlib_ext/runtime/launch.h"
+#include "jaxlib_ext/runtime/origin_log.h"
 #include "jaxlib_ext/runtime/scheduler.h"
 
 namespace smalti::runtime {
@@ -41,6 +42,7 @@ class Call {
   void Fail(int64_t task, Failure failure);
 
   bool cancelled() const { return cancellation_.requested(); }
+  bool signalled() const { return cancellation_.signalled(); }
 
   // Whether `task` should give up. One below a task that has failed goes on,
   // since its error would come first. It cannot be waiting for the other: tasks
@@ -97,6 +99,7 @@ struct Worker {
   // Set by a deadlock: its task, and a line for each wait on a semaphore.
   std::optional<int64_t> deadlocked_task;
   std::vector<std::string> blocked_waits;
+  OriginLog origins;
   sanitizer::WorkerState* sanitizer = nullptr;  // In a sanitized kernel.
 };
 
@@ -106,6 +109,9 @@ struct Context {
 
   // To be called with what the worker's or member's function returned.
   void Finish(Status status);
+
+  // Runs a callback of host.h.
+  Outcome CallHost(int64_t index, std::string& data);
 
   // Writes out the complete lines of `printed`.
   void FlushLines();
@@ -117,6 +123,8 @@ struct Context {
   Device& device;
   int64_t task = -1;  // Before the first task.
   std::string printed = {};
+  // The arguments of the next callback, and what is left of the last's results.
+  std::string to_host = {}, from_host = {};
   int32_t actor = 0;  // Its number with the sanitizer.
 };
 

@@ -32,7 +32,9 @@ class CallSite : public Site {
   explicit CallSite(const ffi::Dictionary& attributes)
       : key_(Attribute<std::string_view>(attributes, "key", "")),
         devices_(Attribute<int64_t>(attributes, "devices", 1)),
+        callbacks_(Attribute<int64_t>(attributes, "callbacks", 0)),
         one_process_(Attribute<bool>(attributes, "one_process", true)),
+        in_lockstep_(attributes.contains("scopes")),
         per_device_(Attribute<bool>(attributes, "per_device", false)) {
     const auto ids =
         Attribute<ffi::Span<const int64_t>>(attributes, "scopes", {});
@@ -75,6 +77,8 @@ class CallSite : public Site {
   }
 
   int64_t devices() const { return devices_; }
+  int64_t callbacks() const { return callbacks_; }
+  bool in_lockstep() const { return in_lockstep_; }
   bool per_device() const { return per_device_; }
   CallProfile& profile() { return profile_; }
 
@@ -86,8 +90,8 @@ class CallSite : public Site {
   }
 
   const std::string key_;
-  const int64_t devices_;
-  const bool one_process_, per_device_;
+  const int64_t devices_, callbacks_;
+  const bool one_process_, in_lockstep_, per_device_;
   CallProfile profile_;
   std::atomic<uint64_t> run_and_start_{UINT64_MAX};
   std::mutex mutex_;
@@ -105,11 +109,12 @@ ffi::Error ToError(const Failure& failure) {
   }
 }
 
-Operands Collect(const ffi::RemainingArgs& args, size_t arg_count,
-                 const ffi::RemainingRets& rets, int32_t ordinal,
-                 bool with_sizes) {
+Operands Collect(const CallSite& site, const ffi::RemainingArgs& args,
+                 size_t arg_count, const ffi::RemainingRets& rets,
+                 int32_t ordinal, bool with_sizes) {
   Operands operands;
   operands.ordinal = ordinal;
+  operands.callbacks = site.callbacks();
   operands.buffers.reserve(arg_count + rets.size());
   const auto add = [&](const ffi::AnyBuffer& buffer) {
     operands.buffers.push_back(buffer.untyped_data());
@@ -185,6 +190,13 @@ ffi::Future Failed(ffi::Error error) {
   return future;
 }
 
+// Nothing would raise the kernel's errors.
+ffi::Error NotInLockstep() {
+  return {ffi::ErrorCode::kFailedPrecondition,
+          "Smalti was switched on while this function was being lowered. Call "
+          "`jax.clear_caches()`, and then the function again."};
+}
+
 // Calls `start` with the callback that lets the device go on, error or not.
 template <typename Start>
 ffi::Future Await(Start start) {
@@ -201,10 +213,10 @@ ffi::Error RunKernel(CallSite* site, ffi::RunId run, int32_t ordinal,
   if (!kernel) return site->NotLoaded();
   const InterruptWatch interrupt = site->WatchRun(run);
   if (interrupt.fired()) return ToError(Interrupted(*kernel));
-  const Outcome outcome =
-      RunAlone(*kernel, *site, pool,
-               Collect(args, args.size(), rets, ordinal, /*with_sizes=*/false),
-               {interrupt});
+  const Outcome outcome = RunAlone(
+      *kernel, *site, pool,
+      Collect(*site, args, args.size(), rets, ordinal, /*with_sizes=*/false),
+      {interrupt});
   return outcome ? ToError(*outcome) : ffi::Error::Success();
 }
 
@@ -215,12 +227,13 @@ ffi::Future RunSharded(CallSite* site, ffi::RunId run, int32_t ordinal,
                        ffi::ThreadPool pool) {
   const Kernel* kernel = site->kernel();
   if (!kernel) return Failed(site->NotLoaded());
+  if (!site->in_lockstep()) return Failed(NotInLockstep());
   const auto execution = Execution::Get(site->ExecutionId(run, ordinal));
   if (execution->Stops(ordinal)) {
     Poisoner(rets)();
   } else if (Outcome failure =
                  RunAlone(*kernel, *site, pool,
-                          Collect(args, args.size(), rets, ordinal,
+                          Collect(*site, args, args.size(), rets, ordinal,
                                   /*with_sizes=*/false),
                           {{}, &execution->first_stopped(), ordinal})) {
     if (site->per_device()) {
@@ -236,6 +249,7 @@ ffi::Future RunCollective(CallSite* site, ffi::RunId run, int32_t ordinal,
                           ffi::RemainingArgs args, ffi::RemainingRets rets) {
   const Kernel* kernel = site->kernel();
   if (!kernel) return Failed(site->NotLoaded());
+  if (!site->in_lockstep()) return Failed(NotInLockstep());
   const size_t arg_count = args.size() - 1;
   const auto device = args.get<ffi::BufferR0<ffi::U32>>(arg_count);
   if (!device || *device->typed_data() >= site->devices()) {
@@ -246,7 +260,7 @@ ffi::Future RunCollective(CallSite* site, ffi::RunId run, int32_t ordinal,
     Execution::Get(site->ExecutionId(run, ordinal))
         ->RunCollective(
             *site, *kernel, *device->typed_data(),
-            Collect(args, arg_count, rets, ordinal, /*with_sizes=*/true),
+            Collect(*site, args, arg_count, rets, ordinal, /*with_sizes=*/true),
             [done, poison = Poisoner(rets)](const Outcome& outcome) mutable {
               if (outcome) poison();
               done(outcome);

@@ -12,8 +12,9 @@ namespace smalti::runtime {
 // Pointers to FFI types and functions, untyped to keep XLA's headers out.
 //
 // Every call has the attribute `devices`, the number that run the program, and
-// a kernel's has `key`. On several devices each also has `scopes`
-// (see execution.h) and `one_process`. The targets:
+// a kernel's has `key`, and `callbacks` if it has a table in host.h. On several
+// devices each also has `scopes` (see execution.h) and `one_process`. The
+// targets:
 //
 // smalti_kernel: a kernel in a program on one device.
 // smalti_sharded_kernel: one that each of several devices runs by itself. Its

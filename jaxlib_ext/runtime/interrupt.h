@@ -31,8 +31,11 @@ class InterruptWatch {
   static void StopSignalled();
 
   // It may ask the policy, so no lock may be held.
-  bool fired() const {
-    return signals_.load(std::memory_order_relaxed) != start_ && Decide();
+  bool fired() const { return signalled() && Decide(); }
+
+  // Whether any SIGINT has arrived.
+  bool signalled() const {
+    return signals_.load(std::memory_order_relaxed) != start_;
   }
 
  private:

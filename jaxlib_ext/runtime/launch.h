@@ -29,6 +29,9 @@ Failure Interrupted(const Kernel& kernel);
 
 // What may end a call from outside: Ctrl-C, or an error on another device.
 struct Cancellation {
+  // Whether `requested` may run Python code.
+  bool signalled() const { return interrupt.signalled(); }
+
   bool requested() const {
     return interrupt.fired() ||
            (first_stopped &&
@@ -45,6 +48,7 @@ struct Operands {
   std::vector<void*> buffers;  // The operands, then the results.
   std::vector<int64_t> sizes;  // In bytes. Only a collective call needs them.
   int64_t ordinal = 0;         // Names the device within the process.
+  int64_t callbacks = 0;       // The table of host.h that the kernel calls.
 };
 
 // What a call site's last call showed.

@@ -183,7 +183,20 @@ Scheduler::MemberFiber* Scheduler::PickNext() {
 }
 
 void Scheduler::Resume(MemberFiber* next) {
-  if (next != running_) std::exchange(running_, next)->SwitchTo(*next);
+  if (next == running_) return;
+  // Any other fiber may come back under another scheduler.
+  const bool is_root = running_ == &root_;
+  std::exchange(running_, next)->SwitchTo(*next);
+  while (is_root && for_root_) {
+    (*std::exchange(for_root_, nullptr))();
+    root_.SwitchTo(*running_);
+  }
+}
+
+void Scheduler::OnThreadStack(const std::function<void()>& work) {
+  if (running_ == &root_) return work();
+  for_root_ = &work;
+  running_->SwitchTo(root_);
 }
 
 }  // namespace smalti::runtime

@@ -64,6 +64,9 @@ class Scheduler {
   // by then go on, in the order in which they did.
   void YieldUntilIdle();
 
+  // Runs `work` on the thread's own stack: a fiber's is too small for Python.
+  void OnThreadStack(const std::function<void()>& work);
+
   // Ends every wait, now and later, and starts no more members.
   void Stop() { StopWith(Wake::kStopped); }
 
@@ -108,6 +111,7 @@ class Scheduler {
   std::vector<ForkState*> starting_;  // The forks with members yet to start.
   std::vector<MemberFiber*> idle_;
   std::vector<Queue<Waiter>> buckets_;  // By cell; sized at the first wait.
+  const std::function<void()>* for_root_ = nullptr;  // See OnThreadStack.
   int64_t waiting_ = 0;
   int64_t tickets_ = 0;
   bool stopped_ = false;

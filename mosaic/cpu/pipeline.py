@@ -42,6 +42,7 @@ from smalti.mosaic.sanitize import (
   detect_races,
   emulation,
   probes,
+  trace_invalid,
   track_taint,
 )
 
@@ -70,6 +71,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
   return [
     # The kernel as written: blocks are copies, and accesses may be out of range.
     ("roll_loops", roll_loops.run),  # First, so that every other pass has less to do.
+    ("trace_invalid", trace_invalid.run),
     *if_sanitized(
       ("start_sanitizer", probes.start),
       ("simplify", simplify.run),  # A load that nothing uses is no access.

@@ -275,6 +275,7 @@ class Kernel:
   collective: bool = False  # Whether it reaches other devices.
   fill: Fill = Fill.ZERO  # What new memory holds, and a read out of range gives.
   checks: Checks | None = None  # What the sanitizer is to look for.
+  traced_values: tuple[str, ...] = ()  # Of "nan" and "inf": those to trace to where they are made.
   # What passes find out for the runtime.
   max_workers: int = 1
   arena_bytes: int = 0

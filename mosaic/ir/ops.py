@@ -677,6 +677,58 @@ class Print(RuntimeOp, mnemonic="print"):
     return not any(x.rank for x in self.values)
 
 
+class SendToHost(RuntimeOp, mnemonic="send_to_host"):
+  """Adds the bytes of `ref`, a whole allocation, to the arguments of the next `CallHost`."""
+
+  ref: Value
+
+  @property
+  def reads(self) -> Sequence[Value]:
+    return (self.ref,)
+
+  def is_well_formed(self) -> bool:
+    return self.ref.made_by(Alloc) is not None
+
+
+class CallHost(RuntimeOp, Reporting, mnemonic="call_host"):
+  """Runs the Python function that has this index among the call's. It fails if that raises."""
+
+  orders_steps = "it calls Python"
+
+  index: int
+
+
+class ReceiveFromHost(RuntimeOp, mnemonic="receive_from_host"):
+  """Fills `ref`, a whole allocation, with the next bytes of the last `CallHost`'s results."""
+
+  ref: Value
+
+  @property
+  def writes(self) -> Sequence[Value]:
+    return (self.ref,)
+
+  def is_well_formed(self) -> bool:
+    return self.ref.made_by(Alloc) is not None
+
+
+class NoteOrigin(RuntimeOp, Reporting, mnemonic="note_origin"):
+  """Logs the message as where the invalid values of a tile were made, and gives their number.
+
+  `shape` is a table of the tile's sizes. The element `i`, in row-major order, has the number minus
+  `i`. Numbers are positive, and those that are given later are lower.
+  """
+
+  orders_steps = "it traces invalid values"
+
+  shape: Value
+
+
+class ReportOrigin(RuntimeOp, Reporting, mnemonic="report_origin"):
+  """Fails the call with the message, and with where the element of this number was made."""
+
+  number: Value
+
+
 class Probe(Reporting, mnemonic="probe"):
   """A call of the sanitizer, which may fail. A ref among the arguments stands for its address."""
 

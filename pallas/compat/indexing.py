@@ -1,6 +1,7 @@
 """The records in which JAX says what part of an array a block or a ref stands for."""
 
 from jax._src.pallas.core import Blocked as Blocked
+from jax._src.pallas.core import BoundedSlice as BoundedSlice
 from jax._src.pallas.core import Element as Element
 from jax._src.pallas.core import Squeezed as Squeezed
 from jax._src.state.indexing import NDIndexer as NDIndexer

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-from jax._src import lib, source_info_util, xla_bridge
+from jax._src import api_util, custom_batching, lib, source_info_util, xla_bridge
+from jax._src.debugger import core as debugger
 from jax._src.interpreters import mlir
 from jax._src.pallas import core as pallas_core
 from jax._src.state import discharge
@@ -171,6 +172,21 @@ EAGER_KERNEL = Patch(
   "Their evaluation outside `jit`",
   "`jax_debug_nans` would recurse without end, and now names the kernel.",
   lambda: [Attribute(primitive, "impl") for primitive in _LAUNCHES],
+)
+EAGER_CUSTOM_VMAP = Patch(
+  "The evaluation of `custom_vmap` outside `jit`",
+  "It switches `jax_debug_nans` off, and every `plgpu.kernel` is inside one.",
+  lambda: [Attribute(custom_batching.custom_vmap_p, "impl")],
+)
+NAN_SEARCH = Patch(
+  "`maybe_recursive_nan_check`",
+  "JAX's search for an invalid value stops at a loop or a `shard_map`, and goes on in its kernels.",
+  lambda: [Attribute(api_util, "maybe_recursive_nan_check")],
+)
+DEBUGGER_FRAMES = Patch(
+  "`DebuggerFrame.from_frameinfo`",
+  "A breakpoint in a kernel would capture the tracers of the frames around it, which JAX refuses.",
+  lambda: [Attribute(debugger.DebuggerFrame, "from_frameinfo")],
 )
 KERNEL_DISCHARGE = Patch(
   "The discharge rule of `mpmd_map`",

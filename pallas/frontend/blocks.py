@@ -13,6 +13,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds
 from smalti.mosaic.ir import ops
@@ -58,10 +60,49 @@ class Argument:
   alias: Use | None  # That of the input or output which has the same array.
 
 
-def lower(
+def by_dimension(mapping: Any, results: Sequence[ir.Value]) -> Sequence[Any]:
+  """What an index map has given for each dimension: an index, or a slice for a `BoundedSlice`."""
+  if not any(isinstance(dim, indexing.BoundedSlice) for dim in mapping.block_shape):
+    return results
+  tree = jax.tree.unflatten(mapping.index_map_out_tree, results)
+  return jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, indexing.Slice))
+
+
+def lower(b: Builder, argument: Argument, indices: Sequence[Any], semantics: Semantics) -> refs.Ref:
+  """The ref for `argument`, whose index map has given `indices`.
+
+  A slice that is shorter than its `BoundedSlice` is the start of the ref. The rest is undefined.
+  """
+  dims, starts = [*argument.block_shape], [*indices]
+  for d, (dim, index) in enumerate(zip(argument.block_shape, indices)):
+    if isinstance(dim, indexing.BoundedSlice):
+      dims[d] = indexing.Element(_static_size(b, argument.name, dim, index))
+      starts[d] = b.index(index.start)
+  ref = _lower(b, dataclasses.replace(argument, block_shape=dims), starts, semantics)
+  kept = [dim for dim in argument.block_shape if not isinstance(dim, indexing.Squeezed)]
+  shape = (*(dim.block_size for dim in kept), *ref.shape[len(kept) :])
+  if shape == ref.shape:
+    return ref
+  assert isinstance(ref, refs.Strided)
+  return clipped.Clipped(
+    refs.Strided(b.slice(ref.value, [0] * len(shape), shape)), ref.value, shape
+  )
+
+
+def _static_size(b: Builder, name: str, dim: Any, index: Any) -> int:
+  if not isinstance(index.size, int) or index.stride != 1:
+    reason = "outside `emit_pipeline`, its slice must have a static size and no stride"
+    raise lowering.unsupported(f"the block {dim} of `{name}`", b.loc, reason)
+  if index.size > dim.block_size:
+    raise ValueError(
+      f"The index map at {b.loc} gives {index.size} elements for the {dim} of `{name}`."
+    )
+  return index.size
+
+
+def _lower(
   b: Builder, argument: Argument, indices: Sequence[ir.Value], semantics: Semantics
 ) -> refs.Ref:
-  """The ref for `argument`, whose index map has given `indices`."""
   block, use, alias = _block(b, argument, indices, semantics), argument.use, argument.alias
   is_direct = argument.space in _DIRECT_SPACES
   match semantics.target:

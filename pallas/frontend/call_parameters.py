@@ -52,7 +52,9 @@ def require_known(params: Mapping[str, Any], semantics: Semantics) -> None:
     parameters.require_known_fields(params["compiler_params"], known)
   if asked := semantics.interpreter_params:
     if getattr(asked, "grid_point_recorder", None):
-      raise avals.Unsupported("compiled code cannot call Python, as `grid_point_recorder` asks")
+      raise avals.Unsupported(
+        "`grid_point_recorder` records the order in which JAX's interpreter takes the steps"
+      )
     parameters.require_known_fields(asked, _INTERPRETER)
   if grid := params.get("grid_mapping"):
     parameters.require_known_fields(grid, _GRID)

@@ -110,7 +110,7 @@ def _lower(
       argument = blocks.Argument(name, space, array, block.block_shape, is_output, uses[i], alias)
       place = locations.of_function(block.index_map_jaxpr)
       b.loc = kernel.loc if locations.is_library(place.file) else place
-      indices = ctx.lower(block.index_map_jaxpr, *ids, *scalars)
+      indices = blocks.by_dimension(block, ctx.lower(block.index_map_jaxpr, *ids, *scalars))
       windows.append(blocks.lower(b, argument, indices, semantics))
     b.loc = kernel.loc
     if semantics.target is Target.HLO_INTERPRETER:  # It drops a step's writes to these.

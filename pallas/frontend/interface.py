@@ -30,6 +30,9 @@ class Interface:
   semantics: Semantics
   has_side_effect: bool = False
   compiler_params: Any = None
+  uses_host: bool = False  # Whether it prints or has callbacks.
+  # What `ops.CallHost` calls: from the bytes of its arguments to those of its results.
+  callbacks: list[Callable[[bytes], bytes]] = dataclasses.field(default_factory=list)
   # Each computes, outside the kernel, one more input after those of the call.
   extra_inputs: dict[Hashable, Callable[[], jax.Array]] = dataclasses.field(default_factory=dict)
   # The inputs of which only a corner is passed, since the rest repeats it, with its shape.

@@ -43,7 +43,6 @@ _NO_RULE = "Smalti has no rule for this primitive on these types"
 _WHY_NO_RULE = {
   name: reason
   for names, reason in {
-    "pure_callback io_callback": "compiled code cannot call Python; `pl.debug_print` shows values",
     "pallas_call": "a kernel cannot launch another; call the inner kernel's function on refs",
     "psum psum_invariant pmax pmin all_gather all_to_all ppermute reduce_scatter": (
       "a collective belongs outside the kernel; inside, use remote copies"
@@ -240,10 +239,7 @@ def _kind(thing: object) -> str:
 
 
 def unsupported(what: str, loc: errors.Location, reason: str) -> errors.UnsupportedError:
-  return errors.UnsupportedError(
-    f"Cannot compile {what} at {loc}: {reason}. "
-    "`smalti.enable(..., fallback=True)` hands such kernels to JAX's interpreter."
-  )
+  return errors.UnsupportedError(f"Cannot compile {what} at {loc}: {reason}.")
 
 
 def constant(b: Builder, value: Any, aval: avals.Aval) -> ir.Value:

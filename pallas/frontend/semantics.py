@@ -49,6 +49,7 @@ class Semantics:
   interpreter_params: Any = None  # Of the TPU or GPU interpreter, when that is the target.
   cores: int = 1  # Of a TPU, between which the grid of a `pallas_call` is split.
   sanitize: bool = False
+  strict: bool = False  # Whether what the chip would refuse or drop is refused or dropped here.
 
   @property
   def on_chip(self) -> bool:

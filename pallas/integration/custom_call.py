@@ -1,5 +1,6 @@
 """Calls a compiled kernel from a JAX lowering rule, giving it arrays in the form it expects."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,12 +8,16 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 from jax import lax
+from jaxlib.mlir import ir
 
-from smalti.jaxlib_ext import call
+from smalti.jaxlib_ext import call, host
 from smalti.pallas.compat.jax_internals import jax_core, mlir
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.integration import compiler
+
+# Of the call that is being lowered. `_call_p` itself is bound in this file.
+_location: contextvars.ContextVar[ir.Location] = contextvars.ContextVar("location")
 
 _call_p = jax.extend.core.Primitive("smalti_call")
 _call_p.multiple_results = True
@@ -22,10 +27,25 @@ _call_p.def_abstract_eval(lambda *_, out_avals, **__: out_avals)
 def _lower_call(
   ctx: Any, *operands: Any, load: Any, aliases: Any, has_side_effect: bool, **_: Any
 ) -> Sequence[Any]:
-  return call.lower(ctx, load(), operands, aliases=dict(aliases), has_side_effect=has_side_effect)
+  kernel, callbacks = load()
+  options = {"aliases": dict(aliases), "has_side_effect": has_side_effect, "callbacks": callbacks}
+  with _location.get():
+    return call.lower(ctx, kernel, operands, **options)
 
 
 mlir.register_lowering(_call_p, _lower_call, cacheable=False)
+
+
+def _named(location: Any, name: str) -> ir.Location:
+  """XLA names an instruction, in HLO and in profiles, for the last part of its location's name.
+
+  JAX's locations are "primitive:"("scope/primitive"(the user's lines)).
+  """
+  if not isinstance(location, ir.NameLoc) or not isinstance(location.child_loc, ir.NameLoc):
+    return location
+  scope, slash, _ = location.child_loc.name_str.rpartition("/")
+  named = ir.Location.name(scope + slash + name.replace("/", "_"), location.child_loc.child_loc)
+  return ir.Location.name(location.name_str, named)
 
 
 def _plain_aval(aval: avals.Aval) -> avals.Aval:
@@ -71,11 +91,12 @@ def rule(interface: Interface) -> Callable[..., Sequence[Any]]:
     aliases[index] = len(results)
     results.append(interface.in_avals[index])
   kernel = compiler.load(interface.kernel)
+  callbacks = host.Table(interface.callbacks) if interface.uses_host else None
   params = {
     "out_avals": tuple(map(_stored_aval, results)),
     "aliases": tuple(aliases.items()),
     "has_side_effect": interface.has_side_effect,
-    "load": lambda: kernel,  # JAX caches parameters, but holds a function weakly.
+    "load": lambda: (kernel, callbacks),  # JAX caches parameters, but holds a function weakly.
   }
 
   def with_conversions(*args: jax.Array) -> list[jax.Array]:
@@ -89,6 +110,10 @@ def rule(interface: Interface) -> Callable[..., Sequence[Any]]:
   def lower(ctx: Any, *operands: Any) -> Sequence[Any]:
     avals_in, avals_out = ([*map(_plain_aval, side)] for side in (ctx.avals_in, ctx.avals_out))
     plain = ctx.replace(avals_in=avals_in, avals_out=avals_out)
-    return mlir.lower_fun(with_conversions)(plain, *operands)
+    token = _location.set(_named(ir.Location.current, interface.kernel.name))
+    try:
+      return mlir.lower_fun(with_conversions)(plain, *operands)
+    finally:
+      _location.reset(token)
 
   return lower

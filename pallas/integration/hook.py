@@ -11,6 +11,7 @@ from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import (
   accelerators,
+  breakpoints,
   broadcast_operands,
   custom_call,
   fallback,
@@ -47,6 +48,7 @@ def install() -> None:
   patches.INTERPRETER_EFFECTS.wrap(_interpreter_effects)
   fallback.install(FRONTENDS)
   accelerators.install()
+  breakpoints.install()
   inline_calls.install()
   nan_checks.install()
   outer_refs.install()
@@ -69,7 +71,7 @@ def _lower(
   current = settings.current()
   # An exported module must run without Smalti, as one that JAX's interpreter has lowered does.
   exported = ctx.module_context.lowering_parameters.for_export
-  if current is None or (exported and params["interpret"] is True):
+  if current is None or fallback.interpreting.get() or (exported and params["interpret"] is True):
     return original(ctx, *operands, **params)
   # Like calls in a module share one kernel, whether or not JAX's cache stands in front of this.
   sources = tuple(map(broadcast_operands.source_shape, operands))
@@ -91,13 +93,12 @@ def _lower(
       kernel = grid_call.kernel_of_call(params)
       raise lowering.unsupported(f"kernel `{kernel.name}`", kernel.loc, str(reason)) from None
   except errors.UnsupportedError as error:
-    if not current.fallback:
-      raise
-    return fallback.lower(error, original, ctx, operands, params)
+    return fallback.lower(error, current, original, ctx, operands, params)
   if params["debug"]:
     jaxprs = params.get("jaxprs") or [params["jaxpr"]]
     print(*jaxprs, printer.to_text(interface.kernel), sep="\n\n")
   sanitizing.configure(interface, current)
+  nan_checks.configure(interface)
   broadcast_operands.narrow(interface, sources)
   compiled[key] = custom_call.rule(interface)
   return compiled[key](ctx, *operands)

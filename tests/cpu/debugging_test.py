@@ -1,10 +1,11 @@
-"""What kernels print and assert, and what happens to those that need Python."""
+"""What kernels print and assert, and how they show in HLO."""
 
 import contextlib
+import io
 import os
-import tempfile
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -18,15 +19,10 @@ from smalti.tests.kernels import assert_same, in_kernel, sample
 
 
 def printed_by(function, *args):
-  """Kernels write to the file descriptor, as they do on a chip, and not to `sys.stdout`."""
-  with tempfile.TemporaryFile("w+") as file, contextlib.ExitStack() as undo:
-    saved = os.dup(1)
-    undo.callback(os.close, saved)
-    undo.callback(os.dup2, saved, 1)
-    os.dup2(file.fileno(), 1)
-    jax.block_until_ready(function(*args))
-    file.seek(0)
-    return file.read()
+  with contextlib.redirect_stdout(io.StringIO()) as output:
+    function(*args)
+    jax.effects_barrier()
+  return output.getvalue()
 
 
 class PrintTest(parameterized.TestCase):
@@ -97,29 +93,42 @@ class CheckTest(parameterized.TestCase):
       jax.block_until_ready(in_kernel(small)(np.float32([0, 2.5])))
 
 
-def _through_python(x):
-  return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
-
-
 def _spectrum(x):
   return jnp.fft.fft(x).real
 
 
-class NeedsPythonTest(parameterized.TestCase):
-  @parameterized.parameters(
-    (_through_python, "pure_callback"),
-    (lambda x: (jax.debug.callback(print, x), x), "debug_callback"),
-  )
-  def test_it_is_refused_by_name_and_line(self, function, name):
-    with smalti.enabled():
-      with self.assertRaisesRegex(smalti.UnsupportedError, rf"`{name}` \(f32\[3\]\).*_test.py:\d+"):
-        in_kernel(function)(sample((3,)))
+def _noisy_spectrum(x):
+  pltpu.prng_seed(1)
+  return _spectrum(x + pltpu.prng_random_bits(x.shape))
 
-  def test_a_tpu_drops_debug_callbacks(self):
-    calls, x = [], sample((3,))
-    with smalti.enabled("tpu-v5e"), self.assertWarnsRegex(UserWarning, "will not run"):
-      assert_same(in_kernel(lambda x: (jax.debug.callback(calls.append, x), x))(x), x)
-    self.assertEmpty(calls)
+
+_mystery_p = jax.extend.core.Primitive("mystery")
+_mystery_p.def_abstract_eval(lambda x: x)
+
+
+class NameTest(parameterized.TestCase):
+  def test_hlo_has_the_kernels_name_and_line(self):
+    def soft_max(x_ref, o_ref):
+      o_ref[...] = x_ref[...]
+
+    x = sample((3,))
+    f = jax.jit(lambda x: pl.pallas_call(soft_max, x)(pl.pallas_call(soft_max, x, name="q/k")(x)))
+    with smalti.enabled():
+      lowered = f.lower(x)
+    self.assertIn('name = "soft_max"', lowered.as_text())
+    text = lowered.compile().as_text()
+    self.assertRegex(text, r'%soft_max\S* = .* custom-call.*op_name="jit[^"]*soft_max" stack_frame')
+    self.assertIn("%q_k", text)
+    self.assertIn(os.path.basename(__file__), text)
+
+  def test_kernel_on_a_mesh(self):
+    def copy_in(x_ref, o_ref):
+      pltpu.sync_copy(x_ref, o_ref)
+
+    x, cores = sample((8, 128)), pltpu.TensorCoreMesh(axis_name="core", num_cores=1)
+    with smalti.enabled("tpu-v5e"):
+      f = jax.jit(pl.kernel(copy_in, out_type=jax.typeof(x), mesh=cores))
+      self.assertIn("%copy_in", f.lower(x).compile().as_text())
 
 
 class FallbackTest(parameterized.TestCase):
@@ -139,6 +148,40 @@ class FallbackTest(parameterized.TestCase):
 
   def test_what_compiles_is_still_compiled(self):
     self.assertIn("smalti", in_kernel(jnp.negative).lower(self.x).as_text())
+
+  def test_an_aliased_output_is_not_fetched_there_either(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] += _spectrum(x_ref[...])
+
+    with self.assertWarnsRegex(UserWarning, "JAX's interpreter"):
+      got = pl.pallas_call(kernel, self.x, input_output_aliases={0: 0})(self.x)
+    self.assertTrue(np.isnan(got).all())
+
+  def test_gpu_kernel(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = _spectrum(x_ref[...])
+
+    with smalti.enabled("h100", fallback=True):
+      self.assert_falls_back(plgpu.kernel(kernel, out_type=jax.typeof(self.x)))
+
+  @parameterized.parameters(False, True, pltpu.InterpretParams())
+  def test_it_is_advised_where_it_works(self, interpret):
+    with smalti.enabled("tpu-v5e"):
+      with self.assertRaisesRegex(smalti.UnsupportedError, r"`fft`.*fallback=True"):
+        in_kernel(_spectrum, interpret=interpret)(self.x)
+
+  @parameterized.product(
+    [
+      {"function": _mystery_p.bind, "reason": "it fails with `NotImplementedError: .*mystery"},
+      {"function": _noisy_spectrum, "reason": "it has no generator"},
+    ],
+    fallback=(False, True),
+  )
+  def test_it_is_neither_advised_nor_taken_where_it_is_wrong(self, function, reason, fallback):
+    with smalti.enabled("tpu-v5e", fallback=fallback):
+      with self.assertRaisesRegex(smalti.UnsupportedError, reason) as raised:
+        in_kernel(function)(self.x)
+    self.assertNotIn("fallback", str(raised.exception))
 
   def test_kernel_with_semaphores(self):
     def kernel(x_ref, o_ref, buffer, copied, ready):

@@ -72,7 +72,7 @@ class ErrorTest(harness.TpuTestCase):
     def plain(_, x_ref, o_ref):
       o_ref[...] = x_ref[...]
 
-    parts = "`mystery` (f32[8,16]) -> (f32[8,16])", _place(strange, "bind"), "fallback=True"
+    parts = "`mystery` (f32[8,16]) -> (f32[8,16])", _place(strange, "bind")
     self.assertFails(lambda: _call(strange)(0, 0, 0), *parts, error=smalti.UnsupportedError)
     assert_equal(_call(plain)(0, 0, 0), _X)
 

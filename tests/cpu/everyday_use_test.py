@@ -69,21 +69,6 @@ class DebuggingTest(harness.TpuTestCase):
       _elementwise(jnp.tanh, debug=True)(_X)
     self.assertRegex(output.getvalue(), r"(?s)lambda.* tanh .*operand.*tanh")
 
-  @parameterized.product(
-    [
-      {"flag": jax.debug_nans, "kind": "nan", "bad": -1},
-      {"flag": jax.debug_infs, "kind": "inf", "bad": 0},
-    ],
-    jitted=(False, True),
-  )
-  def test_an_invalid_value_names_its_kernel(self, flag, kind, bad, jitted):
-    call = _elementwise(jnp.log, name="logarithm")
-    call = jax.jit(call) if jitted else call
-    with flag(True), contextlib.redirect_stdout(io.StringIO()):
-      assert_equal(call(np.ones_like(_X)), 0)
-      with self.assertRaisesRegex(FloatingPointError, rf"\({kind}\).* kernel `logarithm` at "):
-        call(np.full_like(_X, bad))
-
 
 class ExportTest(harness.TpuTestCase):
   def export(self, call, **options):

@@ -7,6 +7,7 @@ from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+import smalti
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, check, like, ramp, sample
 
@@ -166,6 +167,41 @@ class BlockSpecTest(harness.TpuTestCase):
 
     x = ramp(2, 3, dtype=np.int32)
     check(kernel, [x], 2 * x[1, ::-1], grid=(3,), in_specs=[_SMEM], out_specs=_SMEM)
+
+
+@harness.virtual_only  # JAX's lowering for a TPU takes a `BoundedSlice` in `emit_pipeline` alone.
+class BoundedSliceTest(harness.TpuTestCase):
+  x = np.arange(20 * 128, dtype=np.float32).reshape(20, 128)
+
+  def call(self, source, target, **options):
+    def kernel(x_ref, o_ref):
+      self.assertEqual((x_ref.shape, o_ref.shape), ((8, 128), (8, 128)))
+      o_ref[...] = x_ref[...] + 1
+
+    specs = [
+      pl.BlockSpec((pl.BoundedSlice(8), 128), lambda i, f=f: (f(i), 0)) for f in (source, target)
+    ]
+    shape = jax.ShapeDtypeStruct((16, 128), np.float32)
+    call = pl.pallas_call(kernel, shape, grid=2, in_specs=specs[:1], out_specs=specs[1], **options)
+    return np.asarray(call(self.x))
+
+  def test_whole_slices(self):
+    for options in {}, {"interpret": True}:
+      got = self.call(lambda i: pl.ds(4, 8), lambda i: pl.ds(8 * i, 8), **options)
+      np.testing.assert_array_equal(got, np.tile(self.x[4:12] + 1, (2, 1)))
+    got = self.call(lambda i: pl.ds(3 + 9 * i, 8), lambda i: pl.ds(8 * i, 8))
+    np.testing.assert_array_equal(got, self.x[np.r_[3:11, 12:20]] + 1)
+
+  def test_the_rest_of_a_short_slice_is_undefined_and_is_not_written_back(self):
+    got = self.call(lambda i: pl.ds(5 * i, 5), lambda i: pl.ds(10 - 6 * i, 6))
+    np.testing.assert_array_equal(got[np.r_[10:15, 4:9]], self.x[:10] + 1)
+    self.assertTrue(np.isnan(got[[9, 15]]).all())
+
+  def test_refusals(self):
+    with self.assertRaisesRegex(smalti.UnsupportedError, "BoundedSlice.*static size"):
+      self.call(lambda i: pl.ds(0, i + 1), lambda i: pl.ds(0, 8))
+    with self.assertRaisesRegex(ValueError, r"grids_test.py:\d+ gives 9 elements"):
+      self.call(lambda i: pl.ds(0, 9), lambda i: pl.ds(0, 8))
 
 
 if __name__ == "__main__":

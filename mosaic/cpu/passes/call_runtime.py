@@ -29,10 +29,7 @@ def _call(b: Builder, op: ops.RuntimeOp) -> RuntimeCall:
     case ops.SemaphoreSignal():
       return RuntimeCall("smalti_signal", [op.cell, op.amount])
     case ops.SemaphoreWait():
-      arguments = [op.cell, op.at_least, op.decrement]
-      return RuntimeCall(
-        "smalti_wait", arguments, fallible=True, formats=True, message=op.message, values=op.values
-      )
+      return _reporting(op, "smalti_wait", [op.cell, op.at_least, op.decrement])
     case ops.SemaphoreRead():
       return RuntimeCall("smalti_read", [op.cell])
     case ops.BindBarrier():
@@ -45,6 +42,29 @@ def _call(b: Builder, op: ops.RuntimeOp) -> RuntimeCall:
       return RuntimeCall("smalti_yield", [], fallible=True)
     case ops.Print():
       return RuntimeCall("smalti_print", [], formats=True, message=op.text, values=op.values)
+    case ops.SendToHost():
+      return RuntimeCall("smalti_send_to_host", _bytes_of(b, op.ref))
+    case ops.CallHost():
+      return _reporting(op, "smalti_call_host", [b.index(op.index)])
+    case ops.ReceiveFromHost():
+      return RuntimeCall("smalti_receive_from_host", _bytes_of(b, op.ref))
+    case ops.NoteOrigin():
+      shape = [op.shape, b.index(op.shape.size)]
+      return _reporting(op, "smalti_note_origin", shape, fallible=False)
+    case ops.ReportOrigin():
+      return _reporting(op, "smalti_report_origin", [op.number])
     case AwaitCopies():
       return RuntimeCall("smalti_await_copies", [op.ref, b.index(op.first), b.index(op.end)])
   raise errors.CompilerBug(f"No function of the runtime carries out `{op.mnemonic}`, at {op.loc}.")
+
+
+def _reporting(
+  op: ops.Reporting, function: str, arguments: Sequence[ir.Value], fallible: bool = True
+) -> RuntimeCall:
+  return RuntimeCall(
+    function, arguments, fallible=fallible, formats=True, message=op.message, values=op.values
+  )
+
+
+def _bytes_of(b: Builder, ref: ir.Value) -> list[ir.Value]:
+  return [ref, b.index(ref.size * ref.dtype.itemsize)]

@@ -1,5 +1,6 @@
 """The lowering rules. Importing a module here enters its rules in `lowering.RULES`."""
 
+from smalti.pallas.frontend.rules import callbacks as callbacks
 from smalti.pallas.frontend.rules import complex_numbers as complex_numbers
 from smalti.pallas.frontend.rules import control as control
 from smalti.pallas.frontend.rules import debugging as debugging

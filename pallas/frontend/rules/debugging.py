@@ -1,8 +1,7 @@
-"""Rules that print and assert, which the runtime does without calling back into Python."""
+"""Rules that print and assert. The runtime formats the text, and only writes it through Python."""
 
 import re
 import string
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -128,6 +127,7 @@ def _debug_print(
   else:
     pieces = [fmt, *(piece for arg in args for piece in (" ", *_shown(arg)))]
   ctx.interface.has_side_effect = True  # Or XLA would merge two calls that are alike.
+  ctx.interface.uses_host = True
   _print(ctx.b, *pieces, "\n")
   return []
 
@@ -147,15 +147,6 @@ def _check(ctx: Context, *leaves: ir.Value, err_tree: Any, debug: bool) -> list[
     text, values = _message(b, scalars)
     holds = b.apply("not", b.reduce("or", failed, range(failed.rank)))
     b.check(holds, f"check failed: {text}", values)
-  return []
-
-
-@rule("debug_callback", ignores="callback effect partitioned")
-def _debug_callback(ctx: Context, *_: ir.Value) -> list[ir.Value]:
-  chip = ctx.semantics.chip
-  if chip is None or chip.platform != "tpu":
-    raise avals.Unsupported("compiled code cannot call Python; `pl.debug_print` shows values")
-  warnings.warn(f"The callback at {ctx.b.loc} will not run, as on a real TPU.", stacklevel=1)
   return []
 
 
