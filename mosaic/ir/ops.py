@@ -512,9 +512,11 @@ class Grid(Op, mnemonic="grid"):
   # What `schedule_grid` has proved of each axis.
   independent: tuple[bool, ...] = ()
   ordered_because: tuple[str | None, ...] = ()
+  # If it is part of a larger grid, where it starts in that. Messages give positions in the whole.
+  starts: Sequence[Value] = ()
 
   def is_well_formed(self) -> bool:
-    return are_indices(self.sizes) and are_indices(self.step.args, len(self.sizes))
+    return are_indices([*self.sizes, *self.starts]) and are_indices(self.step.args, len(self.sizes))
 
 
 class Fork(Op, mnemonic="fork"):

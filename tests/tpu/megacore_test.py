@@ -79,6 +79,11 @@ class MegacoreTest(harness.TpuTestCase):
     x = ramp(4, 8, 128)
     assert_equal(_prefix_sums(x), np.concatenate([x.cumsum(0)[:2], np.nan * x[2:]]))
 
+  def test_a_report_gives_the_position_in_the_whole_grid(self):
+    with smalti.enabled(self.chip, sanitize=True):
+      with self.assertRaisesRegex(RuntimeError, r"(?s)uninitialized .*?grid position \(2\)"):
+        _prefix_sums(ramp(4, 8, 128)).block_until_ready()
+
   def test_an_output_block_does_not_reach_the_second_core(self):
     def kernel(x_ref, o_ref):
       o_ref[...] = x_ref[...] + jnp.where(pl.program_id(0) == 0, 0, o_ref[...])

@@ -44,7 +44,17 @@ def _locate_errors(kernel: ir.Kernel, region: ir.Region, ids: Sequence[ir.Value]
       op.message += ops.escape(f". {op.hint}") if op.hint else ""
       op.values = [*op.values, *ids]
     for inner in op.regions:
-      _locate_errors(kernel, inner, inner.args if isinstance(op, ops.Grid) else ids)
+      _locate_errors(kernel, inner, _position(op) if isinstance(op, ops.Grid) else ids)
+
+
+def _position(grid: ops.Grid) -> Sequence[ir.Value]:
+  """Of a step in the whole grid, computed at the head of the step."""
+  if not grid.starts:
+    return grid.step.args
+  b = Builder(ir.Region(), grid.loc)
+  position = list(map(b.add, grid.step.args, grid.starts))
+  grid.step.ops[:0] = b.region.ops
+  return position
 
 
 def _lower(b: Builder, grid: ops.Grid) -> int:

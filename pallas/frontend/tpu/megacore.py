@@ -100,7 +100,7 @@ class Share:
 
 @contextlib.contextmanager
 def share(b: Builder, sizes: Sequence[ir.Value], split: Split | None) -> Iterator[Share]:
-  """Leaves `b` where each core runs."""
+  """Leaves `b` where each core runs. The caller makes the grid there."""
   starts, sizes = [b.index(0)] * len(sizes), list(sizes)
   if split is None:
     yield Share(starts, sizes)
@@ -111,3 +111,5 @@ def share(b: Builder, sizes: Sequence[ir.Value], split: Split | None) -> Iterato
     starts[split.axis] = b.mul(core, run)
     sizes[split.axis] = b.clamp(b.sub(steps, starts[split.axis]), 0, run)
     yield Share(starts, sizes, {peers.Core: peers.Core(split.name, core, split.cores, b.region)})
+    (grid,) = (op for op in b.region.ops if isinstance(op, ops.Grid))
+    grid.starts = starts
