@@ -29,9 +29,9 @@ class Table:
   def __init__(self, callbacks: Sequence[Callback]) -> None:
     self._callbacks = callbacks
     # Random, so that an executable from a cache cannot find another's callbacks.
-    self.id = secrets.randbits(63) if callbacks else 0
+    self.id = 1 + secrets.randbits(62)
+    _tables[self.id] = self
     if callbacks:
-      _tables[self.id] = self
       _trampoline()
 
   def __call__(self, index: int, arguments: bytes) -> bytes:

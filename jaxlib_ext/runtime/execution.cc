@@ -84,6 +84,26 @@ void Execution::RunCollective(const Site& site, const Kernel& kernel,
   Release(std::move(all), CommitOutcome());
 }
 
+void Execution::RunOnce(const Site& site, Operands operands, size_t results,
+                        const std::function<Outcome(const Operands&)>& run,
+                        Done done) {
+  const int64_t ordinal = operands.ordinal;
+  Arrivals all =
+      Arrive(site, {ordinal, std::move(done), nullptr, 0, std::move(operands)});
+  if (all.empty()) return;
+  if (!Stops(ordinal) && !outcome()) {
+    const Operands& mine = all.back().operands;
+    if (Outcome failure = run(mine)) FailAll(std::move(*failure));
+    for (size_t device = 0; device + 1 < all.size(); ++device) {
+      for (size_t i = mine.sizes.size() - results; i < mine.sizes.size(); ++i) {
+        std::copy_n(static_cast<const char*>(mine.buffers[i]), mine.sizes[i],
+                    static_cast<char*>(all[device].operands.buffers[i]));
+      }
+    }
+  }
+  Release(std::move(all), CommitOutcome());
+}
+
 void Execution::Branch(const Site& site, Control control, int64_t ordinal,
                        int32_t* choice, Done done) {
   const int64_t scope = site.scopes.back();

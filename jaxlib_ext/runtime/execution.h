@@ -78,6 +78,11 @@ class Execution {
   void RunCollective(const Site& site, const Kernel& kernel, int64_t device,
                      Operands operands, Done done);
 
+  // Has the last device to reach `site` call `run` with its operands, and
+  // copies its last `results` buffers to the others. All must bring the same.
+  void RunOnce(const Site& site, Operands operands, size_t results,
+               const std::function<Outcome(const Operands&)>& run, Done done);
+
   // The decision of the conditional or loop that is the last of `site.scopes`.
   // `*choice` is the index of a branch, or whether the loop goes on. After an
   // error it becomes 0 on all the devices.

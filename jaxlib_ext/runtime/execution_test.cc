@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "jaxlib_ext/runtime/host.h"
 #include "jaxlib_ext/runtime/test_kernels.h"
 
 namespace smalti::runtime {
@@ -235,6 +236,50 @@ TEST(Execution, FinishGivesEveryDeviceTheErrorAndForgetsIt) {
   }
   for (auto& each : told) EXPECT_EQ(each.get_future().get(), "broken");
   EXPECT_EQ(Execution::LiveCount(), 0u);
+}
+
+TEST(Execution, RunOnceGivesEveryDeviceTheResults) {
+  const auto execution = NewExecution(3);
+  const Site site;
+  int64_t inputs[3] = {}, results[3] = {}, runs = 0;
+  std::promise<void> done[3];
+  for (int64_t i = 0; i < 3; ++i) {
+    execution->RunOnce(
+        site, {{&inputs[i], &results[i]}, {8, 8}, i}, 1,
+        [&](const Operands& operands) {
+          *static_cast<int64_t*>(operands.buffers[0]) = -1;
+          *static_cast<int64_t*>(operands.buffers[1]) = 6 + ++runs;
+          return Outcome();
+        },
+        [&done, i](const Outcome&) { done[i].set_value(); });
+  }
+  for (auto& each : done) each.get_future().get();
+  EXPECT_EQ(std::vector(results, results + 3), std::vector<int64_t>(3, 7));
+  EXPECT_EQ(inputs[0], 0);
+}
+
+TEST(Host, CallbacksOfDevicesRunOnTheThreadsOwnStack) {
+  SetHostFunction([](int64_t, int64_t index, std::string& data) -> Outcome {
+    volatile char more_than_a_fiber_has[1 << 20];
+    for (size_t i = 0; i < 1 << 20; i += 1024) more_than_a_fiber_has[i] = 1;
+    data[0] += index * more_than_a_fiber_has[0];
+    return std::nullopt;
+  });
+  Collective site(3, [](Context* context, int64_t*, void** buffers) {
+    char* mine = static_cast<char*>(buffers[0]);
+    for (int round = 0; round < 2; ++round) {
+      smalti_send_to_host(context, mine, 8);
+      if (smalti_call_host(context, smalti_device(context), "", nullptr) ||
+          smalti_device_barrier(context)) {
+        return 1;
+      }
+      smalti_receive_from_host(context, mine, 8);
+    }
+    return 0;
+  });
+  EXPECT_EQ(site.ReachAll(), "ok");
+  EXPECT_EQ(site.data, (std::vector<int64_t>{0, 2, 4}));
+  SetHostFunction(nullptr);
 }
 
 TEST(Lockstep, HoldsDevicesForEachOtherButNotForOneThatWaitsOrEnds) {

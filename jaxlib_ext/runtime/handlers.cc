@@ -206,6 +206,14 @@ ffi::Future Await(Start start) {
   return future;
 }
 
+Execution::Done PoisonOnError(const ffi::RemainingRets& rets,
+                              Execution::Done done) {
+  return [done, poison = Poisoner(rets)](const Outcome& outcome) {
+    if (outcome) poison();
+    done(outcome);
+  };
+}
+
 ffi::Error RunKernel(CallSite* site, ffi::RunId run, int32_t ordinal,
                      ffi::RemainingArgs args, ffi::RemainingRets rets,
                      ffi::ThreadPool pool) {
@@ -229,6 +237,18 @@ ffi::Future RunSharded(CallSite* site, ffi::RunId run, int32_t ordinal,
   if (!kernel) return Failed(site->NotLoaded());
   if (!site->in_lockstep()) return Failed(NotInLockstep());
   const auto execution = Execution::Get(site->ExecutionId(run, ordinal));
+  if (site->callbacks() && !site->per_device()) {
+    // Outside `shard_map` a callback runs once, however many devices there are.
+    const auto run_kernel = [&](const Operands& operands) {
+      return RunAlone(*kernel, *site, pool, operands, {});
+    };
+    return Await([&](auto done) {
+      execution->RunOnce(
+          *site,
+          Collect(*site, args, args.size(), rets, ordinal, /*with_sizes=*/true),
+          rets.size(), run_kernel, PoisonOnError(rets, done));
+    });
+  }
   if (execution->Stops(ordinal)) {
     Poisoner(rets)();
   } else if (Outcome failure =
@@ -261,10 +281,7 @@ ffi::Future RunCollective(CallSite* site, ffi::RunId run, int32_t ordinal,
         ->RunCollective(
             *site, *kernel, *device->typed_data(),
             Collect(*site, args, arg_count, rets, ordinal, /*with_sizes=*/true),
-            [done, poison = Poisoner(rets)](const Outcome& outcome) mutable {
-              if (outcome) poison();
-              done(outcome);
-            });
+            PoisonOnError(rets, done));
   });
 }
 

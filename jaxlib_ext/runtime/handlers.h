@@ -17,8 +17,9 @@ namespace smalti::runtime {
 // targets:
 //
 // smalti_kernel: a kernel in a program on one device.
-// smalti_sharded_kernel: one that each of several devices runs by itself. Its
-//   errors name the device if it has the attribute `per_device`.
+// smalti_sharded_kernel: one that each of several devices runs by itself. The
+//   attribute `per_device` says that their operands may differ. Without it, one
+//   with `callbacks` runs once for all.
 // smalti_collective_kernel: one that they run together. Its last operand, which
 //   the kernel does not see, is the logical device id.
 // smalti_conditional, smalti_loop (s32 choice) -> s32: Execution::Branch.

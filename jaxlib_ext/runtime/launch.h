@@ -46,7 +46,7 @@ struct Cancellation {
 // What one device brings to a call.
 struct Operands {
   std::vector<void*> buffers;  // The operands, then the results.
-  std::vector<int64_t> sizes;  // In bytes. Only a collective call needs them.
+  std::vector<int64_t> sizes;  // In bytes. Only where devices share them.
   int64_t ordinal = 0;         // Names the device within the process.
   int64_t callbacks = 0;       // The table of host.h that the kernel calls.
 };

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import io
+import itertools
 import sys
 import weakref
 from unittest import mock
@@ -145,6 +146,21 @@ class CallbackTest(parameterized.TestCase):
   def test_costly_jax_code_on_every_device_at_once(self):
     square = lambda x: (jnp.tile(x, (64, 1)) @ jnp.eye(128))[:8] + in_kernel(jnp.negative)(2 * x)
     assert_equal(_sharded(in_kernel(lambda x: jax.pure_callback(square, x, x)))(_X), -_X)
+
+  def test_once_for_all_devices_outside_shard_map(self):
+    counter = itertools.count()
+
+    def function(x):
+      pl.debug_print("step {}", pl.program_id(0))
+      return x + io_callback(lambda: np.float32(next(counter)), x[0, 0])
+
+    x = jax.device_put(_X, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), P("x")))
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+      shards = jax.jit(_by_rows(function))(x).block_until_ready().addressable_shards
+    self.assertEqual(output.getvalue(), "".join(f"step {i}\n" for i in range(4)))
+    self.assertLen(shards, 4)
+    for shard in shards:
+      assert_equal(shard.data, (_X + np.repeat(np.float32(range(4)), 8)[:, None])[shard.index])
 
   def test_deep_recursion_in_a_kernel_on_fibers(self):
     def depth(n):
