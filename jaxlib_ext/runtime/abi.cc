@@ -256,7 +256,6 @@ std::map<std::string, uintptr_t> AbiSymbols() {
       SMALTI_SYMBOL(smalti_poll),
       SMALTI_SYMBOL(smalti_yield),
       SMALTI_SYMBOL(smalti_copy),
-      SMALTI_SYMBOL(smalti_copy_clipped),
       SMALTI_SYMBOL(smalti_fork),
       SMALTI_SYMBOL(smalti_signal),
       SMALTI_SYMBOL(smalti_wait),

@@ -81,11 +81,6 @@ Status smalti_report_origin(Context* context, int64_t number,
 void smalti_copy(char* dst, const char* src, int64_t rank, int64_t itemsize,
                  const int64_t* geometry);
 
-// Reads only the elements that lie within [lo, hi); the others become zero.
-void smalti_copy_clipped(char* dst, const char* src, int64_t rank,
-                         int64_t itemsize, const int64_t* geometry,
-                         const char* lo, const char* hi);
-
 // As smalti_copy, but another thread may do it later, if the call has only one
 // worker and there are cores to spare. Queued copies take effect in order, and
 // all have when the call ends. Any other access to memory that one may touch,

@@ -1,4 +1,4 @@
-// Strided copies: smalti_copy and smalti_copy_clipped of abi.h.
+// Strided copies: smalti_copy of abi.h.
 
 #include <algorithm>
 #include <cstdint>
@@ -86,31 +86,12 @@ void CopyRuns(Address dst, Address src, const Plan& plan) {
   }
 }
 
-void CopyClippedRuns(Address dst, Address src, const Plan& plan,
-                     int64_t itemsize, ByteRange valid) {
-  ForEachRun(dst, src, plan, plan.rank - 1, [&](char* to, char* from) {
-    const auto bytes_before = [&](Address limit) {
-      return std::clamp<int64_t>(limit - reinterpret_cast<Address>(from), 0,
-                                 plan.run);
-    };
-    const int64_t begin =
-        (bytes_before(valid.lo) + itemsize - 1) / itemsize * itemsize;
-    const int64_t end =
-        std::max(begin, bytes_before(valid.hi) / itemsize * itemsize);
-    if (end > begin) std::memmove(to + begin, from + begin, end - begin);
-    std::memset(to, 0, begin);
-    std::memset(to + end, 0, plan.run - end);
-  });
-}
-
-// Calls `read(dst, plan)` to move the source, by way of a dense buffer if it
-// could otherwise read what it has written.
-template <typename Read>
-void CopyUnaliased(Address dst, Footprint touched, const Plan& plan,
-                   Read read) {
+// Goes by way of a dense buffer if it could otherwise read what it has written.
+void CopyUnaliased(Address dst, Address src, Footprint touched,
+                   const Plan& plan) {
   const bool one_run = plan.axes[0].size == 1;
   if (one_run || !touched.written.Overlaps(touched.read)) {
-    return read(dst, plan);
+    return CopyRuns(dst, src, plan);
   }
   Plan gather = plan, scatter = plan;
   int64_t bytes = plan.run;
@@ -119,7 +100,7 @@ void CopyUnaliased(Address dst, Footprint touched, const Plan& plan,
     bytes *= plan.axes[d].size;
   }
   std::vector<char> dense(bytes);
-  read(reinterpret_cast<Address>(dense.data()), gather);
+  CopyRuns(reinterpret_cast<Address>(dense.data()), src, gather);
   CopyRuns(dst, reinterpret_cast<Address>(dense.data()), scatter);
 }
 
@@ -129,30 +110,8 @@ void smalti_copy(char* dst, const char* src, int64_t rank, int64_t itemsize,
                  const int64_t* geometry) {
   Plan plan;
   if (!MakePlan(rank, itemsize, geometry, plan)) return;
-  const auto from = reinterpret_cast<Address>(src);
-  CopyUnaliased(reinterpret_cast<Address>(dst),
-                Footprint::Of(dst, src, rank, itemsize, geometry), plan,
-                [&](Address to, const Plan& p) { CopyRuns(to, from, p); });
-}
-
-void smalti_copy_clipped(char* dst, const char* src, int64_t rank,
-                         int64_t itemsize, const int64_t* geometry,
-                         const char* lo, const char* hi) {
-  Plan plan;
-  if (!MakePlan(rank, itemsize, geometry, plan)) return;
-  const auto from = reinterpret_cast<Address>(src);
-  const ByteRange valid{reinterpret_cast<Address>(lo),
-                        reinterpret_cast<Address>(hi)};
-  const auto [target, source] =
-      Footprint::Of(dst, src, rank, itemsize, geometry);
-  const bool inside =
-      valid.lo <= source.lo && source.lo <= source.hi && source.hi <= valid.hi;
-  CopyUnaliased(reinterpret_cast<Address>(dst),
-                {target, inside ? source : valid}, plan,
-                [&](Address to, const Plan& p) {
-                  inside ? CopyRuns(to, from, p)
-                         : CopyClippedRuns(to, from, p, itemsize, valid);
-                });
+  CopyUnaliased(reinterpret_cast<Address>(dst), reinterpret_cast<Address>(src),
+                Footprint::Of(dst, src, rank, itemsize, geometry), plan);
 }
 
 }  // namespace smalti::runtime

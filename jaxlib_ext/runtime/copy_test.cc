@@ -10,7 +10,7 @@ namespace {
 
 // Copies between random, often overlapping views of one buffer, and compares
 // with reading each element from a snapshot.
-void CheckRandomCopy(unsigned seed, bool clipped) {
+void CheckRandomCopy(unsigned seed) {
   std::mt19937 random(seed);
   const auto pick = [&](int lo, int hi) {
     return lo + static_cast<int>(random() % (hi - lo + 1));
@@ -32,8 +32,6 @@ void CheckRandomCopy(unsigned seed, bool clipped) {
   std::vector<char> memory(600 * itemsize);
   for (char& byte : memory) byte = random() | 1;
   const int64_t dst = itemsize * pick(20, 80), src = itemsize * pick(40, 100);
-  const int64_t lo = clipped ? src + pick(-30, 30) : 0;
-  const int64_t hi = clipped ? lo + pick(0, 200) : memory.size();
 
   std::vector<char> expected = memory;
   for (int64_t element = 0; element < count; ++element) {
@@ -42,36 +40,16 @@ void CheckRandomCopy(unsigned seed, bool clipped) {
       to += rest % shape[d] * dst_strides[d];
       from += rest % shape[d] * src_strides[d];
     }
-    const bool valid = lo <= from && from + itemsize <= hi;
-    for (int i = 0; i < itemsize; ++i) {
-      expected.at(to + i) = valid ? memory.at(from + i) : 0;
-    }
+    for (int i = 0; i < itemsize; ++i)
+      expected.at(to + i) = memory.at(from + i);
   }
   char* base = memory.data();
-  if (clipped) {
-    smalti_copy_clipped(base + dst, base + src, rank, itemsize, shape,
-                        base + lo, base + hi);
-  } else {
-    smalti_copy(base + dst, base + src, rank, itemsize, shape);
-  }
+  smalti_copy(base + dst, base + src, rank, itemsize, shape);
   EXPECT_TRUE(memory == expected) << "seed " << seed;
 }
 
 TEST(Copy, MatchesElementwiseCopy) {
-  for (int seed = 0; seed < 3000; ++seed) CheckRandomCopy(seed, false);
-}
-
-TEST(Copy, ClippedMatchesElementwiseCopy) {
-  for (int seed = 0; seed < 3000; ++seed) CheckRandomCopy(seed, true);
-}
-
-TEST(Copy, ClippedNeverTouchesADistantSource) {
-  const char source[4] = {1, 2, 3, 4};
-  std::vector<char> target(8, 9);
-  const int64_t geometry[] = {2, 4, 4, 1, int64_t{1} << 50, 1};
-  smalti_copy_clipped(target.data(), source, 2, 1, geometry, source,
-                      source + 4);
-  EXPECT_EQ(target, (std::vector<char>{1, 2, 3, 4, 0, 0, 0, 0}));
+  for (int seed = 0; seed < 3000; ++seed) CheckRandomCopy(seed);
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ Index = ir.Value | int
 Values = Sequence[ir.Value]
 _SomeOp = TypeVar("_SomeOp", bound=ir.Op)
 
+LONGEST_CONSTANT_ROW = 1 << 14
 _PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite"})
 _COMMUTATIVE = frozenset(ops.REDUCTIONS)
 
@@ -250,6 +251,13 @@ class Builder:
     """A read-only ref that holds `array`."""
     stored = array.astype(np.int8) if dtype.kind == "int" and dtype.bits < 8 else array
     return self.value(ops.Table(stored.tobytes()), ir.Ref(array.shape, dtype))
+
+  def constant_ref(self, value: float, dtype: DType, shape: ir.Shape) -> ir.Value:
+    """A read-only ref that is all `value`. It repeats a row, or one element if that is long."""
+    by_row = bool(shape) and shape[-1] <= LONGEST_CONSTANT_ROW
+    row = self.table(np.full(shape[-1] if by_row else 1, value).astype(dtype.numpy), dtype)
+    axes = [(0, 1) if by_row and d == len(shape) - 1 else (None, 0) for d in range(len(shape))]
+    return self.slice(row, [0], shape, tuple(axes))
 
   def regroup(self, ref: ir.Value, shape: Sequence[int], dtype: DType | None = None) -> ir.Value:
     return self.value(ops.Regroup(ref), ir.Ref(tuple(shape), dtype or ref.dtype))

@@ -18,8 +18,10 @@ from collections.abc import Sequence
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds, memory, peers
 from smalti.mosaic.analysis.affine import IndexMap, Linear
-from smalti.mosaic.ir import dtypes, intervals, ops, rewrite
+from smalti.mosaic.ir import builder, dtypes, intervals, ops, rewrite
 from smalti.mosaic.ir.builder import Builder
+
+_SHORTEST_COPIED_ROW = 16
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -108,12 +110,20 @@ def _load(b: Builder, base: ir.Value, where: IndexMap, fill: ir.Fill) -> ir.Valu
   spare = b.alloc(ref.shape, ref.dtype)
   with b.when(b.apply("not", inside)):
     if bounds.is_dense_window(where) and bounds.is_surely_inside(b, base):
-      b.store(spare, b.const(fill.of(ref.dtype), ref.dtype, ref.shape))
+      _fill(b, spare, fill.of(ref.dtype))
       bounds.copy_overlap(b, spare, base, where)
     else:
       everywhere = [b.iota(ref.shape, d) for d in range(ref.rank)]
       b.store(spare, _gather(b, ref, everywhere, ref.shape, fill))
   return b.load(spare if inside.known == 0 else b.value(ops.Choose(inside, ref, spare), ref.type))
+
+
+def _fill(b: Builder, ref: ir.Value, value: float) -> None:
+  """Rows are copied where that is fast, since a copy takes no time to compile."""
+  if _SHORTEST_COPIED_ROW <= ref.shape[-1] <= builder.LONGEST_CONSTANT_ROW:
+    b.copy(ref, b.constant_ref(value, ref.dtype, ref.shape), ref.shape)
+  else:
+    b.store(ref, b.const(value, ref.dtype, ref.shape))
 
 
 def _clamped(b: Builder, indices: Sequence[ir.Value], shape: ir.Shape) -> list[ir.Value]:

@@ -57,10 +57,6 @@ def on_same_peer(b: Builder, ref: ir.Value, buffer: ir.Value) -> ir.Value:
   return buffer
 
 
-def reached_by_peers(kernel: ir.Kernel) -> set[ir.Value]:
-  return {root_of(op.result) for op in kernel.body.walk() if isinstance(op, ops.Peer)}
-
-
 def is_result(root: ir.Value) -> bool:
   """Whether `root` is an array that the caller gets back."""
   op = root.made_by(ops.Operand)

@@ -13,7 +13,7 @@ becomes
 from collections.abc import Iterator
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis import memory, peers
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.mosaic.sanitize import accesses, block_transfers, buffers, probes
@@ -43,7 +43,7 @@ class _Instrumenter:
   def __init__(self, kernel: ir.Kernel) -> None:
     walk = list(kernel.body.walk())
     self.thorough = probes.checks_of(kernel).thorough
-    self.reached = buffers.reached_by_peers(kernel)
+    self.reached = peers.reached(kernel)
     self.masks = accesses.load_masks(kernel.body)
     shared = {*_shared_roots(kernel.body, None), *self.reached}
     self.transfers = block_transfers.BlockTransfers(kernel, shared)

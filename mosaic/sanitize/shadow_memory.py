@@ -6,8 +6,6 @@ of memory that peers reach, because whoever touches them first must find them se
 
 import dataclasses
 
-import numpy as np
-
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import bounds, memory
 from smalti.mosaic.ir import dtypes, ops
@@ -15,8 +13,6 @@ from smalti.mosaic.ir.builder import Builder, Values
 from smalti.mosaic.sanitize import bit_taint, buffers, origins, probes, propagation
 from smalti.mosaic.sanitize.propagation import Shadow
 from smalti.mosaic.sanitize.taint import Taint
-
-_LONGEST_ZERO_ROW = 1 << 14
 
 
 class ShadowMemory:
@@ -155,7 +151,7 @@ class ShadowMemory:
     elif tuple(size.known for size in sizes) == target.shape:
       b.store(target, b.const(0, target.dtype, target.shape))
     else:
-      b.copy(target, _zeros(b, target), sizes)
+      b.copy(target, b.constant_ref(0, target.dtype, target.shape), sizes)
 
   def mark(self, b: Builder, root: ir.Value, origin: ir.Value) -> None:
     """Taints the elements of a buffer where `origin` is not zero. Older taint keeps its origin."""
@@ -198,11 +194,3 @@ def _whole_bytes(b: Builder, words: ir.Value) -> ir.Value:
   for shift in 4, 2, 1:
     words = b.apply("or", words, b.apply("shr_logical", words, shift))
   return b.mul(b.apply("and", words, words.dtype.limits[1] // 255), 255)
-
-
-def _zeros(b: Builder, like: ir.Value) -> ir.Value:
-  """A ref that repeats one row of zeros, or one zero if that row would be long."""
-  by_row = like.rank > 0 and like.shape[-1] <= _LONGEST_ZERO_ROW
-  row = b.table(np.zeros(like.shape[-1] if by_row else 1, like.dtype.numpy), like.dtype)
-  axes = [(0, 1) if by_row and d == like.rank - 1 else (None, 0) for d in range(like.rank)]
-  return b.slice(row, [0], like.shape, tuple(axes))

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import bounds, carried_scratch, memory
+from smalti.mosaic.analysis import bounds, carried_scratch, memory, peers
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.sanitize import (
   bit_taint,
@@ -37,7 +37,7 @@ class Taint:
 
   def __init__(self, kernel: ir.Kernel) -> None:
     walk = list(kernel.body.walk())
-    self.reached = buffers.reached_by_peers(kernel)
+    self.reached = peers.reached(kernel)
     # Buffers that are seen as elements of several widths. Their shadows have a byte for each byte.
     self.retyped = {buffers.root_of(op.result) for op in walk if _retypes(op)}
     self._exempt = set(self._without_room_for_a_shadow(walk))
