@@ -1,8 +1,10 @@
 load("//tools:wheel.bzl", "wheel")
 
 exports_files([
+    ".bazelrc",
     "BUILD",
     "docs/primitives.md",
+    "pyproject.toml",
 ])
 
 # The runfiles root is the package `smalti`, so the package's own files are copied there.
@@ -23,7 +25,10 @@ py_library(
     srcs = ["__init__.py"],
     data = ["py.typed"],
     visibility = ["//:__subpackages__"],
-    deps = ["@python//:packages"],
+    deps = [
+        "//tools:jax",
+        "@python//:packages",
+    ],
 )
 
 py_library(

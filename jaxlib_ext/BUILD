@@ -2,7 +2,7 @@ load("//tools:defs.bzl", "smalti_package")
 
 smalti_package(
     name = "jaxlib_ext",
-    cc_deps = ["@python//:xla_ffi"],
+    cc_deps = ["//tools:xla_ffi"],
     visibility = [
         "//:__pkg__",
         "//cli:__pkg__",

@@ -53,8 +53,9 @@ suite(
         name = name,
         tags = ["manual"],
         deps = [
-            ":harness",
+            # First, since it may bring its own release of JAX.
             "@%s//:packages" % name,
+            ":harness",
         ],
     )
     for name in [

@@ -1,4 +1,28 @@
+load(":jax_releases.bzl", "JAX_RELEASES", "jax_repository")
+
 package(default_visibility = ["//:__subpackages__"])
+
+[
+    config_setting(
+        name = "jax-" + release,
+        define_values = {"jax": release},
+    )
+    for release in JAX_RELEASES
+]
+
+alias(
+    name = "jax",
+    actual = select(
+        {":jax-" + release: "@%s//:packages" % jax_repository(release) for release in JAX_RELEASES} |
+        {"//conditions:default": "@%s//:packages" % jax_repository(JAX_RELEASES[-1])},
+    ),
+)
+
+# XLA loads an extension that was built against older headers, and refuses one built against newer.
+alias(
+    name = "xla_ffi",
+    actual = "@%s//:xla_ffi" % jax_repository(JAX_RELEASES[0]),
+)
 
 py_library(
     name = "test_site",
@@ -50,7 +74,10 @@ py_binary(
     name = "lint",
     srcs = ["lint.py"],
     tags = ["manual"],
-    deps = ["@lint//:packages"],
+    deps = [
+        ":jax",
+        "@lint//:packages",
+    ],
 )
 
 py_test(
@@ -81,6 +108,18 @@ py_test(
         "//xla_spmd:sources",
     ],
     deps = ["@python//:packages"],
+)
+
+py_test(
+    name = "jax_releases_test",
+    size = "small",
+    srcs = ["jax_releases_test.py"],
+    data = glob(["requirements/jax-*.txt"]) + [
+        "jax_releases.bzl",
+        "//:.bazelrc",
+        "//:pyproject.toml",
+    ],
+    deps = ["//:smalti"],
 )
 
 py_binary(

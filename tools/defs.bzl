@@ -144,7 +144,7 @@ def suite(name, deps, hardware = None, tags = []):
         _py_test(
             twin,
             src,
-            deps + ["//tools:hardware_plugin"],
+            ["//tools:hardware_plugin"] + deps,  # First, since it may bring its own release of JAX.
             env = {"SMALTI_TEST_HARDWARE": "1"},
             # A device serves one process at a time, and its presence is no input to the cache.
             tags = tags + ["requires-" + hardware, "exclusive", "external", "local"],

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import clang_format
+import jax
 
 
 def _tracked(*patterns: str) -> list[str]:
@@ -35,8 +36,9 @@ def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--fix", action="store_true", help="reformat, and apply ruff's safe fixes")
   fix = parser.parse_args().fix
-  # Only the linters: mypy would take Bazel's copy of the sources for an installed package.
-  os.environ["PYTHONPATH"] = str(pathlib.Path(clang_format.__file__).resolve().parents[1])
+  # Only the linters and JAX: mypy would take Bazel's copy of the sources for an installed package.
+  packages = (pathlib.Path(module.__file__ or "").resolve() for module in (clang_format, jax))
+  os.environ["PYTHONPATH"] = os.pathsep.join(str(file.parents[1]) for file in packages)
   os.chdir(os.environ["BUILD_WORKSPACE_DIRECTORY"])
   failed = []
   for name, command in _commands(fix).items():

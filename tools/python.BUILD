@@ -40,9 +40,3 @@ cc_library(
         "include/python",
     ],
 )
-
-cc_library(
-    name = "xla_ffi",
-    hdrs = glob(["include/jaxlib/xla/ffi/**/*.h"]),
-    includes = ["include/jaxlib"],
-)

@@ -1,5 +1,7 @@
 """The external repositories: Python, its locked packages, and what Bazel itself expects."""
 
+load(":jax_releases.bzl", "JAX_RELEASES", "jax_repository")
+
 _PIP_INSTALL = ["-m", "pip", "install", "--require-hashes", "--no-deps", "--only-binary=:all:"]
 
 _DESCRIBE_PYTHON = """
@@ -28,7 +30,6 @@ def _python_environment(ctx):
     paths = json.decode(_run(ctx, [python, "-c", _DESCRIBE_PYTHON]))
     ctx.symlink(paths["include"], "include/python")
     ctx.symlink(paths["purelib"] + "/pybind11/include", "include/pybind11")
-    ctx.symlink(paths["purelib"] + "/jaxlib/include", "include/jaxlib")
     ctx.file("defs.bzl", "WHEEL_TAG = %r\n" % paths["wheel_tag"])
 
     # Every Python target depends on this file, so a changed environment reruns its tests.
@@ -50,6 +51,13 @@ py_library(
     name = "packages",
     data = ["contents.txt", "site"],
     imports = ["site"],
+    visibility = ["//visibility:public"],
+)
+
+cc_library(
+    name = "xla_ffi",
+    hdrs = glob(["site/jaxlib/include/xla/ffi/**/*.h"], allow_empty = True),
+    includes = ["site/jaxlib/include"],
     visibility = ["//visibility:public"],
 )
 """
@@ -118,6 +126,9 @@ def smalti_repositories():
     python_environment(name = "python", lock = "//tools:requirements/base.txt")
     for name in ["cuda", "gpt2", "libtpu", "lint", "tokamax"]:
         python_packages(name = name, lock = "//tools:requirements/%s.txt" % name)
+    for release in JAX_RELEASES:
+        lock = "//tools:requirements/jax-%s.txt" % release
+        python_packages(name = jax_repository(release), lock = lock)
     googletest(name = "googletest", version = "1.17.0")
 
     # Bazel's built-in rules load these four, and would otherwise download them.
