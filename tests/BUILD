@@ -14,6 +14,7 @@ py_library(
         "//jaxlib_ext:test_util",
         "//mosaic:test_util",
         "//pallas/check:test_util",
+        "//pallas/compat:test_util",
         "//xla_spmd:test_util",
     ],
 )

@@ -114,6 +114,15 @@ class ImportsTest(absltest.TestCase):
   def test_the_wheel_has_every_library(self):
     self.assertNone(LIBRARIES.keys() - reachable("//:components"))
 
+  def test_jaxs_private_names_stay_in_compat(self):
+    self.assertNone(
+      f"{module}:{line} imports {name}"
+      for module in OWNERS
+      if not module.startswith("pallas/compat/") and not module.endswith("/jax_internals.py")
+      for line, name in imports(module)
+      if name.startswith("jax._src")
+    )
+
   def test_mosaic_imports_nothing_of_jax(self):
     self.assertNone(
       f"{module}:{line} imports {name}"

@@ -34,7 +34,9 @@ class ReleasesTest(absltest.TestCase):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     major, minor = TESTED[-1].split(".")[:2]
     bounds = f">={TESTED[0]},<{major}.{int(minor) + 1}"
-    self.assertContainsSubset([f"jax{bounds}", f"jaxlib{bounds}"], project["project"]["dependencies"])
+    self.assertContainsSubset(
+      [f"jax{bounds}", f"jaxlib{bounds}"], project["project"]["dependencies"]
+    )
     self.assertIn(f"jaxlib=={TESTED[0]}", project["build-system"]["requires"])
 
 

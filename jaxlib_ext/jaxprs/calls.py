@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr
 
 PRIMITIVES = frozenset(
   """
-  closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit remat2
+  call closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit remat2
   xla_metadata_call
   """.split()
 )

@@ -17,6 +17,7 @@ import smalti
 from smalti.pallas.check import check_test_util as util
 from smalti.pallas.check import libtpu
 from smalti.pallas.check.check_test_util import MIB, blocked, f32
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.integration import compiler, settings
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -89,7 +90,7 @@ class FindingTest(util.TestCase):
       pltpu.sync_copy(buffer, o_ref)
 
     def function(x):
-      mesh, scratch = pltpu.TensorCoreMesh(axis_name="core"), [pltpu.VMEM(x.shape, x.dtype)]
+      mesh, scratch = releases.tensor_core_mesh("core"), [pltpu.VMEM(x.shape, x.dtype)]
       return pl.kernel(body, out_type=x, mesh=mesh, scratch_types=scratch)(x)
 
     report = smalti.check(function, f32(8192, 1024), chip="tpu-v5p")

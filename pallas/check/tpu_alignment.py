@@ -9,7 +9,7 @@ from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.check.tiles import LANES, SUBLANES
 from smalti.pallas.check.walk import Body, Ref, Step
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat import indexing
+from smalti.pallas.compat import indexing, operands
 from smalti.pallas.report.diagnostics import Diagnostic, severity
 
 
@@ -35,7 +35,8 @@ def diagnose(body: Body, chip: Chip) -> Iterator[Diagnostic]:
 def windows(step: Step) -> Iterator[tuple[Any, Sequence[Any]]]:
   """Each ref that a load, store or copy takes a part of, with the transforms that say which."""
   if step.name == "dma_start":
-    for end in step.params["tree"].unflatten(step.operands)[:2]:
+    copy = operands.DmaStart.of(step.params["tree"], step.operands)
+    for end in copy.source, copy.destination:
       if isinstance(end, indexing.TransformedRef):
         yield end.ref, end.transforms
   elif access := _access(step):

@@ -1,5 +1,8 @@
 """The records in which JAX says what part of an array a block or a ref stands for."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from jax._src.pallas.core import Blocked as Blocked
 from jax._src.pallas.core import BoundedSlice as BoundedSlice
 from jax._src.pallas.core import Element as Element
@@ -17,3 +20,10 @@ from smalti.pallas.compat import probe
 AccessAssumptionTransform = probe.class_("jax._src.pallas.mosaic.core:AccessAssumptionTransform")
 MemorySpaceCastTransform = probe.class_("jax._src.state.types:MemorySpaceCastTransform")
 PadTransform = probe.class_("jax._src.pallas.core:PadTransform")
+
+
+def unwrapped(ref: Any, transforms: Sequence[Any] = ()) -> tuple[Any, Sequence[Any]]:
+  """What lies beneath a `TransformedRef`, and all its transforms followed by `transforms`."""
+  while isinstance(ref, TransformedRef):  # Before 0.11, a view of a selection nests.
+    ref, transforms = ref.ref, (*ref.transforms, *transforms)
+  return ref, transforms

@@ -1,7 +1,7 @@
 """Reads jaxprs and their equations in one spelling, whichever release of JAX traced them."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax._src import core, source_info_util
@@ -96,6 +96,13 @@ def named_axes(sizes: Iterable[tuple[Hashable, int]]) -> contextlib.AbstractCont
   return core.extend_axis_env_nd(sizes)
 
 
-def drop_inherited_traceback() -> None:
-  """New equations get their own lines, until the source context around this call is left."""
-  source_info_util._source_info_context.context = source_info_util.new_source_info()
+@contextlib.contextmanager
+def without_inherited_traceback() -> Iterator[None]:
+  """Equations that are traced meanwhile get their own lines, and not those of an outer equation."""
+  state = source_info_util._source_info_context
+  outer = state.context
+  state.context = source_info_util.SourceInfo(None, outer.name_stack)
+  try:
+    yield
+  finally:
+    state.context = outer

@@ -11,9 +11,11 @@ import numpy as np
 from jax._src.pallas.mosaic_gpu import core
 from jax._src.pallas.mosaic_gpu.core import AbstractTMEMRef as AbstractTMEMRef
 from jax._src.pallas.mosaic_gpu.core import ClusterRefTransform as ClusterRefTransform
+from jax._src.pallas.mosaic_gpu.core import CompilerParams as CompilerParams
 from jax._src.pallas.mosaic_gpu.core import Mesh as Mesh
 from jax._src.pallas.mosaic_gpu.core import MulticastRef as MulticastRef
 from jax._src.pallas.mosaic_gpu.core import PeerMemRef as PeerMemRef
+from jax._src.pallas.mosaic_gpu.core import SwizzleTransform as SwizzleTransform
 from jax._src.pallas.mosaic_gpu.core import TilingTransform as TilingTransform
 from jax._src.pallas.mosaic_gpu.core import WarpMesh as WarpMesh
 from jax._src.pallas.primitives import DeviceIdType as DeviceIdType
@@ -63,24 +65,27 @@ def is_union(aval: Any) -> bool:
   return isinstance(aval, _AbstractRefUnion)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class UnionMember:
-  selector: Any  # The `ExtractAliasedRef` with which a kernel picks it.
   shape: tuple[int, ...]
   dtype: Any
   offset: int  # In bytes of SMEM, or in columns of TMEM.
   layout: Any  # None in SMEM.
+  transforms: Sequence[Any]  # Its tiling and swizzle.
 
 
-def union_members(aval: Any) -> list[UnionMember]:
+def union_members(aval: Any, transforms: Sequence[Sequence[Any]]) -> dict[Any, UnionMember]:
+  """By the `ExtractAliasedRef` with which a kernel picks each. `transforms` has those of each."""
   views = jax.tree.leaves(_flatten_union(aval), lambda x: isinstance(x, state_types.TransformedRef))
   selectors = [view.transforms[0] for view in views]
   if hasattr(selectors[0], "offset"):  # Until 0.12.1 a selector describes its member.
-    return [UnionMember(s, s.shape, s.dtype, s.offset, s.layout) for s in selectors]
-  return [
-    UnionMember(selector, ref.shape, ref.dtype, offset, getattr(ref, "layout", None))
-    for selector, ref, offset in zip(selectors, jax.tree.leaves(aval.refs), _place(aval)[-1])
-  ]
+    described, offsets = selectors, [selector.offset for selector in selectors]
+  else:
+    described, offsets = jax.tree.leaves(aval.refs), _place(aval)[-1]
+  return {
+    selector: UnionMember(ref.shape, ref.dtype, offset, getattr(ref, "layout", None), applied)
+    for selector, ref, offset, applied in zip(selectors, described, offsets, transforms)
+  }
 
 
 def storage_of(aval: Any) -> Any:

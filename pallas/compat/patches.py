@@ -13,7 +13,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-from jax._src import api_util, custom_batching, lib, source_info_util, xla_bridge
+from jax._src import (
+  api_util,
+  custom_batching,
+  custom_derivatives,
+  lib,
+  source_info_util,
+  xla_bridge,
+)
 from jax._src.debugger import core as debugger
 from jax._src.interpreters import mlir
 from jax._src.pallas import core as pallas_core
@@ -218,10 +225,15 @@ PINNED_TYPE = Patch(
   "It is that of a plain array, for the same reason.",
   lambda: [Entry(mlir.ir_type_handlers, state_types.AbstractLinVal)],
 )
-SOURCE_LINES = Patch(
-  "`reset_name_stack`",
+NEW_JAXPR = Patch(
+  "`reset_name_stack`, which starts each jaxpr",
   "A kernel that is first traced inside a transformation would have one line on every equation.",
   lambda: [Attribute(source_info_util, "reset_name_stack")],
+)
+BACKWARD_RULE = Patch(
+  "`_flatten_bwd`, which prepares a `custom_vjp`'s backward rule",
+  "The call of a kernel there would have the forward call's line.",
+  lambda: [Attribute(custom_derivatives, "_flatten_bwd")],
 )
 
 # From the first call that asks an interpreter to detect races.

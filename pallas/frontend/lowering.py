@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir import errors
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import jax_core
+from smalti.pallas.compat import jaxprs, probe
 from smalti.pallas.frontend import avals, locations, refs
 from smalti.pallas.frontend.parameters import Parameters
 from smalti.pallas.frontend.refs import transforms
@@ -131,16 +132,16 @@ class Context:
   def lower(self, jaxpr: Any, *args: Lowered) -> list[Any]:
     """Lowers `jaxpr` here. `args` are its inputs, after any constants that it has no value for."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
-    consts = jaxpr.consts if len(args) < len(inputs) else ()
+    consts = jaxprs.constants_of(jaxpr) if len(args) < len(inputs) else ()
     bound = [constant(self.b, c, v.aval) for c, v in zip(consts, inputs)]
     env: dict[Any, Lowered] = dict(zip(inputs, [*bound, *args], strict=True))
 
     def read(atom: Any) -> Lowered:
-      is_literal = isinstance(atom, jax_core.Literal)
+      is_literal = isinstance(atom, Literal)
       return constant(self.b, atom.val, atom.aval) if is_literal else env[atom]
 
     outer = self.b.loc
-    for eqn in jaxpr.eqns:
+    for eqn in map(jaxprs.respelled, jaxpr.eqns):
       own = None if self.synthetic else locations.of_traceback(eqn.source_info.traceback)
       self.b.loc = own or outer
       env.update(zip(eqn.outvars, self.replace(eqn=eqn)._lower_equation(read)))
@@ -163,14 +164,14 @@ class Context:
   ) -> list[Any]:
     """Lowers a JAX function of `args`, which are plain arrays unless `types` says otherwise."""
     if types is None:
-      types = [jax_core.ShapedArray(x.shape, x.dtype.numpy) for x in args]
+      types = [jax.core.ShapedArray(x.shape, x.dtype.numpy) for x in args]
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
       jaxpr = jax.make_jaxpr(function)(*types)
     return self.replace(synthetic=True).lower(jaxpr, *args)
 
   def lower_commonly(self, *args: Lowered) -> Any:
     """Applies the equation's common rule to `args`, for a rule that only adjusts it."""
-    return RULES[COMMON][self.eqn.primitive.name](self, *args, **self._params)
+    return RULES[COMMON][jaxprs.name_of(self.eqn.primitive)](self, *args, **self._params)
 
   @property
   def _params(self) -> dict[str, Any]:
@@ -189,12 +190,12 @@ class Context:
 
   def _lower_equation(self, read: Callable[[Any], Lowered]) -> Sequence[Lowered]:
     eqn, loc = self.eqn, self.b.loc
-    name = eqn.primitive.name
+    name = jaxprs.name_of(eqn.primitive)
     try:
       found = self._find_rule(name)
       results = found(self, *map(read, eqn.invars), **self._params)
       return self._checked(results if eqn.primitive.multiple_results else [results], found)
-    except avals.Unsupported as reason:
+    except (avals.Unsupported, probe.Absent) as reason:
       operands, outputs = (
         ", ".join(aval.str_short(short_dtypes=True) for aval in side)
         for side in (self.in_avals, self.out_avals)

@@ -6,6 +6,7 @@ smalti_package(
         "//:smalti",
         "//jaxlib_ext:test_util",
         "//mosaic:test_util",
+        "//pallas/compat:test_util",
     ],
     visibility = [
         "//:__pkg__",

@@ -8,10 +8,11 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from smalti.jaxlib_ext import call, host
-from smalti.pallas.compat.jax_internals import jax_core, mlir
+from smalti.pallas.compat import abstract_values
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.integration import compiler
@@ -50,18 +51,18 @@ def _named(location: Any, name: str) -> ir.Location:
 
 def _plain_aval(aval: avals.Aval) -> avals.Aval:
   """The array as XLA sees it: in the CPU's one memory space, and a semaphore as its count."""
-  plain = avals.contents(aval).update(memory_space=jax_core.MemorySpace.Device)
-  return jax_core.physical_aval(plain) if avals.is_semaphore(aval.dtype) else plain
+  plain = abstract_values.in_device_memory(avals.contents(aval))
+  return abstract_values.physical(plain) if avals.is_semaphore(aval.dtype) else plain
 
 
 def _stored_aval(aval: avals.Aval) -> avals.Aval:
   """XLA packs types of two and four bits, and the tile IR gives each element a whole one."""
   if avals.is_complex(aval):
-    return jax_core.ShapedArray(aval.shape, aval.dtype)
+    return jax.core.ShapedArray(aval.shape, aval.dtype)
   type = avals.tile_type(_plain_aval(aval))
   narrow = type.dtype.bits in (2, 4)
   dtype = (jnp.int8 if type.dtype.kind == "int" else jnp.uint8) if narrow else type.dtype.numpy
-  return jax_core.ShapedArray(type.shape, jnp.dtype(dtype))
+  return jax.core.ShapedArray(type.shape, jnp.dtype(dtype))
 
 
 def _to_stored(x: jax.Array) -> jax.Array:

@@ -37,9 +37,6 @@ FRONTENDS: dict[Any, Frontend] = {
 OBSERVERS: list[Callable[[Any, Mapping[str, Any]], None]] = []
 
 
-_install_source_lines = functools.cache(source_lines.install)
-
-
 def install() -> None:
   """Applies every patch of JAX but those of a virtual chip."""
   patches.KERNEL_LOWERING.apply(
@@ -52,7 +49,8 @@ def install() -> None:
   inline_calls.install()
   nan_checks.install()
   outer_refs.install()
-  _install_source_lines()
+  sanitizing.install()
+  source_lines.install()
   whole_module.install()
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from smalti.jaxlib_ext.runtime import _runtime
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.checks import Checks
-from smalti.pallas.compat import jax_internals
+from smalti.pallas.compat import interpreters, patches
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Semantics, Target
 from smalti.pallas.integration.settings import Settings
@@ -45,17 +45,28 @@ class _RaceState:
     return _runtime.race_found()
 
 
+_RACE_STATE = _RaceState()
+# Those that a call has asked for. Its executable may run again after Smalti has been off.
+_race_flags: set[patches.Patch] = set()
+
+
+def install() -> None:
+  for patch in list(_race_flags):
+    patch.apply(lambda *_: _RACE_STATE)
+
+
 def _as_interpreter(semantics: Semantics) -> Checks:
   """What JAX's own interpreter would raise with these parameters, and no more."""
   params, on_tpu = semantics.interpreter_params, semantics.target is Target.TPU_INTERPRETER
   if params.detect_races:
-    jax_internals.show_race_state(_RaceState(), on_tpu=on_tpu)
+    _race_flags.add(patches.TPU_RACES if on_tpu else patches.GPU_RACES)
+    install()
   # With padded bounds, how far a read may overhang depends on the chip. Any distance is let pass.
   strict = (
     params.out_of_bounds_reads == "raise" and getattr(params, "buffer_bounds", "") != "padded"
   )
   return Checks(
-    races=params.on_race if params.detect_races else None,
+    races=interpreters.on_race(params) if params.detect_races else None,
     parallel_steps=on_tpu and params.detect_races and params.num_cores_or_threads > 1,
     revisits=on_tpu,
     out_of_bounds_reads="raise" if strict else "fill",

@@ -10,36 +10,29 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from smalti.pallas.compat.jax_internals import custom_derivatives, linear_util, source_info_util
+from jax.extend import linear_util
+
+from smalti.pallas.compat import jaxprs, patches
 from smalti.pallas.integration import settings
 
 
 def install() -> None:
-  reset_name_stack = source_info_util.reset_name_stack  # JAX enters it at the start of each jaxpr.
-  flatten_bwd = custom_derivatives._flatten_bwd
+  patches.NEW_JAXPR.wrap(_start_jaxpr)
+  patches.BACKWARD_RULE.wrap(_flatten_backward_rule)
 
-  @contextlib.contextmanager
-  def reset_source_info() -> Iterator[None]:
-    with reset_name_stack(), _own_lines():
-      yield
 
-  def flatten_bwd_with_own_lines(bwd: Any, *args: Any) -> Any:
-    return flatten_bwd(_with_own_lines(bwd), *args)
-
-  source_info_util.reset_name_stack = reset_source_info
-  custom_derivatives._flatten_bwd = flatten_bwd_with_own_lines
+def _own_lines() -> contextlib.AbstractContextManager[None]:
+  return jaxprs.without_inherited_traceback() if settings.is_on() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _own_lines() -> Iterator[None]:
-  state = source_info_util._source_info_context
-  outer = state.context
-  if settings.is_on():
-    state.context = source_info_util.SourceInfo(None, outer.name_stack)
-  try:
+def _start_jaxpr(reset_name_stack: Callable[[], Any]) -> Iterator[None]:
+  with reset_name_stack(), _own_lines():
     yield
-  finally:
-    state.context = outer
+
+
+def _flatten_backward_rule(flatten: Callable[..., Any], rule: Any, *args: Any) -> Any:
+  return flatten(_with_own_lines(rule), *args)
 
 
 @linear_util.transformation2

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 
 X = np.ones((8, 128), np.float32)
 LIKE_X = jax.ShapeDtypeStruct(X.shape, X.dtype)
@@ -90,7 +91,7 @@ class SourceLinesTest(parameterized.TestCase):
     def kernel(x_ref, o_ref, scratch):
       pltpu.sync_copy(scratch, o_ref)
 
-    mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=1)
+    mesh = releases.tensor_core_mesh("core", num_cores=1)
     f = pl.kernel(kernel, out_type=LIKE_X, mesh=mesh, scratch_types=[pltpu.VMEM.like(X)])
     line = rf"{__file__}:{kernel.__code__.co_firstlineno + 1}\b"
     with smalti.enabled("tpu-v5e", sanitize=True), self.assertRaisesRegex(Exception, line):

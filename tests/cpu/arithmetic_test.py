@@ -9,6 +9,7 @@ from jax import lax
 from smalti.mosaic.cpu.llvm import target as targets
 from smalti.mosaic.cpu.llvm import transcendentals
 from smalti.mosaic.ir import dtypes
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.cpu import op_runner
 
 _LAX = {
@@ -19,7 +20,7 @@ _LAX = {
   "shl": lax.shift_left,
   "shr_logical": lax.shift_right_logical,
   "shr_arith": lax.shift_right_arithmetic,
-  "fma": lax.fmuladd,  # Unlike lax.fma, it takes narrow floats.
+  "fma": releases.function("lax.fmuladd"),  # Unlike lax.fma, it takes narrow floats.
   "lgamma": lambda x: lax.lgamma(x if x.itemsize > 1 else x.astype(np.float32)).astype(x.dtype),
   "popcount": lax.population_count,
   "round_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.kernels import assert_same, in_kernel, sample
 
 
@@ -210,7 +211,7 @@ class FallbackTest(parameterized.TestCase):
       pl.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct(self.x.shape, self.x.dtype),
-        mesh=pltpu.TensorCoreMesh(axis_name="core", num_cores=1),
+        mesh=releases.tensor_core_mesh("core", num_cores=1),
         scratch_types=[pltpu.VMEM(self.x.shape, self.x.dtype)],
       )
     )

@@ -11,6 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import triton as pltriton
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.cpu.reports import SanitizerTestCase, line, run
 from smalti.tests.gpu import kernels as gpu
 from smalti.tests.kernels import assert_equal, like, ramp
@@ -231,7 +232,7 @@ class PeersTest(_RaceTestCase):
         def _():
           pltpu.sync_copy(o_ref.at[producer], buffer)  # read
 
-      mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=2)
+      mesh = releases.tensor_core_mesh("core", num_cores=2)
       return pl.kernel(kernel, out_type=like(X[:2]), mesh=mesh, scratch_types=[TILE, REGULAR])
 
     self.check(make, X[:2], [f"[{producer}, 0, 0]", "core 0", "core 1", "# write", "# read"], X)

@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.cpu.reports import SanitizerTestCase, line, run
 from smalti.tests.kernels import assert_equal, like, ramp, sample
 
@@ -278,7 +279,7 @@ class OutputTest(SanitizerTestCase):
     def kernel(x_ref, o_ref):
       pltpu.sync_copy(x_ref.at[:8], o_ref.at[pl.ds(8 * lax.axis_index("core"), 8)])
 
-    mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=2)
+    mesh = releases.tensor_core_mesh("core", num_cores=2)
     with self.reports("never written: element [16, 0]", "`o_ref`"):
       run(pl.kernel(kernel, out_type=like(X), mesh=mesh), X)
 

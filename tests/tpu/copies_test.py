@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 
 ANY, SMEM, SEMAPHORE = (
@@ -185,7 +186,7 @@ class SemaphoreTest(harness.TpuTestCase):
     np.testing.assert_array_equal(got, X + rounds)
 
   def test_semaphore_in_a_ref_passes_between_kernels(self):
-    kernel = functools.partial(pl.kernel, mesh=pltpu.TensorCoreMesh(axis_name="c", num_cores=1))
+    kernel = functools.partial(pl.kernel, mesh=releases.tensor_core_mesh("c", num_cores=1))
 
     @jax.jit
     def f(x):
@@ -198,7 +199,7 @@ class SemaphoreTest(harness.TpuTestCase):
     np.testing.assert_array_equal(f(X), X)
 
   def test_changes_that_jax_does_not_track_reach_the_next_kernel(self):
-    kernel = functools.partial(pl.kernel, mesh=pltpu.TensorCoreMesh(axis_name="c", num_cores=1))
+    kernel = functools.partial(pl.kernel, mesh=releases.tensor_core_mesh("c", num_cores=1))
 
     @jax.jit
     def f(x):

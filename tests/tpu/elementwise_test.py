@@ -6,8 +6,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 
 _SHAPE = (16, 128)
@@ -39,7 +39,7 @@ _ON_ANY_TPU = {
   "sub": (lax.sub, 0, _H, _H),
   "mul": (lax.mul, 0, _I, _I),
   "mulhi": (lax.mulhi, 0, _U, _U),
-  "fmuladd": (lax.fmuladd, _CLOSE, _POSITIVE, _POSITIVE, _UNIT),
+  "fmuladd": (releases.function("lax.fmuladd"), _CLOSE, _POSITIVE, _POSITIVE, _UNIT),
   "div": (lax.div, 0, _F, _F),
   "div_int": (lax.div, 0, _I, lambda rng: _I(rng) | 1),
   "rem": (lax.rem, 0, _F, _F),
@@ -78,18 +78,23 @@ _ON_ANY_TPU = {
   "nextafter": (lax.nextafter, 0, _F, _F),
   "reduce_precision": (lambda x: lax.reduce_precision(x, 8, 7), 0, _F),
   "square": (lax.square, 0, _F),
-  "one_minus_square": (lax.one_minus_square, 0, _F),
-  "polynomial": (lambda x, c: lax.polynomial(x, [1.0, c, 0.25]), _CLOSE, _UNIT, _UNIT),
+  "one_minus_square": (releases.function("lax.one_minus_square"), 0, _F),
+  "polynomial": (
+    lambda x, c: releases.function("lax.polynomial")(x, [1.0, c, 0.25]),
+    _CLOSE,
+    _UNIT,
+    _UNIT,
+  ),
   "integer_pow": (lambda x: x**5, _CLOSE, _F),
   "integer_pow_negative": (lambda x: x**-2, _CLOSE, _F),
   "integer_pow_zero": (lambda x: lax.integer_pow(x, 0), 0, _I),
-  "reciprocal": (pltpu.reciprocal, 0, _F),
+  "reciprocal": (releases.function("pltpu.reciprocal"), 0, _F),
   "sqrt": (lax.sqrt, 0, _F),
   "rsqrt": (lax.rsqrt, _CLOSE, _F),
   "exp": (lax.exp, _CLOSE, _F),
   "exp2": (lax.exp2, _CLOSE, _F),
   "log": (lax.log, _CLOSE, _F),
-  "log2": (lax.log2, _CLOSE, _F),
+  "log2": (releases.function("lax.log2"), _CLOSE, _F),
   "log1p": (lax.log1p, _CLOSE, _F),
   "pow": (lax.pow, _CLOSE, _F, _F),
   "tanh": (lax.tanh, _CLOSE, _F),
@@ -104,7 +109,7 @@ _ON_ANY_TPU = {
 }
 # JAX's TPU compiler has no rule for these.
 _ON_THE_CPU = {
-  "fma": (lax.fma, 0, _F, _F, _F),
+  "fma": (releases.function("lax.fma"), 0, _F, _F, _F),
   "mul_widening": (lambda a, b: lax.mul(a, b, out_dtype=f32), 0, _H, _H),
   "pow_by_integers": (lax.pow, _CLOSE, _F, _between(-4, 5, i32)),
   "bitcast_narrowing": (lambda x: lax.bitcast_convert_type(x, np.int8), 0, _F),

@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -20,7 +21,7 @@ ANY, SMEM, SEMAPHORE = (
   pl.BlockSpec(memory_space=space) for space in (pl.ANY, pltpu.SMEM, pltpu.SEMAPHORE)
 )
 DMA, REGULAR = pltpu.SemaphoreType.DMA, pltpu.SemaphoreType.REGULAR
-CORES = pltpu.TensorCoreMesh(axis_name="core", num_cores=2)
+CORES = releases.tensor_core_mesh("core", num_cores=2)
 X = np.arange(2 * 8 * 128, dtype=np.float32).reshape(2, 8, 128)
 index = jax.lax.axis_index
 

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 
 ANY = pl.BlockSpec(memory_space=pl.ANY)
@@ -32,6 +33,8 @@ class PipelineTest(harness.TpuTestCase):
 
   def setUp(self):
     super().setUp()
+    if self.as_primitive:
+      releases.require("jax._src.pallas.mosaic.pipeline:emit_pipeline_to_jaxpr")
     flag = "jax_use_emit_pipeline_primitive"
     self.addCleanup(jax.config.update, flag, jax.config.values[flag])
     jax.config.update(flag, self.as_primitive)
@@ -161,7 +164,7 @@ class PipelineTest(harness.TpuTestCase):
       _double(x_ref, scratch)
       _double(scratch, o_ref)
 
-    mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=2)
+    mesh = releases.tensor_core_mesh("core", num_cores=2)
 
     @pl.kernel(out_type=jax.typeof(X), mesh=mesh, scratch_types=[pltpu.VMEM((8, 128), X.dtype)])
     def kernel(x_ref, o_ref, scratch):
@@ -179,8 +182,9 @@ class PipelineTest(harness.TpuTestCase):
       np.testing.assert_array_equal(jax.vmap(kernel)(np.stack([X, -X])), [4 * X, -4 * X])
 
   @parameterized.parameters(1, 2)
+  @releases.needs("pltpu.emit_pipeline_with_async_prefetch")
   def test_prefetch_by_an_earlier_kernel(self, cores):
-    mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=cores)
+    mesh = releases.tensor_core_mesh("core", num_cores=cores)
     pipeline, prefetch = pltpu.emit_pipeline_with_async_prefetch(
       _double,
       grid=(4, 2),

@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 
 _WIDTHS = {jnp.uint4: 4, jnp.int4: 4, jnp.int8: 8, jnp.uint16: 16, jnp.int32: 32, jnp.uint32: 32}
@@ -190,6 +191,7 @@ class TransformTest(harness.TpuTestCase):
     want = keys.T.reshape(6)[1:5]
     np.testing.assert_array_equal(*map(jax.random.key_data, (_call(kernel, want, keys), want)))
 
+  @releases.needs("pl.pad_ref")
   def test_padded_ref(self):
     x = np.arange(5 * 100, dtype=np.float32).reshape(5, 100)
 
@@ -234,6 +236,7 @@ class StateTest(harness.TpuTestCase):
 
     np.testing.assert_array_equal(_call(kernel, np.int32([0] * 3), grid=3), [11, 22, 33])
 
+  @releases.needs("pltpu.annotate")
   def test_hints_change_nothing(self):
     def kernel(x_ref, o_ref):
       pltpu.touch(x_ref)
@@ -243,6 +246,7 @@ class StateTest(harness.TpuTestCase):
     np.testing.assert_array_equal(_call(kernel, self.x, self.x), self.x)
 
   @parameterized.parameters(pltpu.HBM, pltpu.VMEM)
+  @releases.needs("pltpu.has_memory_space")
   def test_memory_space_constraint_shows_inside(self, space):
     def kernel(x_ref, o_ref):
       for i, candidate in enumerate((pltpu.HBM, pltpu.VMEM)):
@@ -259,13 +263,14 @@ class StateTest(harness.TpuTestCase):
 
     np.testing.assert_array_equal(f(self.x), [space == pltpu.HBM, space == pltpu.VMEM])
 
+  @releases.needs("jax.new_ref(pin)")
   def test_pinned_ref(self):
     @jax.jit
     def f(x):
       ref = jax.new_ref(x, pin=True)
 
       @pl.kernel(
-        mesh=pltpu.TensorCoreMesh(axis_name="core", num_cores=1), scratch_types=[pltpu.VMEM.like(x)]
+        mesh=releases.tensor_core_mesh("core", num_cores=1), scratch_types=[pltpu.VMEM.like(x)]
       )
       def double(buffer):
         pltpu.sync_copy(ref, buffer)

@@ -8,12 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
-from smalti.pallas.compat.jax_internals import gpu_core
+from smalti.pallas.compat import mosaic_gpu
 from smalti.pallas.frontend import avals, names, peers, refs
 from smalti.pallas.frontend.gpu import barriers, queues, storage
 from smalti.pallas.frontend.gpu.threads import THREADS, Launch, Thread, rule
@@ -25,18 +23,20 @@ _BARRIER_BYTES = 8
 
 
 def chip_bytes(aval: avals.Aval) -> int:
+  aval = mosaic_gpu.storage_of(aval)
   if avals.is_barrier(aval.dtype):
     return aval.size * _BARRIER_BYTES
   bits = max(avals.tile_type(aval).dtype.bits, 8 * (aval.dtype == bool))
-  if isinstance(aval, gpu_core.AbstractTMEMRef):
+  if isinstance(aval, mosaic_gpu.AbstractTMEMRef):
     *batch, rows, width = aval.shape
     columns = aval.layout.cols_in_shape((rows, math.prod(batch) * width), bits)
     return columns * _TMEM_LANES * _TMEM_CELL_BYTES
   return aval.size * bits // 8
 
 
-def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any) -> refs.Ref:
+def _shared(ctx: Context, declared: avals.Aval, name: str, transforms: Any, key: Any) -> refs.Ref:
   """This block's part of the allocation that `key` names."""
+  aval = mosaic_gpu.storage_of(declared)
   b, thread, space = ctx.b, Thread.of(ctx), avals.memory_space(aval)
   launch = thread.launch
   launch.per_cluster.loc = b.loc
@@ -54,9 +54,9 @@ def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any
     )
     return refs.Strided(b.at(cells, thread.cluster, thread.block))
 
-  is_union = isinstance(aval, gpu_core.AbstractRefUnion)
+  is_union = mosaic_gpu.is_union(declared)
   every = [t for member in transforms for t in member] if is_union else transforms
-  tiled = any(isinstance(t, gpu_core.TilingTransform) for t in every)
+  tiled = any(isinstance(t, mosaic_gpu.TilingTransform) for t in every)
   if is_union:
     type = ir.Tile((*type.shape[:-1], type.shape[-1] * type.dtype.itemsize), dtypes.U8)
   allocate = functools.partial(storage.allocate, thread, type.shape, type.dtype, name, space)
@@ -65,11 +65,9 @@ def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any
     return storage.PerBlock(b, whole, thread, transforms)
 
   memory.buffer(whole).strides = memory.dense_strides(whole.shape)
-  is_member = lambda x: hasattr(x, "transforms")  # noqa: E731
-  members = [m.transforms[0] for m in jax.tree.leaves(gpu_core.flatten_ref_union(aval), is_member)]
   union = storage.Union(b, whole, thread)
-  union.member_transforms, union.apart = dict(zip(members, transforms)), {}
-  for i, member in enumerate(members):
+  union.members, union.apart = mosaic_gpu.union_members(declared, transforms), {}
+  for i, member in enumerate(union.members.values()):
     if member.layout is not None and not storage.is_plain_tmem(member):
       dtype = avals.element_type(member.dtype)
       own = functools.partial(storage.allocate, thread, member.shape, dtype, name, space, 0)
@@ -79,7 +77,7 @@ def _shared(ctx: Context, aval: avals.Aval, name: str, transforms: Any, key: Any
 
 def _in_registers(ctx: Context, aval: avals.Aval, name: str, x: ir.Value | None) -> refs.Ref:
   b, type = ctx.b, avals.tile_type(aval)
-  accumulator = isinstance(aval, gpu_core.WGMMAAbstractAccumulatorRef)
+  accumulator = isinstance(aval, mosaic_gpu.WGMMAAbstractAccumulatorRef)
   alloc = ops.Alloc(name=name, space=ir.Space.REGS, accumulator=accumulator)
   ref = b.value(alloc, ir.Ref(type.shape, type.dtype))
   b.store(ref, x or b.const(0, type.dtype, type.shape))
@@ -101,7 +99,7 @@ def scope(
       made.append(_in_registers(ctx, aval, name, None))
       continue
     if thread.launch.warpgroups > 1 and not shared and space is not ir.Space.SEMAPHORE:
-      if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.AbstractRefUnion):
+      if mosaic_gpu.is_union(aval) or avals.is_barrier(aval.dtype):
         axis = thread.launch.mesh.thread_name
         raise avals.Unsupported(f"`{name}` must be allocated with `collective_axes={axis!r}`")
       made.append(allocate(ctx.b, aval, name))

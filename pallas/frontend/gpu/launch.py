@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jax.extend.core import jaxprs_in_params
+
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, counter
 from smalti.pallas import chips
-from smalti.pallas.compat.jax_internals import gpu_core, jax_core
+from smalti.pallas.compat import mosaic_gpu
 from smalti.pallas.frontend import avals, launchers, locations, names, refs
 from smalti.pallas.frontend.gpu import accesses, allocation, inline, layouts, mma, tma  # noqa: F401
 from smalti.pallas.frontend.gpu.threads import DIALECT, WARPS, Launch, Thread, rule
@@ -48,13 +50,13 @@ def launch(call: launchers.Call) -> None:
 
 def _has_lane_semantics(ctx: Context) -> bool:
   asked = getattr(ctx.interface.compiler_params, "lowering_semantics", None)
-  return (asked or gpu_core.CompilerParams().lowering_semantics).name == "Lane"
+  return (asked or mosaic_gpu.CompilerParams().lowering_semantics).name == "Lane"
 
 
 def _primitives(jaxpr: Any) -> Iterator[str]:
   for eqn in jaxpr.eqns:
     yield eqn.primitive.name
-    for inner in jax_core.jaxprs_in_params(eqn.params):
+    for inner in jaxprs_in_params(eqn.params):
       yield from _primitives(inner)
 
 
@@ -102,12 +104,12 @@ def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], called: Seq
   b, zero = ctx.b, ctx.b.index(0)
   prologue = Builder(ir.Region(), b.loc)
   thread = Thread(
-    Launch(gpu_core.Mesh(), prologue, prologue, _has_lane_semantics(ctx)), zero, zero, zero
+    Launch(mosaic_gpu.Mesh(), prologue, prologue, _has_lane_semantics(ctx)), zero, zero, zero
   )
   ctx, arguments = thread.enter(ctx.replace(dialect=DIALECT)), list(arguments)
   with b.inside(ir.Region()) as body:
     for i, (aval, name) in enumerate(zip((v.aval for v in jaxpr.invars), called)):
-      if avals.is_barrier(aval.dtype) or isinstance(aval, gpu_core.WGMMAAbstractAccumulatorRef):
+      if avals.is_barrier(aval.dtype) or isinstance(aval, mosaic_gpu.WGMMAAbstractAccumulatorRef):
         ctx, (arguments[i],) = allocation.scope(ctx, [(aval, name)], [()], shared=True)
     ctx.lower(jaxpr, *arguments)
   b.region.ops += prologue.region.ops + body.ops
@@ -146,7 +148,7 @@ def _warp_map(
   ctx: Context, *args: Lowered, meshes: Sequence[Any], jaxprs: Sequence[Any]
 ) -> list[Any]:
   b, thread = ctx.b, Thread.of(ctx)
-  if len(meshes) > 1 or not isinstance(meshes[0], gpu_core.WarpMesh) or thread.warp is not None:
+  if len(meshes) > 1 or not isinstance(meshes[0], mosaic_gpu.WarpMesh) or thread.warp is not None:
     raise avals.Unsupported("inside a GPU kernel, only a warpgroup can be mapped over a `WarpMesh`")
   with b.fork(WARPS, "warp") as warp:
     name = meshes[0].axis_name

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from smalti.mosaic.passes import schedule_grid
-from smalti.pallas.compat.jax_internals import gpu_lowering
+from smalti.pallas.compat import backends, rule_tables
 from smalti.pallas.frontend import lowering, mesh_call  # noqa: F401
 from smalti.pallas.frontend.gpu import launch  # noqa: F401
 from smalti.pallas.frontend.semantics import Semantics
@@ -30,7 +30,7 @@ def lowered(body, **options):
 
 class LaunchTest(parameterized.TestCase):
   def test_every_primitive_that_jax_lowers_has_a_rule(self):
-    theirs = {p.name for rules in gpu_lowering.mosaic_lowering_rules.values() for p in rules}
+    theirs = rule_tables.primitives_of(backends.Backend.MOSAIC_GPU)
     missing = theirs - {*lowering.RULES["gpu"], *lowering.RULES[lowering.COMMON]}
     self.assertEqual(missing, {"wgmma", "_copysign"})  # Only JAX's own lowering makes these.
 

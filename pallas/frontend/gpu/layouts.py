@@ -12,8 +12,7 @@ from smalti.mosaic import ir, layout
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import ops
 from smalti.mosaic.layout import Layout, constraints
-from smalti.pallas.compat.jax_internals import fragmented_array as fa
-from smalti.pallas.compat.jax_internals import mgpu_layouts, tcgen05
+from smalti.pallas.compat import mosaic_gpu
 from smalti.pallas.frontend import refs
 from smalti.pallas.frontend.gpu import storage
 from smalti.pallas.frontend.gpu.threads import THREADS, Launch, Thread, rule
@@ -24,9 +23,9 @@ _VECTOR_BYTES = 8  # The most that a thread holds side by side in a strided layo
 
 def from_jax(theirs: Any, shape: ir.Shape) -> Layout:
   """A layout of Mosaic GPU, for an array of `shape`, in the layout algebra."""
-  if isinstance(theirs, fa.WGSplatFragLayout):
+  if isinstance(theirs, mosaic_gpu.WGSplatFragLayout):
     return layout.splat(len(shape))
-  if isinstance(theirs, fa.WGStridedFragLayout):
+  if isinstance(theirs, mosaic_gpu.WGStridedFragLayout):
     return layout.strided(shape, theirs.vec_size)
   return _tiled(theirs, len(shape))
 
@@ -53,11 +52,11 @@ def _vector_sizes(x: ir.Value) -> list[int]:
 
 # A tie between these goes to the earlier: a column alone is broadcast to WGMMA, not to TCGEN05.
 _MATRIX_LAYOUTS = (
-  fa.WGMMA_LAYOUT,
-  fa.TCGEN05_LAYOUT,
-  fa.WGMMA_TRANSPOSED_LAYOUT,
-  fa.TCGEN05_TRANSPOSED_LAYOUT,
-  fa.TMEM_NATIVE_LAYOUT,
+  mosaic_gpu.WGMMA_LAYOUT,
+  mosaic_gpu.TCGEN05_LAYOUT,
+  mosaic_gpu.WGMMA_TRANSPOSED_LAYOUT,
+  mosaic_gpu.TCGEN05_TRANSPOSED_LAYOUT,
+  mosaic_gpu.TMEM_NATIVE_LAYOUT,
 )
 
 
@@ -67,7 +66,10 @@ class _Gpu(constraints.Chip):
     tiled = [from_jax(each, x.shape) for each in _MATRIX_LAYOUTS if _fits(each, x.shape)]
     source = _allocation(x.op.ref) if isinstance(x.op, ops.Load) else None
     if source and source.space is ir.Space.TMEM:
-      return [*(from_jax(t, x.shape) for t in [fa.TCGEN05_LAYOUT] if _fits(t, x.shape)), *tiled]
+      return [
+        *(from_jax(t, x.shape) for t in [mosaic_gpu.TCGEN05_LAYOUT] if _fits(t, x.shape)),
+        *tiled,
+      ]
     return [*tiled, *strided] if source and source.tiled else [*strided, *tiled]
 
   def splat(self, x: ir.Value) -> Layout:
@@ -75,7 +77,7 @@ class _Gpu(constraints.Chip):
 
   def demands(self, op: ir.Op) -> Iterable[tuple[ir.Value, Layout]]:
     if isinstance(op, ops.Dot) and op.unit == "wgmma":
-      lhs, by_width = op.lhs, {8: fa.WGMMA_LAYOUT_8BIT, 16: fa.WGMMA_LAYOUT}
+      lhs, by_width = op.lhs, {8: mosaic_gpu.WGMMA_LAYOUT_8BIT, 16: mosaic_gpu.WGMMA_LAYOUT}
       yield op.result, layout.wgmma()
       if lhs.dtype.bits in by_width:
         yield lhs, from_jax(by_width[lhs.dtype.bits], lhs.shape)
@@ -104,7 +106,7 @@ def infer(kernel: ir.Kernel) -> constraints.Layouts:
 def cast(ctx: Context, x: ir.Value, theirs: Any) -> ir.Value:
   if not x.is_array:
     return x
-  if isinstance(theirs, fa.TiledLayout):
+  if isinstance(theirs, mosaic_gpu.TiledLayout):
     if len(theirs.base_tile_shape) > x.rank:
       raise ValueError(
         f"{ctx.b.loc} casts an array of shape {x.shape} to a layout of tiles of shape "
@@ -126,7 +128,7 @@ def _relayout(ctx: Context, x: ir.Value, *, dst_layout: Any) -> ir.Value:
   if not hasattr(dst_layout, "warp_dims"):  # The choice is left to the compiler.
     return x
   dims = dst_layout.warp_dims, dst_layout.lane_dims, dst_layout.vector_dim
-  return cast(ctx, x, fa.TiledLayout(dst_layout.tiling, *dims))
+  return cast(ctx, x, mosaic_gpu.TiledLayout(dst_layout.tiling, *dims))
 
 
 @rule("print_layout")
@@ -143,11 +145,11 @@ def _describe_ref(ctx: Context, ref: refs.Ref, applied: Sequence[Any]) -> str:
   aval, transforms = ctx.in_avals[0], storage.transforms_of(ref, applied)
   theirs = getattr(aval, "layout", None) if str(aval.memory_space) == "tmem" else None
   if isinstance(ref, storage.Union) and applied:
-    theirs = applied[0].layout
+    theirs = ref.members[applied[0]].layout
   if theirs is None:
     return f"({', '.join(map(str, transforms))})"
   packing = theirs.vector_length
-  is_default = theirs == tcgen05.tmem_default_layout(packing)
+  is_default = theirs == mosaic_gpu.tmem_default_layout(packing)
   return f"TMEM_DEFAULT(packing={packing})" if is_default else str(theirs)
 
 
@@ -164,13 +166,13 @@ def name(ours: Layout, x: ir.Value, named: Sequence[Any] = ()) -> str:
   vectors = [n for n in range(1, x.size // THREADS + 1) if x.size % (n * THREADS) == 0]
   # Equal layouts may have several names: the rows of TMEM's own layout are strided too.
   known = itertools.chain(
-    [fa.WGSplatFragLayout(x.shape)],
+    [mosaic_gpu.WGSplatFragLayout(x.shape)],
     _with_reductions([*_MATRIX_LAYOUTS[:-1], *named], x.rank),
-    (fa.WGStridedFragLayout(x.shape, n) for n in vectors),
+    (mosaic_gpu.WGStridedFragLayout(x.shape, n) for n in vectors),
     _with_reductions(_MATRIX_LAYOUTS[-1:], x.rank),
   )
   found = next((theirs for theirs in known if from_jax(theirs, x.shape) == ours), None)
-  return str(ours) if found is None else mgpu_layouts.pprint_layout(found)
+  return str(ours) if found is None else mosaic_gpu.layout_name(found)
 
 
 def answer(kernel: ir.Kernel, launch: Launch) -> None:

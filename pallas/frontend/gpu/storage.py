@@ -17,7 +17,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import gpu_core, indexing, state_types, tcgen05
+from smalti.pallas.compat import indexing, mosaic_gpu
 from smalti.pallas.frontend import arguments, avals, lowering, refs
 from smalti.pallas.frontend.gpu import devices, tiling
 from smalti.pallas.frontend.gpu.threads import DIALECT, Thread
@@ -41,9 +41,9 @@ def allocate(
   return launch.per_cluster.value(alloc, ir.Ref((*blocks, *shape), dtype))
 
 
-def is_plain_tmem(member: Any) -> bool:
+def is_plain_tmem(member: mosaic_gpu.UnionMember) -> bool:
   """Whether a member of a union has a row in each lane, and whole bytes for its elements."""
-  default = tcgen05.tmem_default_layout(member.layout.vector_length)
+  default = mosaic_gpu.tmem_default_layout(member.layout.vector_length)
   return member.layout == default and avals.element_type(member.dtype).bits >= 8
 
 
@@ -70,10 +70,11 @@ class Union(PerBlock):
   that reads data through the ref that wrote it cannot tell.
   """
 
-  apart: dict[Any, PerBlock]
-  member_transforms: dict[Any, Sequence[Any]]
+  members: dict[Any, mosaic_gpu.UnionMember]  # By selector.
+  apart: dict[mosaic_gpu.UnionMember, PerBlock]
 
-  def member(self, b: Builder, which: Any, block: ir.Value | None) -> refs.Ref:
+  def member(self, b: Builder, selector: Any, block: ir.Value | None) -> refs.Ref:
+    which = self.members[selector]
     dtype, shape = avals.element_type(which.dtype), which.shape
     if which in self.apart:
       return self.apart[which] if block is None else self.apart[which].in_block(b, block)
@@ -90,7 +91,7 @@ class Union(PerBlock):
 
   def _order(self, member: Any) -> tiling.Order:
     bits = avals.element_type(member.dtype).bits
-    return tiling.Order(member.shape, bits, tiling.Tiling.of(self.member_transforms[member]))
+    return tiling.Order(member.shape, bits, tiling.Tiling.of(member.transforms))
 
   def _overlapping(self, member: Any, others: Sequence[Any]) -> list[Any]:
     def end(each: Any) -> int:
@@ -106,7 +107,7 @@ class Union(PerBlock):
       return self._order(member).pattern(8 * member.offset)
 
     chosen: list[Any] = []
-    for member in sorted(self.member_transforms, key=lambda m: -self._order(m).size):
+    for member in sorted(self.members.values(), key=lambda m: -self._order(m).size):
       if all(pattern(other) == pattern(member) for other in self._overlapping(member, chosen)):
         chosen.append(member)
     return chosen
@@ -142,7 +143,8 @@ def transforms_of(ref: refs.Ref, applied: Sequence[Any]) -> Sequence[Any]:
   """Those with which `ref`, or the member of it that `applied` picks, was allocated."""
   if isinstance(ref, Union):
     return next(
-      (ref.member_transforms[t] for t in applied if isinstance(t, gpu_core.ExtractAliasedRef)), ()
+      (ref.members[t].transforms for t in applied if isinstance(t, mosaic_gpu.ExtractAliasedRef)),
+      (),
     )
   return ref.transforms if isinstance(ref, PerBlock) else ()
 
@@ -153,7 +155,7 @@ def tiling_of(ref: refs.Ref, applied: Sequence[Any]) -> tiling.Tiling:
     return tiling.Tiling()
   found = tiling.Tiling.of(transforms_of(ref, applied))
   for transform in applied:
-    if isinstance(transform, state_types.TransposeTransform):
+    if isinstance(transform, indexing.TransposeTransform):
       tile = found.tile_of_rank(len(transform.permutation))
       found = tiling.Tiling(tuple(tile[d] for d in transform.permutation), found.swizzle)
   return found
@@ -188,9 +190,9 @@ def resolve(
   b, thread = ctx.b, Thread.of(ctx)
   local = []
   for transform in applied:  # These choose whose memory is meant, wherever they stand.
-    if isinstance(transform, gpu_core.ClusterRefTransform):
+    if isinstance(transform, mosaic_gpu.ClusterRefTransform):
       block = thread.neighbour(b, transform.dims, transform.idxs)
-    elif isinstance(transform, gpu_core.PeerMemRef):
+    elif isinstance(transform, mosaic_gpu.PeerMemRef):
       ref = devices.on_peer(ctx, ref, transform.device_id, transform.device_id_type)
     else:
       local.append(transform)
@@ -201,9 +203,9 @@ def resolve(
   if ctx.semantics.on_chip:
     _check_whole_tiles(b, ref, local)
   for transform in local:
-    if isinstance(transform, gpu_core.ExtractAliasedRef) and isinstance(ref, Union):
+    if isinstance(transform, mosaic_gpu.ExtractAliasedRef) and isinstance(ref, Union):
       ref = ref.member(b, transform, block)
-    elif isinstance(transform, gpu_core.Im2ColTransform):
+    elif isinstance(transform, mosaic_gpu.Im2ColTransform):
       ref = _windows(b, ref, transform)
     else:
       ref = transforms.resolve(ctx, ref, [transform])
@@ -215,8 +217,8 @@ lowering.RESOLVERS[DIALECT] = resolve
 
 def everywhere(ctx: Context, ref: refs.Ref, applied: Sequence[Any]) -> list[refs.Ref]:
   """As `resolve`, for a write. A multicast ref stands for one on each of several devices."""
-  local = [t for t in applied if not isinstance(t, gpu_core.MulticastRef)]
-  spread = [t.collective_axes for t in applied if isinstance(t, gpu_core.MulticastRef)]
+  local = [t for t in applied if not isinstance(t, mosaic_gpu.MulticastRef)]
+  spread = [t.collective_axes for t in applied if isinstance(t, mosaic_gpu.MulticastRef)]
   roots = devices.on_each(ctx, ref, spread[0]) if spread else [ref]
   return [resolve(ctx, root, local) for root in roots]
 

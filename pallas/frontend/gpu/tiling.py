@@ -14,7 +14,7 @@ from typing import Any
 from smalti.mosaic import ir
 from smalti.mosaic.analysis.affine import Linear
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import gpu_core
+from smalti.pallas.compat import mosaic_gpu
 from smalti.pallas.frontend import avals
 
 _CHUNK_BYTES, _LINE_BYTES = 16, 128  # A swizzle permutes the chunks within each line.
@@ -29,8 +29,8 @@ class Tiling:
 
   @staticmethod
   def of(transforms: Sequence[Any]) -> Tiling:
-    tiles = [t.tiling for t in transforms if isinstance(t, gpu_core.TilingTransform)]
-    swizzles = [t.swizzle for t in transforms if isinstance(t, gpu_core.SwizzleTransform)]
+    tiles = [t.tiling for t in transforms if isinstance(t, mosaic_gpu.TilingTransform)]
+    swizzles = [t.swizzle for t in transforms if isinstance(t, mosaic_gpu.SwizzleTransform)]
     if len(tiles) > 1 or len(swizzles) > 1 or len(tiles) + len(swizzles) < len(transforms):
       raise avals.Unsupported(f"SMEM may have one tiling and one swizzle, but not {transforms}")
     return Tiling(tuple(*tiles), sum(swizzles))

@@ -87,8 +87,7 @@ def is_ref(x: object) -> bool:
 
 def resolve(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
   """`ref`, which may be a TransformedRef of a lowered ref, after `transforms`."""
-  if isinstance(ref, indexing.TransformedRef):
-    ref, transforms = ref.ref, (*ref.transforms, *transforms)
+  ref, transforms = indexing.unwrapped(ref, transforms)
   if len(transforms) > nesting.MAX_DEPTH:
     raise avals.Unsupported(
       f"the ref is a view of a view more than {nesting.MAX_DEPTH} deep, which is Smalti's limit"
@@ -107,8 +106,7 @@ def alternatives(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> Iter
 
   Yields each in turn, with the builder inside a branch that is taken when it is the one selected.
   """
-  if isinstance(ref, indexing.TransformedRef):
-    ref, transforms = ref.ref, (*ref.transforms, *transforms)
+  ref, transforms = indexing.unwrapped(ref, transforms)
   if not transforms or type(transforms[0]) is not indexing.SelectTransform:
     yield resolve(ctx, ref, transforms)
     return

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax.extend.core import Literal
+
 from smalti.jaxlib_ext.jaxprs import calls
 from smalti.mosaic import ir
-from smalti.pallas.compat.jax_internals import jax_core
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 
@@ -103,19 +104,18 @@ def _increments(jaxpr: Any, first: int, count: int) -> dict[int, int]:
   sums = {eqn.outvars[0]: eqn.invars for eqn in jaxpr.eqns if eqn.primitive.name == "add"}
   increments = {}
   for i, (before, after) in enumerate(zip(jaxpr.invars[first : first + count], jaxpr.outvars)):
-    if not isinstance(after, jax_core.Literal) and after in sums:
+    if not isinstance(after, Literal) and after in sums:
       (x, y), type = sums[after], avals.tile_type(before.aval)
-      if x is before and isinstance(y, jax_core.Literal) and type.dtype.is_integer:
+      if x is before and isinstance(y, Literal) and type.dtype.is_integer:
         increments[i] = int(y.val)
   return {i: step for i, step in increments.items() if not jaxpr.outvars[i].aval.shape}
 
 
-@rule("scan", ignores="ft_out unroll")
+@rule("scan", ignores="unroll")
 def _scan(
-  ctx: Context, *args: Any, jaxpr: Any, length: int, reverse: bool, ft_in: Any
+  ctx: Context, *args: Any, jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int
 ) -> Sequence[ir.Value]:
-  b = ctx.b
-  first, count = map(len, ft_in.unpack()[:2])
+  b, first, count = ctx.b, num_consts, num_carry
   consts, inits, xs = args[:first], _carried(args[first : first + count]), args[first + count :]
   # Counters are computed from the loop's index and not carried, so that their bounds are known.
   counters = _increments(jaxpr, first, count)

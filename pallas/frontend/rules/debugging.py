@@ -10,7 +10,7 @@ import jax
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import jax_debugging, pallas_core
+from smalti.pallas.compat import interpreters, operands
 from smalti.pallas.frontend import avals, refs
 from smalti.pallas.frontend.lowering import Context, rule
 
@@ -121,7 +121,7 @@ def _debug_print(
   static_args: Any,
   has_placeholders: bool,
 ) -> list[ir.Value]:
-  args, kwargs = jax_debugging.merge_callback_args(in_tree, values, static_args)
+  args, kwargs = operands.of_debug_print(in_tree, values, static_args)
   if has_placeholders:
     pieces = list(_pieces(fmt, args, kwargs))
   else:
@@ -135,7 +135,7 @@ def _debug_print(
 @rule("check")
 def _check(ctx: Context, *leaves: ir.Value, err_tree: Any, debug: bool) -> list[ir.Value]:
   """`pl.debug_check` counts only while `pl.enable_debug_checks` is on."""
-  if debug and not pallas_core.debug_checks_enabled():
+  if debug and not interpreters.debug_checks_enabled():
     return []
   b, error = ctx.b, err_tree.unflatten(leaves)
   for (effect, failed), structure in zip(error._pred.items(), error._metadata.values()):

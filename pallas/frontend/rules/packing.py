@@ -9,8 +9,8 @@ from smalti.pallas.frontend.lowering import Context, rule
 
 
 @rule("bitcast", ignores="ty")
-def _bitcast(ctx: Context, x: ir.Value, *, dim: int) -> ir.Value:
-  return bit_fields.bitcast(ctx.b, x, ctx.out.dtype, dim)
+def _bitcast(ctx: Context, x: ir.Value, *, dim: int = -2) -> ir.Value:
+  return bit_fields.bitcast(ctx.b, x, ctx.out.dtype, dim % x.rank)
 
 
 @rule("bitcast_convert_type", ignores="new_dtype")

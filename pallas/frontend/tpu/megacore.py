@@ -12,12 +12,14 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jax.extend.core import subjaxprs
+
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.cpu import pipeline
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat.jax_internals import jax_core
+from smalti.pallas.compat import operands
 from smalti.pallas.frontend import peers
 from smalti.pallas.frontend.semantics import Semantics
 
@@ -71,14 +73,15 @@ def _addresses_cores(jaxpr: Any, axis_name: Hashable) -> bool:
   for eqn in jaxpr.eqns:
     device_id = None
     if eqn.primitive.name == "semaphore_signal":
-      device_id, core_index = eqn.params["args_tree"].unflatten(eqn.invars)[3:5]
-      if core_index is not None:
+      signal = operands.SemaphoreSignal.of(eqn.params["args_tree"], eqn.invars)
+      if signal.core_index is not None:
         return True
+      device_id = signal.device_id
     elif eqn.primitive.name == "dma_start":
-      device_id = eqn.params["tree"].unflatten(eqn.invars)[-1]
+      device_id = operands.DmaStart.of(eqn.params["tree"], eqn.invars).device_id
     if isinstance(device_id, Mapping) and not {axis_name, (axis_name,)}.isdisjoint(device_id):
       return True
-  return any(_addresses_cores(inner, axis_name) for inner in jax_core.subjaxprs(jaxpr))
+  return any(_addresses_cores(inner, axis_name) for inner in subjaxprs(jaxpr))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,56 @@
+"""For tests that run under every supported release of JAX."""
+
+import inspect
+import unittest
+
+from jax.experimental.pallas import tpu as pltpu
+
+from smalti.pallas.compat import probe
+
+_MODULES = {
+  "jax": "jax",
+  "lax": "jax.lax",
+  "pl": "jax.experimental.pallas",
+  "plgpu": "jax.experimental.pallas.mosaic_gpu",
+  "pltpu": "jax.experimental.pallas.tpu",
+  "pltriton": "jax.experimental.pallas.triton",
+}
+
+
+def find(name):
+  """What `lax.fma`, `pltriton` or `a.module:name` stands for; None if this release lacks it."""
+  alias, _, path = name.partition(".")
+  return probe.find(name if ":" in name else f"{_MODULES[alias]}:{path}")
+
+
+def has(*features):
+  """A feature is a name for `find`, or a keyword of one, as in `jax.new_ref(pin)`."""
+  for feature in features:
+    name, _, keyword = feature.removesuffix(")").partition("(")
+    found = find(name)
+    if found is None or (keyword and keyword not in inspect.signature(found).parameters):
+      return False
+  return True
+
+
+def needs(*features):
+  """Skips a test or a class where JAX lacks a feature. Put it below a `parameterized` decorator."""
+  return unittest.skipUnless(has(*features), f"this JAX lacks {' or '.join(features)}")
+
+
+def require(*features):
+  """As `needs`, from inside a test."""
+  if not has(*features):
+    raise unittest.SkipTest(f"this JAX lacks {' or '.join(features)}")
+
+
+def function(name):
+  """The function of that name, for a table of cases. If JAX lacks it, a call skips the test."""
+  return find(name) or (lambda *_, **__: require(name))
+
+
+def tensor_core_mesh(axis_name, num_cores=None):
+  options = {} if num_cores is None else {"num_cores": num_cores}
+  if has("pltpu.TensorCoreMesh"):
+    return pltpu.TensorCoreMesh(axis_name=axis_name, **options)
+  return pltpu.create_tensorcore_mesh(axis_name, **options)
