@@ -23,9 +23,7 @@ from smalti.pallas.integration import settings
 
 _TESTS = {"nan": jnp.isnan, "inf": jnp.isinf}
 # JAX's errors for what it does not take apart, or finds nothing in, and which may hold kernels.
-_OPAQUE = re.compile(
-  r"\((nan|inf)\) encountered in ((scan|while|cond|sharded computation\.)$|.*de-optimized)"
-)
+_OPAQUE = re.compile(r"encountered in (scan|while|cond|sharded computation\.)$|de-optimized")
 
 # The kinds of value that this thread's kernels trace. It is part of `jit`'s cache key.
 _traced = jax.make_user_context(())
@@ -104,13 +102,14 @@ def _is_inexact(x: Any) -> bool:
 
 
 def _search_in_kernels(
-  search: Callable[..., Any], error: Exception, function: Callable[..., Any], args: Any, kwargs: Any
+  search: Callable[..., Any], error: Any, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
   """Goes on where JAX's search stops, at a loop, a conditional or a `shard_map`."""
   try:
     return search(error, function, args, kwargs)
   except FloatingPointError as found:
-    if settings.is_on() and (opaque := _OPAQUE.search(str(found))):
+    is_explained = trace_invalid.HEADING in str(found)
+    if settings.is_on() and _OPAQUE.search(str(found)) and not is_explained:
       whole = jax.jit(lambda: function(*args, **kwargs))
-      found.args = (f"{found}{_trace(opaque[1], whole)}",)
+      found.args = (f"{found}{_trace(error.ty, whole)}",)
     raise

@@ -69,6 +69,12 @@ def _through_scratch(x_ref, o_ref):
   pl.run_scoped(scoped, *[pltpu.VMEM((8, 128), np.float32)] * 2, pltpu.SemaphoreType.DMA)
 
 
+def _with_derivative(f):
+  g = jax.custom_vjp(f)
+  g.defvjp(lambda x: (f(x), None), lambda _, cotangent: (cotangent,))
+  return jax.jit(lambda x: jax.vjp(jax.jit(g), x)[0])
+
+
 class InvalidValuesTest(harness.TpuTestCase):
   def report(self, call, *args, flag=jax.debug_nans):
     with flag(True), contextlib.redirect_stdout(io.StringIO()):
@@ -141,6 +147,7 @@ class InvalidValuesTest(harness.TpuTestCase):
 
   @parameterized.named_parameters(
     ("jit", jax.jit),
+    ("custom_vjp", _with_derivative),
     ("sanitized", smalti.enabled("tpu-v5e", sanitize=True)),
     ("scan", lambda f: jax.jit(lambda x: lax.scan(lambda x, _: (f(x), None), x, length=2)[0])),
     ("cond", lambda f: jax.jit(lambda x: lax.cond(x[0, 0] > 0, f, jnp.abs, x))),
