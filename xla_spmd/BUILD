@@ -8,6 +8,7 @@ smalti_package(
         "//jaxlib_ext/jaxprs",
         "//xla_spmd/importer",
         "//xla_spmd/jaxprs",
+        "//xla_spmd/kernels",
         "//xla_spmd/lowering",
         "//xla_spmd/rules",
     ],

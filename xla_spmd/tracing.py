@@ -1,5 +1,6 @@
 """Traces the user's function on whole arrays, and finds the spec of each result."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from jax.tree_util import PyTreeDef
 from smalti.jaxlib_ext.arrays import geometry
 from smalti.xla_spmd import flax_nnx, specs
 from smalti.xla_spmd.jaxprs import jax_internals
+from smalti.xla_spmd.kernels import pipelines
 from smalti.xla_spmd.signature import ArrayType, Signature
 
 
@@ -28,6 +30,18 @@ def trace(
   fn: Callable[..., Any], signature: Signature, out_specs: Any, *, with_constraints: bool
 ) -> Trace:
   """`with_constraints` also states the specs in the jaxpr, where transformations carry them."""
+  found = _trace_on_any_axes(fn, signature, out_specs, with_constraints)
+  # The steps of an `emit_pipeline` can be split only if it is traced as a primitive. That is not
+  # JAX's default, and takes fewer pipelines.
+  if pipelines.may_be_in(found.jaxpr):
+    with contextlib.suppress(Exception), jax_internals.pipelines_as_primitives():
+      return _trace_on_any_axes(fn, signature, out_specs, with_constraints)
+  return found
+
+
+def _trace_on_any_axes(
+  fn: Callable[..., Any], signature: Signature, out_specs: Any, with_constraints: bool
+) -> Trace:
   mesh = signature.mesh
   under = functools.partial(_trace, fn, signature, out_specs, with_constraints)
   if mesh is None:

@@ -24,7 +24,7 @@ class GridSlice:
   It travels in the call's `metadata`. It changes no result, and lets errors speak of the whole.
   """
 
-  axes: tuple[int, ...]  # Those that are split.
+  axes: tuple[int | None, ...]  # Those that are split. None for one of a pipeline in the kernel.
   offsets: int  # The operand that holds this device's first step along each of them.
   # For each operand and then each result: its whole shape, and how each of `axes` tiles it.
   shapes: tuple[tuple[int, ...], ...]

@@ -22,6 +22,7 @@ smalti_package(
         "//mosaic/cpu:pipeline",
         "//mosaic/cpu/llvm",
         "//mosaic/ir",
+        "//mosaic/passes",
         "//mosaic/sanitize",
         "//pallas",
         "//pallas/compat",

@@ -13,6 +13,7 @@ from smalti.mosaic.analysis import accumulation, independence, memory
 from smalti.mosaic.analysis.independence import Cause
 from smalti.mosaic.cpu import pipeline
 from smalti.mosaic.ir import errors, ops
+from smalti.mosaic.passes import forward_scalars
 from smalti.pallas.compat import backends
 from smalti.pallas.frontend import avals, names
 from smalti.pallas.frontend.interface import Interface
@@ -43,6 +44,7 @@ def analyze(
     return dataclasses.replace(nothing, failure=f"its steps cannot be analysed: {reason}")
 
   arrays = _arrays(interface, len(in_avals))
+  forward_scalars.run(interface.kernel)
   pipeline.schedule(interface.kernel)
   grid = next((op for op in interface.kernel.body.ops if isinstance(op, ops.Grid)), None)
   if grid is None:
@@ -57,7 +59,9 @@ def analyze(
   by_array = [independence.tilings(grid, x) if x else [None] * len(reasons) for x in arrays]
   tilings = tuple(tuple(t and grids.Tiling(*t) for t in row) for row in zip(*by_array))
   summed = None
-  if primitive == "pallas_call" and any(reasons) and not interface.aliases:
+  # A GPU's blocks run at once, so those that accumulate in one place race.
+  is_in_order = params["interpret"] is True or not backend or backend.platform == "tpu"
+  if primitive == "pallas_call" and is_in_order and any(reasons) and not interface.aliases:
     summed = _accumulation(grid, reasons, arrays[len(in_avals) :], params)
   return grids.GridFacts(nothing.backend, None, tuple(reasons), tilings, summed)
 
@@ -79,6 +83,8 @@ def _accumulation(
   found = accumulation.find(grid)
   if found is None or any(reasons[: found.axes[0]]):
     return None
+  if any("parallel" in (grid.declared[axis] or "") for axis in found.axes):
+    return None  # So do a TPU's cores.
   called = names.of_grid_refs(params["jaxpr"], params["grid_mapping"])
   buffers = [found.accumulators[x] for x in results if x and x in found.accumulators]
   held = [memory.buffer(root).name for root in buffers]

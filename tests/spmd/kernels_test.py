@@ -258,14 +258,13 @@ class ReplicatedTest(KernelTestCase):
     x = ramp(32, 128)
     self.assert_replicated(fn, x, np.pad(x[:-8], ((8, 0), (0, 0))), "may carry data")
 
-  def test_an_output_block_that_accumulates(self):
+  def test_an_output_block_that_is_revisited(self):
     def kernel(x_ref, o_ref):
-      o_ref[...] = jnp.where(pl.program_id(0) > 0, o_ref[...], 0) + x_ref[...]
+      o_ref[...] = x_ref[...] * pl.program_id(0)
 
-    out = jax.ShapeDtypeStruct((8, 128), np.float32)
-    fn = lambda x: pl.pallas_call(kernel, out, grid=(4,), in_specs=[ROWS])(x)
-    x = ramp(32, 128)
-    self.assert_replicated(fn, x, x.reshape(4, 8, 128).sum(0), "blocks of every result")
+    rows = pl.BlockSpec((8, 128), lambda _, i: (i, 0))
+    fn = lambda x: pl.pallas_call(kernel, x, grid=(2, 4), in_specs=[rows], out_specs=rows)(x)
+    self.assert_replicated(fn, ramp(32, 128), ramp(32, 128), "comes back to blocks")
 
 
 class LoweringTest(parameterized.TestCase):

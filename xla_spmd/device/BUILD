@@ -4,6 +4,7 @@ smalti_package(
     name = "device",
     visibility = [
         "//xla_spmd/importer:__pkg__",
+        "//xla_spmd/kernels:__pkg__",
         "//xla_spmd/lowering:__pkg__",
         "//xla_spmd/rules:__pkg__",
     ],

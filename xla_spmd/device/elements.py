@@ -29,6 +29,11 @@ def is_float(dtype: Any) -> bool:
   return jnp.issubdtype(dtype, jnp.floating)
 
 
+def is_narrow_float(dtype: Any) -> bool:
+  """Whether sums of it are accumulated in f32."""
+  return is_float(dtype) and dtype.itemsize < 4
+
+
 def on_data(function: Callable[..., jax.Array], x: Any, *others: Any) -> jax.Array:
   """Applies `function`; to PRNG keys, as their integers, which have more trailing dimensions."""
   if not is_key(jax.typeof(x).dtype):
@@ -56,6 +61,19 @@ def fill_value(fill: Fill, dtype: Any) -> np.ndarray:
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
   return lax.full(shape, 0, dtype) if not is_key(dtype) else jnp.zeros(shape, dtype)
+
+
+def is_scalar_cell(ref: Any) -> bool:
+  """Whether a kernel's ref is one element of scalar memory, which on a TPU takes no arrays."""
+  return ref.size == 1 and "smem" in str(jax.typeof(ref).memory_space)
+
+
+def fill(ref: Any, value: np.ndarray) -> None:
+  """Stores `value` in all of a kernel's ref."""
+  if is_scalar_cell(ref):
+    ref[(0,) * ref.ndim] = value
+  else:
+    ref[...] = jnp.full(ref.shape, value)
 
 
 def positions(shape: tuple[int, ...], dim: int, start: Any = 0) -> jax.Array:

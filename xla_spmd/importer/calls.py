@@ -39,6 +39,12 @@ def _linear_solve(importer: "Importer", eqn: JaxprEqn, args: list[Atom]) -> list
   return importer.inline(eqn.params["jaxprs"].solve, consts + args[sum(counts) :])
 
 
+@handles("run_state")
+def _run_state(importer: "Importer", eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
+  """Its implementation is its body with arrays in place of refs."""
+  return importer.expand(lambda *xs: eqn.primitive.impl(*xs, **eqn.params), eqn, args)
+
+
 @handles("optimization_barrier")
 def _barrier(importer: "Importer", eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
   graph = importer.graph

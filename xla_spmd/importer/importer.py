@@ -10,7 +10,7 @@ from smalti.xla_spmd.device import elements
 from smalti.xla_spmd.importer import calls, control_flow, folding, handler, maps, shardings  # noqa: F401
 from smalti.xla_spmd.importer.graph import Atom, Graph, Node
 from smalti.xla_spmd.jaxprs import jax_internals, source_lines
-from smalti.xla_spmd.kernels import pallas_call  # noqa: F401
+from smalti.xla_spmd.kernels import mesh_call, pallas_call  # noqa: F401
 from smalti.xla_spmd.rules import intervals, rule, table
 from smalti.xla_spmd.rules.rule import Expansion, Operation, Rule
 

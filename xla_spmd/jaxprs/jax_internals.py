@@ -6,22 +6,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import api_util, array, config, core, dispatch, flattree, source_info_util
 from jax._src import mesh as mesh_lib
 from jax._src.frozen_dict import FrozenDict
 from jax._src.interpreters import partial_eval
 from jax._src.lax.control_flow import conditionals
 from jax._src.pallas import core as pallas_core
+from jax._src.pallas import mpmd
 from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.random import prng
 from jax._src.state import discharge
 from jax._src.state import types as state_types
+from jax._src.state import utils as state_utils
 from jax.extend.core import Jaxpr, JaxprEqn
 
 AbstractRef = state_types.AbstractRef
 ArrayImpl = array.ArrayImpl
 
 apply_primitive = dispatch.apply_primitive
+hoist_consts_to_refs = state_utils.hoist_consts_to_refs
 random_bits = prng.random_bits_impl_base
 random_fold_in = prng.random_fold_in_impl_base
 random_seed = prng.random_seed_impl_base
@@ -98,6 +102,14 @@ def switch_like(eqn: JaxprEqn, index: Any, branches: Sequence[Callable[[], Any]]
   return conditionals._switch_internal(index, branches, (), branches_platforms=platforms)
 
 
+def literal(atom: core.Literal) -> Any:
+  """The value of `atom`, on no mesh. JAX would reshard it, which a kernel's backend may refuse."""
+  aval = getattr(atom.val, "aval", None)
+  if not isinstance(atom.val, np.ndarray) or aval is None or aval.sharding.mesh.empty:
+    return atom.val
+  return type(atom.val)(atom.val, core.ShapedArray(aval.shape, aval.dtype, aval.weak_type))
+
+
 def key_impl(dtype: Any) -> Any:
   return dtype._impl
 
@@ -145,15 +157,30 @@ def named_like(jaxpr: Jaxpr, original: Jaxpr, inserted: Mapping[int, str]) -> Ja
   return jaxpr.replace(debug_info=original.debug_info._replace(arg_names=tuple(names)))
 
 
-def on_this_mesh(aval: Any, shape: Sequence[int] | None = None) -> Any:
+def on_this_mesh(aval: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:
   """The type of an array or ref as one device of the ambient mesh holds it."""
   if isinstance(aval, AbstractRef):
-    return aval.update(inner_aval=on_this_mesh(aval.inner_aval, shape))
+    return aval.update(inner_aval=on_this_mesh(aval.inner_aval, shape, dtype))
   if not isinstance(aval, core.ShapedArray):
     return aval
   shape = aval.shape if shape is None else tuple(shape)
-  sharding = core.get_cur_mesh_sharding(jax.P(*[None] * len(shape)))
-  return aval.update(shape=shape, sharding=sharding, manual_axis_type=core.ManualAxisType())
+  return aval.update(
+    shape=shape,
+    dtype=aval.dtype if dtype is None else dtype,
+    sharding=core.get_cur_mesh_sharding(jax.P(*[None] * len(shape))),
+    manual_axis_type=core.ManualAxisType(),
+  )
+
+
+def inside_kernel_on(mesh: Any) -> contextlib.AbstractContextManager[None]:
+  """What a kernel's body is traced under, if `pl.kernel` runs it on `mesh`."""
+  return mpmd.mpmd_map_tracing_context(mesh, (mesh,))
+
+
+def pipelines_as_primitives() -> contextlib.AbstractContextManager[None]:
+  """Makes a TPU's `emit_pipeline` one equation and not copies and a loop, if JAX can."""
+  option = getattr(config, "use_emit_pipeline_primitive", None)
+  return contextlib.nullcontext() if option is None else option(True)
 
 
 def prefetched_ref(x: jax.Array) -> Any:

@@ -2,10 +2,14 @@ load("//tools:defs.bzl", "smalti_package")
 
 smalti_package(
     name = "kernels",
-    visibility = ["//xla_spmd/importer:__pkg__"],
+    visibility = [
+        "//xla_spmd/importer:__pkg__",
+        "//xla_spmd:__pkg__",
+    ],
     deps = [
         "//jaxlib_ext",
         "//jaxlib_ext/jaxprs",
+        "//xla_spmd/device",
         "//xla_spmd/jaxprs",
         "//xla_spmd/planner",
         "//xla_spmd/rules",

@@ -1,49 +1,45 @@
-"""Calls a `pallas_call` on one device's slice of its grid.
+"""What the rules of all kernels share: from the axes that can be split, to one device's call.
 
-The kernel gets one more ref, with the offset of each split axis. Adding it keeps the global meaning
-of `program_id`; `num_programs` is a constant in the traced kernel, and so keeps its own.
-
-All devices run one kernel, which skips the steps past the end of the grid. Where a block overhangs
-its array, the last device runs a second one instead, on arrays that end where the whole ones do.
+A grid axis is a factor if its steps are independent and it tiles one dimension of every result, or
+if the kernel only accumulates along it. An operand's dimension that it tiles is split with it. Any
+other is held whole, and indexed as before.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental import pallas as pl
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from smalti.jaxlib_ext.arrays import uneven
-from smalti.jaxlib_ext.jaxprs.grids import GridSlice, Tiling
-from smalti.xla_spmd.jaxprs import evaluate, jax_internals
-from smalti.xla_spmd.kernels import positions
+from smalti.jaxlib_ext.jaxprs.grids import GridFacts, GridSlice, Tiling
+from smalti.xla_spmd.jaxprs import jax_internals
+from smalti.xla_spmd.kernels.accumulators import Accumulators
+from smalti.xla_spmd.planner._planner import Priority, Reduction
 from smalti.xla_spmd.rules import edges
-from smalti.xla_spmd.rules.rule import Site, Split, shape_of
+from smalti.xla_spmd.rules.rule import (
+  Dim,
+  Factor,
+  Operation,
+  Rule,
+  Site,
+  Split,
+  Target,
+  shape_of,
+  whole_tensors,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-  """A grid axis that can be split."""
-
   number: int
   steps: int
   tilings: Sequence[Tiling | None]  # For each operand, and then each result.
 
 
 @dataclasses.dataclass(frozen=True)
-class Backend:
-  """What the rewriting needs to know of the compiler that the kernel goes to."""
-
-  prefetches_scalars: bool  # The GPU backends do not.
-  is_mosaic_gpu: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class _Run:
+class Run:
   """The steps of an axis that one device runs."""
 
   axis: Axis
@@ -52,190 +48,139 @@ class _Run:
   is_padded: bool  # Whether some device's last steps are past the end of the grid.
 
 
-def call(
-  site: Site, operands: Sequence[Any], split: Sequence[tuple[Axis, Split]], backend: Backend
+@dataclasses.dataclass(frozen=True)
+class LocalCall:
+  """The part of a call that one device makes."""
+
+  site: Site
+  operands: Sequence[Any]
+  results: Sequence[Any]  # Abstract values.
+  runs: Sequence[Run]  # Of the axes that are split.
+  accumulators: Accumulators | None  # If an axis is split along which the kernel accumulates.
+
+  def offsets(self) -> Any:
+    """This device's first step along each axis that is split."""
+    return jnp.stack([run.split.start() for run in self.runs])
+
+  def grid(self, whole: Sequence[Any]) -> tuple[Any, ...]:
+    sizes = {run.axis.number: run.steps for run in self.runs}
+    return tuple(sizes.get(*pair) for pair in enumerate(whole))
+
+  def metadata(self, offsets: int, *, is_grid: bool = True) -> Any:
+    """That of the call, once the offsets are its operand `offsets`.
+
+    The axes of an `emit_pipeline` are not those of the call's grid.
+    """
+    eqn, axes = self.site.eqn, [run.axis for run in self.runs]
+    shapes, tilings = _whole_shapes(eqn), list(zip(*(axis.tilings for axis in axes)))
+    shapes.insert(offsets, (len(axes),))
+    tilings.insert(offsets, (None,) * len(axes))
+    numbers = tuple(axis.number if is_grid else None for axis in axes)
+    part = GridSlice(numbers, offsets, tuple(shapes), tuple(tilings))
+    return jax_internals.FrozenDict({**(eqn.params["metadata"] or {}), **part.to_metadata()})
+
+
+def facts_of(
+  target: Target, primitive: str, operands: Sequence[Any], results: Sequence[Any], params: Any
+) -> GridFacts:
+  if target.analyze_kernel is None:
+    return GridFacts(None, "no compiler analyses its steps")
+  return target.analyze_kernel(primitive, operands, results, params, target.platform)
+
+
+def obstacle(
+  op: Operation, axis: Axis, facts: GridFacts, aliases: Sequence[tuple[int, int]]
+) -> str | None:
+  """Why an axis of a kernel cannot be split, if it cannot. `aliases` go from operand to result."""
+  results = axis.tilings[len(op.operands) :]
+  if facts.accumulation and axis.number in facts.accumulation.axes:
+    return None
+  if not any(results):
+    return "walks the blocks of no result, and the kernel is not proved only to accumulate along it"
+  if not all(results):
+    return "does not walk the blocks of every result"
+  if any(axis.tilings[source] != results[result] for source, result in aliases):
+    return "walks a result, but not the operand aliased to it"
+  reason = facts.dependences[axis.number]
+  return reason and f"must run in order: {reason}"
+
+
+def rule(
+  op: Operation,
+  name: str,
+  verdicts: Sequence[tuple[Axis, str | None]] | str,
+  bind: Callable[[LocalCall], list[Any]],
+  accumulators: Accumulators | None = None,
+  *,
+  skips_steps: bool = False,
+) -> Rule:
+  """The rule of the kernel `name`.
+
+  Args:
+    verdicts: Each axis, with why it cannot be split if it cannot. Or why none can.
+    bind: Makes one device's call.
+    skips_steps: Whether `bind` takes runs that are padded. If not, or if a block overhangs its
+      array, the last device makes a call of its own, on arrays that end where the whole ones do.
+  """
+  axes, why = [], verdicts
+  if not isinstance(verdicts, str):
+    axes = [axis for axis, reason in verdicts if reason is None]
+    why = "; ".join(f"grid axis {a.number} {why}" for a, why in verdicts if why and a.steps != 1)
+  summed = accumulators.axes if accumulators else ()
+  reduction = accumulators.reduction if accumulators else Reduction.NONE
+  factors = [Factor(a.steps, reduction if a.number in summed else Reduction.NONE) for a in axes]
+  tensors = whole_tensors(op)
+  for factor, axis in enumerate(axes):
+    for dims, tiling in zip(tensors, axis.tilings):
+      if tiling:
+        dims[tiling.dim] = Dim(factor, tiling.block)
+
+  def lower(site: Site, *operands: Any) -> list[Any]:
+    split = [(axis, part) for axis, part in zip(axes, site.splits) if part.sharded]
+    is_partial = any(axis.number in summed for axis, _ in split)
+    return _call(site, operands, split, bind, accumulators if is_partial else None, skips_steps)
+
+  why = why or "no grid axis walks the blocks of the sharded dimension"
+  return Rule(factors, tensors, lower, Priority.CONTRACTION, limits=f"in the kernel {name}, {why}")
+
+
+def _whole_shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
+  return [shape_of(var.aval) for var in (*eqn.invars, *eqn.outvars)]
+
+
+def _call(
+  site: Site,
+  operands: Sequence[Any],
+  split: Sequence[tuple[Axis, Split]],
+  bind: Callable[[LocalCall], list[Any]],
+  accumulators: Accumulators | None,
+  skips_steps: bool,
 ) -> list[Any]:
-  whole = [shape_of(var.aval) for var in (*site.eqn.invars, *site.eqn.outvars)]
-  overhanging = [
-    (axis, part)
-    for axis, part in split
-    if any(t and shape[t.dim] % t.block for t, shape in zip(axis.tilings, whole))
+  whole, types = _whole_shapes(site.eqn), list(site.eqn.params["out_avals"])
+  if accumulators:
+    types = [aval.update(dtype=dtype) for aval, dtype in zip(types, accumulators.dtypes)]
+  runs = {a.number: Run(a, s, s.chunk, s.chunk * s.group.size > a.steps) for a, s in split}
+  ragged = [
+    run
+    for run in runs.values()
+    if (run.is_padded and not skips_steps)
+    or any(t and shape[t.dim] % t.block for t, shape in zip(run.axis.tilings, whole))
   ]
 
-  def run(is_last: Sequence[bool]) -> list[Any]:
+  def call(is_last: Sequence[bool]) -> list[Any]:
     shapes = [list(shape) for shape in (*map(jnp.shape, operands), *site.shapes)]
-    runs = {a.number: _Run(a, s, s.chunk, s.chunk * s.group.size > a.steps) for a, s in split}
-    for (axis, part), last in zip(overhanging, is_last):
-      first = part.last * part.chunk
-      runs[axis.number] = _Run(axis, part, axis.steps - first if last else part.chunk, False)
+    own = dict(runs)
+    for run, last in zip(ragged, is_last):
+      axis, first = run.axis, run.split.last * run.split.chunk
+      own[axis.number] = Run(axis, run.split, axis.steps - first if last else run.steps, False)
       for local, shape, tiling in zip(shapes, whole, axis.tilings):
         if last and tiling:
           local[tiling.dim] = shape[tiling.dim] - first * tiling.block
-    cut = [x if not s else uneven.resize(x, tuple(s)) for x, s in zip(operands, shapes)]
-    results = _bind(site, cut, shapes[len(cut) :], list(runs.values()), backend)
-    return list(map(uneven.resize, results, site.shapes))
+    cut = [uneven.resize(x, tuple(shape)) if shape else x for x, shape in zip(operands, shapes)]
+    results = list(map(jax_internals.on_this_mesh, types, shapes[len(cut) :]))
+    made = bind(LocalCall(site, cut, results, list(own.values()), accumulators))
+    return list(map(uneven.resize, made, site.shapes))
 
-  return edges.without_padding(site, [part for _, part in overhanging], run)
-
-
-def _bind(
-  site: Site,
-  operands: list[Any],
-  out_shapes: Sequence[Sequence[int]],
-  runs: Sequence[_Run],
-  backend: Backend,
-) -> list[Any]:
-  params = site.eqn.params
-  old = params["grid_mapping"]
-  grid, compiler_params = _local_grid(old, params["compiler_params"], runs)
-  avals = [jax_internals.on_this_mesh(aval) for aval in params["jaxpr"].in_avals]
-  shapes = [*map(jnp.shape, operands[len(operands) - old.num_inputs :]), *out_shapes]
-  first_block = len(operands) - old.num_inputs
-  changes: dict[str, Any] = {}
-
-  # The offsets come last among the prefetched scalars, or else last among the inputs, so that the
-  # kernel's own keep their numbers in messages.
-  at = old.num_index_operands + (0 if backend.prefetches_scalars else old.num_inputs)
-  own_mappings = []
-  if runs:
-    offsets = jnp.stack([run.split.start() for run in runs])
-    position = old.num_dynamic_grid_bounds + at
-    operands = [*operands[:position], offsets, *operands[position:]]
-    if backend.prefetches_scalars:
-      avals.insert(at, jax_internals.prefetched_ref(offsets))
-      grid = _prefetching(grid, avals[at])
-    else:
-      own_mappings = [jax_internals.whole_array_mapping(offsets, grid, backend.is_mosaic_gpu)]
-      avals.insert(at, own_mappings[0].block_aval)
-      grid = grid.replace(num_inputs=old.num_inputs + 1)
-    aliases = params["input_output_aliases"]
-    changes["input_output_aliases"] = tuple((i + (i >= at), o) for i, o in aliases)
-    changes["metadata"] = metadata(site.eqn, [run.axis for run in runs], position)
-
-  with grid.trace_env():
-    mappings = [
-      mapping.replace(
-        array_aval=jax_internals.on_this_mesh(mapping.array_aval, shape),
-        block_aval=jax_internals.on_this_mesh(mapping.block_aval),
-        index_map_jaxpr=_index_map(mapping.index_map_jaxpr, first_block + n, grid, runs, backend),
-      )
-      for n, (mapping, shape) in enumerate(zip(old.block_mappings, shapes))
-    ]
-    mappings[old.num_inputs : old.num_inputs] = own_mappings
-    kernel = _kernel(params["jaxpr"], avals, at, old, grid, runs)
-
-  return site.bind(
-    *operands,
-    jaxpr=kernel,
-    compiler_params=compiler_params,
-    grid_mapping=grid.replace(block_mappings=tuple(mappings)),
-    out_avals=tuple(map(jax_internals.on_this_mesh, params["out_avals"], out_shapes)),
-    **changes,
-  )
-
-
-def metadata(eqn: JaxprEqn, axes: Sequence[Axis], offsets: int) -> Any:
-  """The `metadata` of `eqn` once `axes` are split, and their offsets are the operand `offsets`."""
-  shapes = [shape_of(var.aval) for var in (*eqn.invars, *eqn.outvars)]
-  tilings = list(zip(*(axis.tilings for axis in axes)))
-  shapes.insert(offsets, (len(axes),))
-  tilings.insert(offsets, (None,) * len(axes))
-  part = GridSlice(tuple(axis.number for axis in axes), offsets, tuple(shapes), tuple(tilings))
-  return jax_internals.FrozenDict({**(eqn.params["metadata"] or {}), **part.to_metadata()})
-
-
-def _local_grid(old: Any, compiler_params: Any, runs: Sequence[_Run]) -> tuple[Any, Any]:
-  """The grid mapping of one device's steps, and the compiler parameters that go with it."""
-  sizes = list(old.grid)
-  for run in runs:
-    sizes[run.axis.number] = run.steps
-  grid = old.replace(
-    grid=tuple(sizes),
-    index_map_avals=tuple(map(jax_internals.on_this_mesh, old.index_map_avals)),
-    scratch_avals=tuple(map(jax_internals.on_this_mesh, old.scratch_avals)),
-  )
-  if not any(run.is_padded and run.axis.number in old.vmapped_dims for run in runs):
-    return grid, compiler_params
-  # The kernel cannot see its position on a vmapped axis, and needs it to skip padded steps.
-  if stated := list(getattr(compiler_params, "dimension_semantics", None) or ()):
-    semantics = ["parallel" if a in old.vmapped_dims else stated.pop(0) for a in range(len(sizes))]
-    compiler_params = dataclasses.replace(compiler_params, dimension_semantics=tuple(semantics))
-  return grid.replace(vmapped_dims=()), compiler_params
-
-
-def _prefetching(grid: Any, ref: Any) -> Any:
-  """`grid` with `ref` as its last prefetched scalar, and so its index maps' last argument."""
-  indices, _ = grid.index_map_tree.unflatten(grid.index_map_avals)
-  return grid.replace(
-    index_map_avals=(*grid.index_map_avals, ref),
-    index_map_tree=jax.tree.structure(((*indices, 0), {})),
-    num_index_operands=grid.num_index_operands + 1,
-  )
-
-
-def _index_map(
-  jaxpr: Jaxpr, tensor: int, grid: Any, runs: Sequence[_Run], backend: Backend
-) -> Jaxpr:
-  """A split dimension is indexed by the local step, and any other as by the global one."""
-  rank = len(grid.grid)
-
-  def index_map(*args: Any) -> list[Any]:
-    steps, scalars = list(args[:rank]), list(args[rank:])
-    if runs and backend.prefetches_scalars:
-      offsets = scalars.pop()
-      for n, run in enumerate(runs):  # A padded step fetches the last real step's blocks.
-        axis = run.axis
-        steps[axis.number] = jnp.minimum(steps[axis.number] + offsets[n], axis.steps - 1)
-    indices = evaluate.run(jaxpr, steps + scalars)
-    for run in runs:
-      if tiling := run.axis.tilings[tensor]:
-        indices[tiling.dim] = args[run.axis.number]
-    return indices
-
-  traced = jax_internals.simplified(jax_internals.trace(index_map, grid.index_map_avals))
-  return traced.replace(debug_info=jaxpr.debug_info.with_unknown_names())
-
-
-def _kernel(
-  jaxpr: Jaxpr, avals: Sequence[Any], at: int, old: Any, grid: Any, runs: Sequence[_Run]
-) -> Jaxpr:
-  """The body with global positions, which does nothing at a padded step.
-
-  `avals` are the types of its refs, of which the one `at` holds the offsets if there are `runs`.
-  """
-  visible = positions.visible_axes(grid)
-
-  def kernel(*all_refs: Any) -> list[Any]:
-    if not runs:
-      return evaluate.run(jaxpr, all_refs)
-    refs = [*all_refs[:at], *all_refs[at + 1 :]]
-    steps = {axis: pl.program_id(n) for n, axis in enumerate(visible)}
-    real: Any = True
-    for n, run in enumerate(runs):
-      if run.axis.number in steps:
-        steps[run.axis.number] += all_refs[at][n]
-      if run.is_padded:
-        real &= steps[run.axis.number] < np.int32(run.axis.steps)
-
-    def renumber(eqn: JaxprEqn, _: list[Any]) -> list[Any] | None:
-      if eqn.primitive.name == "num_programs":  # Of an axis with a dynamic size.
-        return [pl.num_programs(visible.index(positions.visible_axes(old)[eqn.params["axis"]]))]
-      axis = positions.grid_axis_of(eqn, old)
-      return None if axis is None else [steps[axis]]
-
-    @pl.when(real)
-    def _() -> None:
-      evaluate.run(jaxpr, refs, renumber)
-
-    def fill_padding() -> None:
-      """No result depends on it, but a sanitized run wants every output written."""
-      for ref in refs[old.slice_block_ops][old.num_inputs :]:
-        ref[...] = jnp.zeros(ref.shape, ref.dtype)
-
-    if real is not True:
-      pl.when(~real)(fill_padding)
-
-    return []
-
-  traced = jax_internals.simplified(jax_internals.trace(kernel, avals))
-  return jax_internals.named_like(traced, jaxpr, {at: "grid offsets"} if runs else {})
+  dtypes = [aval.dtype for aval in types]
+  reduction = accumulators.reduction if accumulators else Reduction.SUM
+  return edges.without_padding(site, [run.split for run in ragged], call, dtypes, reduction)

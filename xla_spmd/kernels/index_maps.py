@@ -27,16 +27,19 @@ def tiling(mapping: Any, axis: int, steps: int) -> Tiling | None:
   return None
 
 
-def revisits(grid: Any, axis: int) -> bool:
-  """Whether an outer axis makes `axis` walk the same blocks of some result again.
+def revisits(grid: Any, axis: int) -> str | None:
+  """An obstacle, if an outer axis makes `axis` walk the same blocks of some result again.
 
   A chip does not fetch them again. A device with a single step would hide that bug.
   """
-  return any(
-    size != 1 and not reads_input(mapping.index_map_jaxpr, range(len(mapping.block_shape)), outer)
-    for outer, size in enumerate(grid.grid[:axis])
-    for mapping in grid.block_mappings[grid.num_inputs :]
-  )
+  for mapping in grid.block_mappings[grid.num_inputs :]:
+    jaxpr, dims = mapping.index_map_jaxpr, range(len(mapping.block_shape))
+    repeats = any(
+      n != 1 and not reads_input(jaxpr, dims, a) for a, n in enumerate(grid.grid[:axis])
+    )
+    if repeats and reads_input(jaxpr, dims, axis):
+      return "comes back to blocks of a result that it has left"
+  return None
 
 
 def reads_input(jaxpr: Jaxpr, outputs: Collection[int], argument: int) -> bool:

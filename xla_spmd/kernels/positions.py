@@ -7,6 +7,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from smalti.xla_spmd.jaxprs import evaluate
 
+CANNOT_RENUMBER = "it asks for its grid position inside a construct that cannot be rewritten"
+
 
 def visible_axes(grid: Any) -> list[int]:
   """The grid axes that the kernel numbers: those that `vmap` did not add."""
@@ -27,7 +29,7 @@ def can_renumber(kernel: Jaxpr) -> bool:
   return not any(
     inner.primitive.name in ("program_id", "num_programs", "axis_index")
     for eqn in evaluate.equations(kernel)
-    if eqn.primitive.name not in evaluate.RETRACED
+    if evaluate.bodies(eqn, list(eqn.invars)) is None
     for jaxpr in core.jaxprs_in_params(eqn.params)
     for inner in evaluate.equations(jaxpr)
   )

@@ -14,7 +14,7 @@ from smalti.xla_spmd.importer.graph import Node
 from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.lowering.program import Program
 from smalti.xla_spmd.planner import _planner
-from smalti.xla_spmd.planner._planner import Fill
+from smalti.xla_spmd.planner._planner import Fill, Reduction
 from smalti.xla_spmd.rules import rule
 
 
@@ -94,11 +94,23 @@ class Interpreter:
   def _run(self, node: Node) -> None:
     if node.run is None:
       self.define(node, *node.rule.lower(self._program.site(node), *self._read(node)))
-      self._take(self._after.get(node.index, ()))
+      self._reduce(self._after.get(node.index, ()))
       return
     if not node.operands:  # A loop's marker: these steps were hoisted out of its body.
       self._read(node)
     node.run(self)
+
+  def _reduce(self, planned: Sequence[_planner.Step]) -> None:
+    """Completes an op's partial results. They may be wider than its results until then."""
+    for step in planned:
+      partial = self._arrays[step.source]
+      if step.reduction == Reduction.SUM and elements.is_narrow_float(partial.dtype):
+        self._arrays[step.source] = partial.astype(np.float32)
+      self._take([step])
+    for last in {step.target for step in planned} - {step.source for step in planned}:
+      dtype = self._program.graph.avals[self._plan.buffer(last).value].dtype
+      if self._arrays[last].dtype != dtype:
+        self._arrays[last] = self._arrays[last].astype(dtype)
 
   def _read(self, node: Node) -> list[Any]:
     self._take(self._before.get(node.index, ()))

@@ -11,22 +11,28 @@ import jax.numpy as jnp
 from jax import lax
 
 from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.planner._planner import Reduction
 from smalti.xla_spmd.rules.rule import Site, Split
 
 
 def without_padding(
-  site: Site, splits: Sequence[Split], run: Callable[[Sequence[bool]], list[Any]]
+  site: Site,
+  splits: Sequence[Split],
+  run: Callable[[Sequence[bool]], list[Any]],
+  dtypes: Sequence[Any],
+  reduction: Reduction = Reduction.SUM,
 ) -> list[Any]:
   """Branches to `run(is_last)`, which is told for each split whether this shard is its last.
 
-  A device that holds no step of some split runs nothing, and has zeros for results.
+  The results have `dtypes`. A device that holds no step of some split runs nothing, and its results
+  are the identity of `reduction`.
   """
   if not splits:
     return run(())
 
   def idle() -> list[Any]:
-    avals: list[Any] = [var.aval for var in site.eqn.outvars]
-    return [elements.zeros(shape, aval.dtype) for shape, aval in zip(site.shapes, avals)]
+    fills = [elements.fill_value(elements.IDENTITY[reduction], dtype) for dtype in dtypes]
+    return list(map(jnp.full, site.shapes, fills))
 
   choices = [(False, True) if split.last else (True,) for split in splits]
   branches = [lambda is_last=is_last: run(is_last) for is_last in itertools.product(*choices)]

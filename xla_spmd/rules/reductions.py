@@ -55,7 +55,12 @@ def _reduce(op: Operation) -> Rule:
   shape, axes, reduction = op.operands[0].shape, op.params["axes"], _REDUCTIONS[op.name]
   factors = [Factor(n, reduction if d in axes else Reduction.NONE) for d, n in enumerate(shape)]
   tensors = [_filled(len(shape), axes, elements.IDENTITY[reduction]), _without(len(shape), axes)]
-  return Rule(factors, tensors, priority=Priority.CONTRACTION)
+
+  def lower(site: Site, x: Any) -> list[Any]:
+    dtype = site.partial_dtype(axes if reduction == Reduction.SUM else ())
+    return site.bind(x if dtype == op.results[0].dtype else x.astype(dtype))
+
+  return Rule(factors, tensors, lower, Priority.CONTRACTION)
 
 
 @register("reduce")
@@ -106,7 +111,14 @@ def _dot(op: Operation) -> Rule:
       if dims[d] is None:
         result.append(Dim(add_factor(factors, Factor(size))))
         dims[d] = result[-1]
-  return Rule(factors, [*sides, result], priority=Priority.CONTRACTION)
+
+  def lower(site: Site, a: Any, b: Any) -> list[Any]:
+    dtype = site.partial_dtype(range(len(batch[0]), len(batch[0]) + len(contracting[0])))
+    if dtype == op.results[0].dtype:
+      return site.bind(a, b)
+    return site.bind(a, b, preferred_element_type=dtype)
+
+  return Rule(factors, [*sides, result], lower, Priority.CONTRACTION)
 
 
 @register("argmax", "argmin")

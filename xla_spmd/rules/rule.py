@@ -6,7 +6,7 @@ partition in its place.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 from smalti.jaxlib_ext.arrays import geometry
 from smalti.jaxlib_ext.jaxprs import grids
 from smalti.xla_spmd.device.collectives import Group
+from smalti.xla_spmd.device.elements import is_narrow_float
 from smalti.xla_spmd.jaxprs import evaluate
 from smalti.xla_spmd.planner._planner import Fill, Padding, Priority, Reduction
 
@@ -80,6 +81,15 @@ class Site:
   splits: Sequence[Split]  # One for each factor.
   shapes: Sequence[tuple[int, ...]]  # The local shape of each result.
   all_devices: Group
+
+  def partial_dtype(self, summed: Iterable[int]) -> Any:
+    """The result's dtype, or f32 for a narrow float if one of the factors `summed` is sharded.
+
+    The plan adds the partial sums, and rounds only their total.
+    """
+    aval: Any = self.eqn.outvars[0].aval
+    is_partial = any(self.splits[factor].sharded for factor in summed)
+    return np.dtype(np.float32) if is_partial and is_narrow_float(aval.dtype) else aval.dtype
 
   def bind(self, *operands: Any, **changes: Any) -> list[jax.Array]:
     """Applies the op's own primitive, with some of its parameters changed."""

@@ -6,7 +6,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import P, lax
 
-from smalti.xla_spmd.partition_test_util import check, ramp
+from smalti.xla_spmd import api
+from smalti.xla_spmd.partition_test_util import assert_same, check, mesh, ramp
 
 X, COLUMNS = P("x"), P(None, "x")
 
@@ -152,6 +153,16 @@ class ValuesTest(parameterized.TestCase):
       return x.max(0), x.sum(0), jnp.roll(x, 3, 0), x[jnp.array([6, 0])], jnp.any(x, 0)
 
     check(fn, (4,), [(ramp(7, 3) % 3).astype(dtype)], X)
+
+  @parameterized.named_parameters(
+    ("dot", lambda x: x.T @ x),
+    ("convolution", lambda x: lax.conv(x.T[None], x.T[None], (1,), "VALID")),
+    ("sum", lambda x: lax.reduce_sum(x, (0,))),
+  )
+  def test_narrow_partial_sums_are_rounded_once(self, fn):
+    x = (ramp(301, 6) * 7).astype(jnp.bfloat16)
+    got = api.Partitioned(fn, mesh(7), X)(x)
+    assert_same(got, fn(jnp.asarray(x, np.float32)).astype(x.dtype), tolerance=0)
 
   def test_x64(self):
     def fn(x, i):

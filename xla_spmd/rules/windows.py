@@ -126,7 +126,10 @@ def _convolution(op: Operation) -> Rule:
     lhs_dims[lhs_in] = rhs_dims[rhs_in] = Dim(summed, fill=Fill.ZERO)
 
   def lower(site: Site, x: Any, w: Any) -> list[Any]:
-    local_groups = site.splits[features].chunk if groups > 1 else 1
+    changes: dict[str, Any] = {group_count: site.splits[features].chunk if groups > 1 else 1}
+    dtype = site.partial_dtype(n for n, f in enumerate(factors) if f.reduction == Reduction.SUM)
+    if dtype != op.results[0].dtype:  # A GPU has no narrow convolution with a wide result.
+      x, w, changes["preferred_element_type"] = x.astype(dtype), w.astype(dtype), dtype
     # Taps past the end of the window are cut off. As zeros they would turn an infinity into NaN.
     uneven = [
       n
@@ -141,9 +144,9 @@ def _convolution(op: Operation) -> Rule:
         count = rhs[dim] - site.splits[n].last * w.shape[dim]
         taps = lax.slice_in_dim(taps, 0, count, axis=dim)
         padding[n] = low, high - (w.shape[dim] - count) * slides[n].stride
-      return site.bind(x, taps, padding=tuple(padding), **{group_count: local_groups})
+      return site.bind(x, taps, padding=tuple(padding), **changes)
 
-    return edges.without_padding(site, [site.splits[n] for n in uneven], convolve)
+    return edges.without_padding(site, [site.splits[n] for n in uneven], convolve, [dtype])
 
   return Rule(factors, tensors, lower, Priority.CONTRACTION)
 
