@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from scipy import optimize, sparse  # type: ignore[import-untyped]
@@ -62,7 +63,10 @@ def least_cost(problem: Problem) -> float:
   return optimize.milp(costs, constraints=constraints, integrality=1, bounds=(0, 1)).fun
 
 
-def timed[T](fn: Callable[..., T], *args: object) -> tuple[T, float]:
+T = TypeVar("T")
+
+
+def timed(fn: Callable[..., T], *args: object) -> tuple[T, float]:
   start = time.process_time()
   return fn(*args), (time.process_time() - start) * 1e3
 

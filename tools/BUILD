@@ -117,6 +117,7 @@ py_test(
     data = glob(["requirements/jax-*.txt"]) + [
         "jax_releases.bzl",
         "//:.bazelrc",
+        "//:manual",
         "//:pyproject.toml",
     ],
     deps = ["//:smalti"],
@@ -136,7 +137,10 @@ py_test(
     ],
     data = ["//:docs/primitives.md"],
     env = {"JAX_PLATFORMS": "cpu"},
-    deps = ["//:smalti"],
+    deps = [
+        "//:smalti",
+        "//pallas/compat:test_util",
+    ],
 )
 
 py_test(

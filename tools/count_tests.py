@@ -1,10 +1,12 @@
 """Counts the test cases of a Bazel run. Runs under the machine's own python3.
 
-Usage: count_tests.py EVENTS, the file written by --build_event_json_file.
+Usage: count_tests.py EVENTS TOTALS. EVENTS is the file written by --build_event_json_file. TOTALS
+keeps the counts from one run to the next, and need not exist.
 """
 
 import collections
 import json
+import pathlib
 import sys
 import urllib.parse
 from collections.abc import Iterable
@@ -33,8 +35,8 @@ def _cases(result: dict[str, Any]) -> list[str]:
   return outcomes
 
 
-def summary(events: Iterable[dict[str, Any]]) -> str:
-  counts = collections.Counter[str]()
+def summary(events: Iterable[dict[str, Any]], counts: collections.Counter[str]) -> str:
+  """Adds the cases of `events` to `counts`."""
   for event in events:
     if "testResult" in event:
       counts.update(_cases(event["testResult"]))
@@ -45,5 +47,7 @@ def summary(events: Iterable[dict[str, Any]]) -> str:
 
 
 if __name__ == "__main__":
-  with open(sys.argv[1]) as lines:
-    print(summary(map(json.loads, lines)))
+  events, totals = map(pathlib.Path, sys.argv[1:])
+  counts = collections.Counter[str](json.loads(totals.read_text()) if totals.exists() else {})
+  print(summary(map(json.loads, events.read_text().splitlines()), counts))
+  totals.write_text(json.dumps(counts))

@@ -8,6 +8,7 @@ import tomllib
 
 from absl.testing import absltest
 
+from smalti.pallas.compat import patches
 from smalti.pallas.compat.jax_version import TESTED
 
 ROOT = pathlib.Path(os.path.abspath(__file__)).parents[1]
@@ -38,6 +39,12 @@ class ReleasesTest(absltest.TestCase):
       [f"jax{bounds}", f"jaxlib{bounds}"], project["project"]["dependencies"]
     )
     self.assertIn(f"jaxlib=={TESTED[0]}", project["build-system"]["requires"])
+
+  def test_the_manual_lists_them_and_every_patch(self):
+    page = (ROOT / "docs/jax.md").read_text()
+    self.assertIn(f"| {', '.join(TESTED)} |", page)
+    rows = "".join(f"| {patch.target} | {patch.reason} |\n" for patch in patches.TABLE.values())
+    self.assertIn(f"|---|---|\n{rows}\n", page, f"The table of patches should be:\n{rows}")
 
 
 if __name__ == "__main__":

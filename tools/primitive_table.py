@@ -26,9 +26,9 @@ it is stale. A primitive that is not listed raises `smalti.UnsupportedError`. Th
 have rules of their own, in `pallas/frontend/gpu/`. [values.md](values.md) says where a result
 differs from a chip's.
 
-JAX lowers {tpu} primitives for a TPU's TensorCore, and Smalti compiles {tpu_met} of them. It lowers
-{triton} for Triton, and Smalti compiles {triton_met}. The last column has {other} more that neither
-takes, for kernels written with `interpret=True`. Any kernel may use any column.
+Smalti compiles the {count} primitives below, and any kernel may use any of them that its release of
+JAX has. Under each release, a test shows that they include all that JAX lowers for a TPU's
+TensorCore or for Triton, except those listed last. [`check`](checking.md) tells which a chip takes.
 """
 
 
@@ -49,25 +49,12 @@ def _source(rule: lowering.Rule) -> str:
 
 
 def page() -> str:
-  supported, backends = lowering.RULES[lowering.COMMON], jax_rules()
-  tpu, triton = backends["tpu"], backends["triton"]
+  supported = lowering.RULES[lowering.COMMON]
   by_file = collections.defaultdict(set)
   for name, rule in supported.items():
     by_file[_source(rule)].add(name)
-  lines = [
-    _INTRODUCTION.format(
-      tpu=len(tpu),
-      tpu_met=len(tpu & supported.keys()),
-      triton=len(triton),
-      triton_met=len(triton & supported.keys()),
-      other=len(supported.keys() - tpu - triton),
-    ),
-    "| Rules | TPU and Triton | TPU only | Triton only | Neither |",
-    "|---|---|---|---|---|",
-  ]
-  for file, names in sorted(by_file.items()):
-    cells = names & tpu & triton, names & tpu - triton, names & triton - tpu, names - tpu - triton
-    lines.append(f"| {file} | {' | '.join(map(_names, cells))} |")
+  lines = [_INTRODUCTION.format(count=len(supported)), "| Rules | Primitives |", "|---|---|"]
+  lines += [f"| {file} | {_names(names)} |" for file, names in sorted(by_file.items())]
   complex_numbers = f"Only these take complex numbers: {_names(lowering.RULES[lowering.COMPLEX])}."
   lines += [
     "",

@@ -4,6 +4,7 @@ import pathlib
 
 from absl.testing import absltest
 
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.frontend import lowering
 from smalti.tools import primitive_table
 
@@ -12,7 +13,8 @@ class PrimitiveTableTest(absltest.TestCase):
   def test_each_rule_of_jax_is_supported_or_excused(self):
     backends = primitive_table.jax_rules()
     self.assertContainsSubset({"dot_general", "dma_start", "einshape_lo"}, backends["tpu"])
-    self.assertContainsSubset({"dot_general", "atomic_rmw"}, backends["triton"])
+    if releases.has("pltriton"):
+      self.assertContainsSubset({"dot_general", "atomic_rmw"}, backends["triton"])
     missing = set().union(*backends.values()) - lowering.RULES[lowering.COMMON].keys()
     self.assertSameElements(missing, primitive_table.UNSUPPORTED)
 

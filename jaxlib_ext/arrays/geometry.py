@@ -5,14 +5,15 @@ A dimension of n over k shards is stored as k shards of ceil(n / k), padded at t
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import AxisType, NamedSharding, Sharding
 
-type Shape = tuple[int, ...]
-type Index = tuple[slice, ...]
-type AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+Shape = tuple[int, ...]
+Index = tuple[slice, ...]
+AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+_M = TypeVar("_M", bound=AnyMesh)
 
 
 def axis_names(entry: Any) -> tuple[Any, ...]:
@@ -27,7 +28,7 @@ def entries(spec: jax.P, rank: int) -> tuple[Any, ...]:
   return (*spec, *[None] * rank)[:rank]
 
 
-def with_auto_axes[M: AnyMesh](mesh: M) -> M:
+def with_auto_axes(mesh: _M) -> _M:
   """The same devices, without shardings in the types of arrays, which must divide evenly."""
   return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))  # type: ignore[return-value]
 

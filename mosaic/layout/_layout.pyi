@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-type _Shape = Sequence[int]
-type _DimMap = Sequence[int | None]
+_Shape: TypeAlias = Sequence[int]
+_DimMap: TypeAlias = Sequence[int | None]
 
 class Axis(enum.Enum):
   REGISTER = 0

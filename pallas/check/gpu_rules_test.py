@@ -8,6 +8,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import smalti
 from smalti.pallas.check import check_test_util as util
 from smalti.pallas.check.check_test_util import S, f32
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 
 
 def check(body, x, *scratch, chip="h100"):
@@ -67,8 +69,8 @@ class GpuRulesTest(util.TestCase):
 
   def test_layout_conflict_names_both_lines(self):
     def body(x_ref, o_ref):
-      a = plgpu.load(x_ref, layout=plgpu.Layout.WGMMA, optimized=False)
-      b = plgpu.load(x_ref, layout=plgpu.Layout.TCGEN05, optimized=False)
+      a = any_gpu.load(x_ref, layout=plgpu.Layout.WGMMA, optimized=False)
+      b = any_gpu.load(x_ref, layout=plgpu.Layout.TCGEN05, optimized=False)
       o_ref[...] = a + b
 
     found = self.assertFinds(check(body, f32(128, 128), chip="b200"), "layout-conflict")
@@ -85,6 +87,7 @@ class GpuRulesTest(util.TestCase):
     self.assertFinds(check(copy, f32(128), chip="tpu-v5e"), "platform", at="def copy")
 
   @parameterized.parameters((128, None), (100, "jax-lowering"))
+  @releases.needs("pltriton")
   def test_triton(self, size, code):
     x = S((size,), jnp.float32)
     self.assertFinds(smalti.check(pl.pallas_call(util.copy_kernel, x), x, chip="h100"), code)

@@ -120,7 +120,7 @@ class Body:
   def _nested(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known] | None:
     """The results of an equation that holds jaxprs."""
     params = eqn.params
-    match eqn.primitive.name:
+    match jaxprs.name_of(eqn.primitive):
       case name if name in calls.PRIMITIVES:
         return self._visit(scope, calls.body(params), args)
       case "cond":

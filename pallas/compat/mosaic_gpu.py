@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.pallas import core as pallas_core
 from jax._src.pallas.mosaic_gpu import core
 from jax._src.pallas.mosaic_gpu.core import AbstractTMEMRef as AbstractTMEMRef
 from jax._src.pallas.mosaic_gpu.core import ClusterRefTransform as ClusterRefTransform
@@ -61,6 +62,27 @@ def layout_name(layout: Any) -> str:
   return probe.require("jax.experimental.mosaic.gpu.dialect_lowering:pprint_layout")(array)
 
 
+# Until 0.12.0, a ref that is allocated with transforms has the type of its tiles. What is recorded
+# of it, and what each access to it starts with, is the inverse of those transforms.
+_INVERSES = tuple(
+  probe.class_(f"{_CORE}:{name}")
+  for name in ("UnswizzleRef", "UntilingTransform", "ExpandLeadingBatchDimensionsTransform")
+)
+
+
+def as_declared(aval: Any, recorded: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+  """The type and transforms that a kernel's author gave an allocation, from those in the jaxpr."""
+  if not recorded or not all(isinstance(transform, _INVERSES) for transform in recorded):
+    return aval, recorded
+  declared = pallas_core.undo_transforms(aval, recorded)
+  return state_types.transform_type(recorded, aval), tuple(declared)
+
+
+def undoes_allocation(transform: Any, declared: Sequence[Any]) -> bool:
+  """Whether `transform`, in an access, only takes back one that its ref was `declared` with."""
+  return isinstance(transform, _INVERSES) and bool(declared)
+
+
 def is_union(aval: Any) -> bool:
   return isinstance(aval, _AbstractRefUnion)
 
@@ -82,10 +104,13 @@ def union_members(aval: Any, transforms: Sequence[Sequence[Any]]) -> dict[Any, U
     described, offsets = selectors, [selector.offset for selector in selectors]
   else:
     described, offsets = jax.tree.leaves(aval.refs), _place(aval)[-1]
-  return {
-    selector: UnionMember(ref.shape, ref.dtype, offset, getattr(ref, "layout", None), applied)
-    for selector, ref, offset, applied in zip(selectors, described, offsets, transforms)
-  }
+  members = {}
+  for i, (selector, ref, offset) in enumerate(zip(selectors, described, offsets)):
+    recorded = transforms[i] if transforms else views[i].transforms[1:]
+    array, declared = as_declared(jax.core.ShapedArray(ref.shape, ref.dtype), recorded)
+    layout = getattr(ref, "layout", None)
+    members[selector] = UnionMember(array.shape, array.dtype, offset, layout, declared)
+  return members
 
 
 def storage_of(aval: Any) -> Any:

@@ -49,6 +49,16 @@ def function(name):
   return find(name) or (lambda *_, **__: require(name))
 
 
+class Module:
+  """Stands for a module that JAX may lack. Each of its names is then as `function` gives it."""
+
+  def __init__(self, alias):
+    self._alias = alias
+
+  def __getattr__(self, name):
+    return function(f"{self._alias}.{name}")
+
+
 def tensor_core_mesh(axis_name, num_cores=None):
   options = {} if num_cores is None else {"num_cores": num_cores}
   if has("pltpu.TensorCoreMesh"):

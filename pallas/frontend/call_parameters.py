@@ -12,7 +12,7 @@ from smalti.pallas.frontend.semantics import Semantics
 
 _CALL = """
   jaxpr jaxprs grid_mapping mesh meshes external_meshes out_avals input_output_aliases
-  compiler_params interpret name debug cost_estimate metadata
+  compiler_params interpret name debug cost_estimate metadata kernel_arg_transforms
 """
 _GRID = """
   grid grid_names block_mappings index_map_tree index_map_avals vmapped_dims scratch_avals
@@ -47,6 +47,8 @@ _INTERPRETER = """
 
 def require_known(params: Mapping[str, Any], semantics: Semantics) -> None:
   parameters.Parameters(used=frozenset(_CALL.split())).select(params)
+  if any(params.get("kernel_arg_transforms", ())):  # Only until JAX 0.12.0.
+    raise avals.Unsupported("with this release of JAX, only `plgpu.kernel` takes tiled scratch")
   if params["compiler_params"] is not None:
     known = _COMPILER[semantics.backend] if semantics.backend else ""
     parameters.require_known_fields(params["compiler_params"], known)

@@ -218,6 +218,8 @@ class Context:
       is_value = isinstance(result, ir.Value) and not result.is_ref
       if not (isinstance(result, refs.Ref) if avals.is_ref(aval) else is_value):
         raise fail(f"{_kind(result)} in place of a {'ref' if avals.is_ref(aval) else 'value'}")
+      if avals.is_ref(aval) and aval in self.in_avals:
+        continue  # It passes through. Some releases of JAX type a GPU's ref by its tiles.
       want = avals.tile_type(aval)
       if result.shape != want.shape:
         raise fail(f"the shape {result.shape} in place of {want.shape}")

@@ -6,10 +6,12 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as pltriton
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.kernels import assert_same, like, ramp
+
+pltriton = releases.Module("pltriton")
 
 X = ramp(8, 4) + 1
 STARTS = np.int32([-20, -9, -8, -3, -1, 0, 5, 6, 7, 8, 20])

@@ -7,11 +7,13 @@ from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as pltriton
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.kernels import like, ramp
+
+pltriton = releases.Module("pltriton")
 
 _X = ramp(16, 128, dtype=np.int32)
 

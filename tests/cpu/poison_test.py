@@ -7,11 +7,13 @@ from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as pltriton
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.gpu import kernels as gpu
 from smalti.tests.kernels import assert_equal, assert_same, like, ramp
+
+pltriton = releases.Module("pltriton")
 
 jax.config.update("jax_num_cpu_devices", 2)
 

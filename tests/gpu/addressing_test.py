@@ -8,6 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import smalti
+from smalti.pallas.compat import interpreters
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import LANE, WARPGROUP, agrees, fetch, kernel, put, ramp, swizzled
 
@@ -70,7 +72,7 @@ class StoreTest(harness.GpuTestCase):
   def test_jax_swizzles_what_it_has_in_tiles_and_so_clips(self):
     def body(x, out, smem):
       out[...] = jnp.zeros_like(out)
-      smem[...] = plgpu.load(x, layout=plgpu.Layout.WGMMA, optimized=False)
+      smem[...] = any_gpu.load(x, layout=plgpu.Layout.WGMMA, optimized=False)
       put(smem, out.at[0, pl.ds(lax.axis_index("x") * 64 + 32, 64)])
 
     x, want = ramp(64, 32), np.zeros((2, 64, 32), np.float32)
@@ -171,14 +173,14 @@ class InterpreterTest(harness.GpuTestCase):
 
       def swap(smem, barrier):
         smem[me] = x[block, me]
-        plgpu.barrier_arrive_and_wait(barrier)
+        any_gpu.barrier_arrive_and_wait(barrier)
         out[block, me] = smem[1 - me]
 
       scratch = plgpu.SMEM((2, 128), np.float32), plgpu.Barrier(num_arrivals=2)
       pl.run_scoped(swap, *scratch, collective_axes=("c", "wg"))
 
     x, axes = ramp(2, 2, 128), {"cluster": {"c": 2}, "threads": {"wg": 2}}
-    f = kernel(body, x, interpret=plgpu.InterpretGPUParams(), **axes)
+    f = kernel(body, x, interpret=interpreters.gpu_parameters(), **axes)
     agrees(f, x[:, ::-1], x, portable=False)
     with self.assertRaisesRegex(smalti.UnsupportedError, "only the warpgroups of one block"):
       kernel(body, x, **axes)(x)

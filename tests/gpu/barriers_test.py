@@ -7,6 +7,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import (
   LANE,
@@ -24,6 +26,7 @@ from smalti.tests.gpu.kernels import (
 
 class WarpgroupTest(harness.GpuTestCase):
   @parameterized.product(semantics=(LANE, WARPGROUP), producer=(0, 1))
+  @releases.needs("plgpu.barrier_arrive(predicate)")
   def test_queue_through_many_phases(self, semantics, producer):
     x = ramp(9, 128)
 
@@ -51,7 +54,7 @@ class WarpgroupTest(harness.GpuTestCase):
     def body(x, out, smem, barriers):
       block, me = lax.axis_index("x"), lax.axis_index("wg")
       smem[me] = x[block, me]
-      plgpu.barrier_arrive_and_wait(barriers.at[1, 2])
+      any_gpu.barrier_arrive_and_wait(barriers.at[1, 2])
       out[block, me] = smem[(me + 1) % 3]
 
     scratch = plgpu.SMEM.like(x[0]), plgpu.Barrier(num_arrivals=3, num_barriers=(2, 3))
@@ -62,16 +65,16 @@ class WarpgroupTest(harness.GpuTestCase):
       @pl.when(lax.axis_index("wg") == 0)
       def _():
         for _ in range(2):
-          plgpu.barrier_arrive_and_wait(barrier)
-        plgpu.barrier_arrive_and_wait(started.at[0])
-        plgpu.barrier_arrive_and_wait(started.at[1])
+          any_gpu.barrier_arrive_and_wait(barrier)
+        any_gpu.barrier_arrive_and_wait(started.at[0])
+        any_gpu.barrier_arrive_and_wait(started.at[1])
         smem[...] = jnp.full_like(smem, 7)
         plgpu.barrier_arrive(barrier)
 
       @pl.when(lax.axis_index("wg") == 1)
       def _():
         smem[...] = jnp.zeros_like(smem)
-        plgpu.barrier_arrive_and_wait(started.at[0])
+        any_gpu.barrier_arrive_and_wait(started.at[0])
         plgpu.barrier_arrive(started.at[1])
         plgpu.barrier_wait(barrier)
         out[...] = smem[...]
@@ -88,7 +91,7 @@ class WarpgroupTest(harness.GpuTestCase):
 
       def swap(i, smem, barrier):
         smem[me] = x[i, me]
-        plgpu.barrier_arrive_and_wait(barrier)
+        any_gpu.barrier_arrive_and_wait(barrier)
         out[i, me] = smem[1 - me]
 
       @pl.loop(0, 5)
@@ -103,7 +106,7 @@ class WarpgroupTest(harness.GpuTestCase):
     def body(x, out, barrier):
       def keep(smem):
         smem[...] = x[lax.axis_index("wg")]
-        plgpu.barrier_arrive_and_wait(barrier)
+        any_gpu.barrier_arrive_and_wait(barrier)
         out[lax.axis_index("wg")] = smem[...]
 
       pl.run_scoped(keep, plgpu.SMEM((128,), x.dtype))
@@ -154,9 +157,9 @@ class ClusterTest(harness.GpuTestCase):
     def body(x, out, smem, barrier):
       here = tuple(map(lax.axis_index, "xab"))
       smem[...] = x[here]
-      plgpu.barrier_arrive_and_wait(barrier)
+      any_gpu.barrier_arrive_and_wait(barrier)
       out[here] = plgpu.cluster_ref(smem, {axis: 1 - lax.axis_index(axis)})[...]
-      plgpu.barrier_arrive_and_wait(barrier)
+      any_gpu.barrier_arrive_and_wait(barrier)
 
     scratch = plgpu.SMEM((128,), x.dtype), plgpu.ClusterBarrier(collective_axes=("a", "b"))
     f = kernel(body, x, *scratch, grid={"x": 3}, cluster={"a": 2, "b": 2})
@@ -175,7 +178,7 @@ class ClusterTest(harness.GpuTestCase):
         plgpu.barrier_wait(filled)
         out[...] = sum(plgpu.cluster_ref(smem, {"c": i})[...] for i in range(4))
 
-      plgpu.barrier_arrive_and_wait(read)
+      any_gpu.barrier_arrive_and_wait(read)
 
     barriers = (
       plgpu.ClusterBarrier(collective_axes=("c",), leader_tracked=b) for b in (True, False)
@@ -199,9 +202,9 @@ class ClusterTest(harness.GpuTestCase):
 
     def body(x, out, smem, barrier, ready):
       me = lax.axis_index("c")
-      mine = plgpu.load(x.at[me], layout=plgpu.Layout.WGMMA, optimized=False)
+      mine = any_gpu.load(x.at[me], layout=plgpu.Layout.WGMMA, optimized=False)
       smem[...] = mine
-      plgpu.barrier_arrive_and_wait(ready)
+      any_gpu.barrier_arrive_and_wait(ready)
       plgpu.async_store_smem(
         mine, smem, barrier, cluster_idx=1 - me, cluster_dim="c", atomic=atomic
       )
@@ -244,6 +247,7 @@ class SemaphoreTest(harness.GpuTestCase):
     agrees(kernel(body, want, plgpu.SemaphoreType.REGULAR(()), grid={"x": 5000}), want)
 
   @harness.virtual_only
+  @releases.needs("plgpu.alloc_semaphore")
   def test_semaphore_passes_between_kernels(self):
     def signal(semaphore, out):
       pl.semaphore_signal(semaphore, 2)

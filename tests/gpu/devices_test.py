@@ -15,6 +15,8 @@ from jax.experimental.pallas.ops.gpu import (
 )
 from jax.sharding import PartitionSpec as P
 
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import (
   agrees,
@@ -54,7 +56,7 @@ class DevicesTest(harness.GpuTestCase):
       block, right = lax.axis_index("x"), (lax.axis_index("d") + 1) % 4
       there = plgpu.remote_ref(out, right).at[block]
       smem[...] = x[block]
-      put(smem, there) if how == "copy" else plgpu.store(there, smem[...])
+      put(smem, there) if how == "copy" else any_gpu.store(there, smem[...])
       plgpu.semaphore_signal_parallel(plgpu.SemaphoreSignal(arrived, device_id=right))
       pl.semaphore_wait(arrived)
       out[block] += 1
@@ -86,6 +88,7 @@ class DevicesTest(harness.GpuTestCase):
 
     agrees(on_devices(kernel(body, x[:1])), np.tile(plain.reduce(x), (4, 1)), x, portable=False)
 
+  @releases.needs("plgpu.get_barrier_semaphore")
   def test_barrier_semaphores_outlast_a_kernel(self):
     def signal(x, out):
       pl.semaphore_signal(

@@ -16,6 +16,7 @@ import smalti
 from smalti.mosaic import layout as algebra
 from smalti.mosaic.ir import ops
 from smalti.mosaic.passes import simplify
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
 from smalti.pallas.frontend import mesh_call
 from smalti.pallas.frontend.gpu import layouts
 from smalti.pallas.frontend.semantics import Semantics
@@ -31,8 +32,8 @@ from smalti.tests.gpu.kernels import (
 
 L = plgpu.Layout
 show = functools.partial(plgpu.print_layout, "{}")
-load = functools.partial(plgpu.load, optimized=False)
-store = functools.partial(plgpu.store, optimized=False)
+load = functools.partial(any_gpu.load, optimized=False)
+store = functools.partial(any_gpu.store, optimized=False)
 X = ramp(128, 128)
 
 
@@ -213,9 +214,9 @@ class LayoutTest(harness.GpuTestCase):
 
     def body(x, out):
       lines.append(next_line())
-      a = plgpu.load(x, layout=L.WGMMA, optimized=False)
+      a = any_gpu.load(x, layout=L.WGMMA, optimized=False)
       lines.append(next_line())
-      b = plgpu.load(x, layout=L.TCGEN05, optimized=False)
+      b = any_gpu.load(x, layout=L.TCGEN05, optimized=False)
       store(out, jnp.exp(a) + jnp.tanh(b))
 
     with self.assertRaises(algebra.LayoutConflict) as raised:

@@ -8,6 +8,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from smalti.pallas.compat import interpreters
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import (
   LANE,
@@ -52,13 +55,17 @@ class LaunchTest(harness.GpuTestCase):
 
     agrees(f, ramp(4, 128) + 1, ramp(4, 128))
 
-  @parameterized.parameters((plgpu.sum, np.sum), (plgpu.max, np.max), (plgpu.min, np.min))
+  @parameterized.parameters(
+    (releases.function("plgpu.sum"), np.sum),
+    (releases.function("plgpu.max"), np.max),
+    (releases.function("plgpu.min"), np.min),
+  )
   def test_reductions(self, theirs, plain):
     x = small(0, 64, 32, dtype=np.float32)
 
     def body(x, out):
-      rows = plgpu.load(x, layout=plgpu.Layout.WGMMA, optimized=False)
-      plgpu.store(out, theirs(rows, axis=1), optimized=False)
+      rows = any_gpu.load(x, layout=plgpu.Layout.WGMMA, optimized=False)
+      any_gpu.store(out, theirs(rows, axis=1), optimized=False)
 
     agrees(kernel(body, x[:, 0]), plain(x, 1), x)
 
@@ -80,7 +87,11 @@ class LaunchTest(harness.GpuTestCase):
       out[pl.program_id(0)] = smem[...] + 1
 
     x, in_gmem = ramp(3, 128), pl.BlockSpec(memory_space=plgpu.GMEM)
-    options = {"in_specs": [in_gmem], "out_specs": in_gmem, "interpret": plgpu.InterpretGPUParams()}
+    options = {
+      "in_specs": [in_gmem],
+      "out_specs": in_gmem,
+      "interpret": interpreters.gpu_parameters(),
+    }
     scratch = plgpu.SMEM.like(x[0]), plgpu.Barrier()
     f = pl.pallas_call(body, jax.typeof(x), grid=3, scratch_shapes=scratch, **options)
     agrees(f, x + 1, x, portable=False)
@@ -177,6 +188,7 @@ class CopyTest(harness.GpuTestCase):
     agrees(kernel(body, x, plgpu.SMEM.like(x), plgpu.Barrier(), grid={"x": 1}), want, x)
 
   @harness.virtual_only
+  @releases.needs("plgpu.wait_gmem_to_smem")
   def test_copy_without_a_barrier_as_before_hopper(self):
     def body(x, out, smem):
       plgpu.copy_gmem_to_smem(x, smem, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
@@ -186,6 +198,7 @@ class CopyTest(harness.GpuTestCase):
     x = ramp(128)
     agrees(kernel(body, x, plgpu.SMEM.like(x)), x, x, portable=False)
 
+  @releases.needs("plgpu.copy_gmem_to_smem(predicate)", "plgpu.barrier_arrive(predicate)")
   def test_predicates(self):
     def body(x, out, smem, barrier):
       out[...] = jnp.zeros_like(out)
@@ -200,6 +213,7 @@ class CopyTest(harness.GpuTestCase):
     f = kernel(body, x, plgpu.SMEM.like(x[0]), plgpu.Barrier(), grid={"x": 1})
     agrees(f, np.stack([0 * x[0], x[0]]), x)
 
+  @releases.needs("plgpu.im2col_ref")
   def test_im2col(self):
     x = ramp(2, 5, 6, 32)
     want = np.pad(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))[:, :5, 2:].reshape(60, 32), (0, 4))
@@ -218,8 +232,8 @@ class CopyTest(harness.GpuTestCase):
     def body(x, out, smem, barrier):
       fetch(x, smem, barrier)
       flipped = smem.at[1].transpose((1, 0))
-      rows = plgpu.load(flipped, layout=plgpu.Layout.WGMMA_TRANSPOSED)
-      plgpu.store(out, plgpu.layout_cast(rows, plgpu.Layout.WGMMA), optimized=False)
+      rows = any_gpu.load(flipped, layout=plgpu.Layout.WGMMA_TRANSPOSED)
+      any_gpu.store(out, plgpu.layout_cast(rows, plgpu.Layout.WGMMA), optimized=False)
 
     agrees(kernel(body, x[0], swizzled(2, 64, 64), plgpu.Barrier()), x[1].T, x)
 
@@ -249,7 +263,7 @@ class BlackwellCopyTest(harness.GpuTestCase):
 
     def body(x, rows, out, smem, barrier):
       out[...] = jnp.zeros_like(out)
-      at = plgpu.load(rows, layout=plgpu.Layout.TMA_INDICES, optimized=False)
+      at = any_gpu.load(rows, layout=plgpu.Layout.TMA_INDICES, optimized=False)
       fetch(x.at[at] if direction == "gather" else x, smem, barrier)
       put(smem, out.at[at] if direction == "scatter" else out)
 
@@ -293,6 +307,7 @@ class AtomicTest(harness.GpuTestCase):
     (plgpu.atomic_or, np.bitwise_or),
     (plgpu.atomic_xor, np.bitwise_xor),
   )
+  @releases.needs("plgpu.atomic_add(optimized)")
   def test_blocks_and_warpgroups_lose_no_update(self, atomic, plain):
     x = np.random.default_rng(0).integers(-(1 << 20), 1 << 20, (7, 128), np.int32)
 

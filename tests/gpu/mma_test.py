@@ -7,6 +7,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import (
   LANE,
@@ -45,7 +47,7 @@ class HopperTest(harness.GpuTestCase):
           plgpu.wgmma(acc, a_smem, b_smem.transpose((1, 0)))
         return acc[...]
 
-      plgpu.store(out, pl.run_scoped(twice, plgpu.ACC((64, 32), wide)), optimized=False)
+      any_gpu.store(out, pl.run_scoped(twice, plgpu.ACC((64, 32), wide)), optimized=False)
 
     want = 2 * product(a, b.T).astype(wide)
     scratch = *(swizzled(*x.shape, dtype=dtype) for x in (a, b)), plgpu.Barrier()
@@ -56,18 +58,19 @@ class HopperTest(harness.GpuTestCase):
 
     def body(a, b, c, out, b_smem, barrier):
       fetch(b, b_smem, barrier)
-      a, c = (plgpu.load(x, layout=WGMMA, optimized=False) for x in (a, c))
+      a, c = (any_gpu.load(x, layout=WGMMA, optimized=False) for x in (a, c))
 
       def update(acc):
         acc[...] = acc[...] * 2
         plgpu.wgmma(acc.at[:, 64:], a, b_smem)
 
-      plgpu.store(out, pl.run_state(update)(plgpu.ACC.init(c)), optimized=False)
+      any_gpu.store(out, pl.run_state(update)(plgpu.ACC.init(c)), optimized=False)
 
     want = 2 * c + np.pad(product(a, b), ((0, 0), (64, 0)))
     agrees(kernel(body, want, swizzled(64, 64), plgpu.Barrier()), want, a, b, c)
 
   @parameterized.parameters((np.float16, np.float32), (np.int8, np.int32))
+  @releases.needs("plgpu.mma")
   def test_mma(self, dtype, wide):
     a, b = small(0, 64, 32, dtype=dtype), small(1, 16, 32, dtype=dtype)
     c = small(2, 64, 16, dtype=wide)
@@ -75,14 +78,14 @@ class HopperTest(harness.GpuTestCase):
     def body(a, b, c, out):
       layouts = plgpu.Layout.MMA_ACC, plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS
       refs = c, a, b.transpose((1, 0))
-      xs = (plgpu.load(x, layout=kind(dtype), optimized=False) for x, kind in zip(refs, layouts))
-      plgpu.store(out, plgpu.mma(*xs), optimized=False)
+      xs = (any_gpu.load(x, layout=kind(dtype), optimized=False) for x, kind in zip(refs, layouts))
+      any_gpu.store(out, plgpu.mma(*xs), optimized=False)
 
     agrees(kernel(body, c), c + product(a, b.T), a, b, c)
 
 
 def unload(tmem, out):
-  plgpu.store(out, plgpu.async_load_tmem(tmem), optimized=False)
+  any_gpu.store(out, plgpu.async_load_tmem(tmem), optimized=False)
 
 
 def tiled_scales(scales):
@@ -152,7 +155,7 @@ class BlackwellTest(harness.GpuTestCase):
       mine = pl.ds(me * 128, 128)
       for gmem, own in zip((a.at[mine], b.at[mine], a_scales.at[pl.ds(me, 1)], b_scales), smem):
         fetch(gmem, own, arrived)
-      plgpu.barrier_arrive_and_wait(ready)
+      any_gpu.barrier_arrive_and_wait(ready)
       for source, target in zip(smem[2:], tmem):
         plgpu.async_copy_scales_to_tmem(source, target, **pair)
       options = {"a_scale": tmem[0], "b_scale": tmem[1], "accumulate": False, **pair}
@@ -202,7 +205,7 @@ class BlackwellTest(harness.GpuTestCase):
 
     def body(x, kept, halves, union):
       whole, (narrow, batch) = union
-      plgpu.async_store_tmem(whole, plgpu.load(x, layout=TCGEN05, optimized=False))
+      plgpu.async_store_tmem(whole, any_gpu.load(x, layout=TCGEN05, optimized=False))
       plgpu.commit_tmem()
       unload(batch.at[1], kept)
       unload(narrow, halves)
@@ -213,6 +216,7 @@ class BlackwellTest(harness.GpuTestCase):
 
   @parameterized.parameters(("max", np.max), ("absmin", lambda x, axis: abs(x).min(axis)))
   @harness.virtual_only
+  @releases.needs("plgpu.async_load_tmem(reduce)")
   def test_load_that_reduces(self, how, plain):
     x = np.random.default_rng(0).normal(size=(128, 32)).astype(np.float32)
 

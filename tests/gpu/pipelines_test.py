@@ -55,7 +55,7 @@ class PipelineTest(harness.GpuTestCase):
         zeros = plgpu.layout_cast(jnp.zeros(128), plgpu.Layout.WG_STRIDED((128,), vec_size=1))
         out[lax.axis_index("c"), me] = pipeline(zeros)
 
-      axes = collective and (collective,)
+      axes = (collective,) if collective else ()
       plgpu.emit_pipeline_warp_specialized(
         lambda indices, x, total: total + x[me],
         grid=(7,),

@@ -8,15 +8,20 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.kernels import assert_same, in_kernel, sample
 
-call = functools.partial(pl.pallas_call, compiler_params=plt.CompilerParams())
+plt = releases.Module("pltriton")
 
 
+def call(*args, **options):
+  return pl.pallas_call(*args, compiler_params=plt.CompilerParams(), **options)
+
+
+@releases.needs("pltriton")
 class MaskTest(harness.GpuTestCase):
   @parameterized.parameters("slice", "indices")
   def test_masked_accesses_may_run_past_the_end(self, style):
@@ -71,6 +76,7 @@ class MaskTest(harness.GpuTestCase):
       jax.block_until_ready(call(kernel, out_shape=sample((10,)))())
 
 
+@releases.needs("pltriton")
 class AtomicTest(harness.GpuTestCase):
   @parameterized.parameters(
     (plt.atomic_add, np.add, np.float32),
@@ -119,6 +125,7 @@ class AtomicTest(harness.GpuTestCase):
     assert_same(counted(zero, zero), (zero, zero + 50))
 
 
+@releases.needs("pltriton")
 class InlineAssemblyTest(harness.GpuTestCase):
   def test_approximate_tanh(self):
     x = sample((64,)) / 3

@@ -7,12 +7,14 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import LANE, WARPGROUP, agrees, kernel
 from smalti.tests.kernels import assert_same, in_kernel
+
+plt = releases.Module("pltriton")
 
 TRITON = "triton"
 NAN, INF, POISON = np.nan, np.inf, np.iinfo(np.int32).max

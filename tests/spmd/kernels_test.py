@@ -14,6 +14,7 @@ from jax.experimental.pallas.ops.tpu import flash_attention, matmul, paged_atten
 
 import smalti
 from smalti import partitioning
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.xla_spmd import partition_test_util as devices
 from smalti.xla_spmd.partition_test_util import assert_same, ramp
 
@@ -284,7 +285,7 @@ class LoweringTest(parameterized.TestCase):
     self.assertIn("tpu_custom_call", text)
 
   def test_a_gpu_kernel_gets_its_offset_as_an_operand(self):
-    from jax.experimental.pallas import triton
+    triton = releases.Module("pltriton")
 
     fn = functools.partial(
       add_block_number, compiler_params=triton.CompilerParams(), interpret=True

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, assert_same, in_kernel, ramp
 
@@ -72,6 +73,7 @@ class ChipTest(harness.TpuTestCase):
       assert_equal(got, tiled(want, np.float32))
 
   @harness.virtual_only
+  @releases.needs("lax.top_k(is_stable)")
   def test_top_k_repeats_a_place_once_only_minus_infinity_is_left(self):
     x = np.full((8, 128), -np.inf, np.float32)
     x[:, 0], x[:, 9] = 1, 2
@@ -80,6 +82,7 @@ class ChipTest(harness.TpuTestCase):
     assert_equal(places, np.tile([9, 0, 0, 0], (8, 1)))
 
   @parameterized.parameters(0, 1)
+  @releases.needs("lax.top_k(is_stable)")
   def test_top_k(self, axis):
     x = np.random.default_rng(0).permutation(ramp(16 * 256)).reshape(16, 256)
     top = functools.partial(lax.top_k, k=5, axis=axis, is_stable=False)
@@ -122,6 +125,7 @@ def _operations(x, n):
 @harness.virtual_only
 class InterpreterTest(parameterized.TestCase):
   @parameterized.parameters(True, pltpu.InterpretParams())
+  @releases.needs("lax.top_k(is_stable)")
   def test_an_interpreted_call_gives_that_interpreters_results(self, interpret):
     def function(x, n):
       return *_operations(x, n), pl.reciprocal(x, approx=True, full_range=False)

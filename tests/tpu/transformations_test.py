@@ -129,7 +129,7 @@ def _fusible_matmul(x, y, z):
 
 class FuserTest(harness.TpuTestCase):
   @parameterized.named_parameters(
-    ("elementwise", lambda mm, x, y: jax.nn.relu(mm(x * 2, abs(y)) + 1).astype(jnp.bfloat16)),
+    ("elementwise", lambda mm, x, y: jax.nn.relu(mm(x * 2, y - 1) + 1).astype(jnp.bfloat16)),
     ("transpose_and_slice", lambda mm, x, y: mm(x.T, y[:, 128:]) * x[:, :128]),
     ("concatenate", lambda mm, x, y: mm(jnp.concatenate([x, y]), y)),
     ("mask", lambda mm, x, y: jnp.tril(mm(x, y))),

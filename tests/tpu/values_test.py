@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from smalti.mosaic.ir import dtypes
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.kernels import assert_matches_xla, assert_same, in_kernel, sample
 
@@ -121,6 +122,7 @@ class MatrixTest(harness.TpuTestCase):
     np.testing.assert_allclose(got, exact @ exact, atol=1e-5)
 
   @harness.virtual_only
+  @releases.needs("pltpu.conv")
   def test_conv_with_accumulator_and_reversed_window(self):
     x, w, acc = sample((1, 10, 4)), sample((3, 4, 8), seed=1), sample((1, 10, 8), seed=2)
     options = {"dimension_numbers": ("NWC", "WIO", "NWC"), "padding": "SAME"}
@@ -131,6 +133,7 @@ class MatrixTest(harness.TpuTestCase):
 class MatrixUnitTest(harness.TpuTestCase):
   chip = "tpu-7x"
 
+  @releases.needs("pltpu.ACC")
   def test_accumulator(self):
     def kernel(x_ref, y_ref, o_ref, acc):
       pltpu.matmul_push_rhs(y_ref[...], staging_register=0, mxu_index=1)
@@ -153,6 +156,7 @@ class MatrixUnitTest(harness.TpuTestCase):
 
 
 class ResultFifoTest(harness.TpuTestCase):
+  @releases.needs("pltpu.matmul_pop_fifo")
   def test_results_leave_in_order(self):
     def multiply(x, y):
       pltpu.matmul_push_rhs(y, staging_register=0, mxu_index=0)
@@ -164,6 +168,7 @@ class ResultFifoTest(harness.TpuTestCase):
     assert_same(in_kernel(multiply)(x, y), np.split(np.concatenate([x, -x[:8]]) @ y, [8]))
 
   @harness.virtual_only
+  @releases.needs("pltpu.matmul_pop_fifo")
   def test_popping_too_much_is_an_error(self):
     pop = in_kernel(lambda: pltpu.matmul_pop_fifo((8, 128), jnp.float32, 0))
     with self.assertRaisesRegex(Exception, "out of bounds pop from the result FIFO of MXU 0"):
@@ -177,6 +182,7 @@ class BoundaryTest(harness.TpuTestCase):
     def kernel(x_ref, o_ref):
       o_ref[...] = x_ref[...].T
 
+    releases.require(f"jax.numpy:{name}")
     dtype = dtypes.ALL[name]
     codes = np.random.default_rng(0).integers(0, 1 << min(dtype.bits, 8), (5, 7 * dtype.itemsize))
     x = codes.astype(np.uint8).view(dtype.numpy)

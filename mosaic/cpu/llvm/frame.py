@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from smalti.mosaic import ir
 from smalti.mosaic.cpu.llvm import arithmetic, builder
@@ -14,6 +15,8 @@ from smalti.mosaic.cpu.llvm.views import Int, View
 from smalti.mosaic.ir import dtypes, ops
 
 Emitted = Val | View
+
+_Part = TypeVar("_Part", bound=Int)
 
 
 @dataclasses.dataclass
@@ -56,7 +59,7 @@ class Frame:
   def passed_to(self, fn: Function, values: Sequence[ir.Value], received: Iterator[Val]) -> Frame:
     """The frame of `fn`, which has `received` the `registers` of `values`."""
 
-    def moved[T: Int](part: T) -> T | Val:
+    def moved(part: _Part) -> _Part | Val:
       return next(received) if _is_register(part) else part
 
     frame = Frame(fn, self.target)

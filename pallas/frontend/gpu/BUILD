@@ -5,6 +5,7 @@ smalti_package(
     test_deps = [
         "//:smalti",
         "//mosaic:test_util",
+        "//pallas/compat:test_util",
     ],
     visibility = [
         "//pallas/check:__pkg__",

@@ -194,7 +194,7 @@ def resolve(
       block = thread.neighbour(b, transform.dims, transform.idxs)
     elif isinstance(transform, mosaic_gpu.PeerMemRef):
       ref = devices.on_peer(ctx, ref, transform.device_id, transform.device_id_type)
-    else:
+    elif not mosaic_gpu.undoes_allocation(transform, transforms_of(ref, applied)):
       local.append(transform)
   if block is not None and thread.launch.cluster_size > 1:
     if not isinstance(ref, PerBlock):
@@ -227,8 +227,11 @@ def unflatten(leaves: Sequence[Any], *trees: Any) -> list[Any]:
   """The transforms that each of `trees` describes, then the leaves that are left over."""
   found, start = [], 0
   for tree in trees:
-    found.append(tree.unflatten(leaves[start : start + tree.num_leaves]))
-    start += tree.num_leaves
+    count = (
+      0 if tree is None else tree.num_leaves
+    )  # Some releases of JAX give None for no transforms.
+    found.append(() if tree is None else tree.unflatten(leaves[start : start + count]))
+    start += count
   return [*found, leaves[start:]]
 
 

@@ -5,12 +5,15 @@ A key's words are trailing dimensions that JAX's parameters do not mention, and 
 
 import itertools
 from collections.abc import Sequence
+from typing import TypeVar
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Index
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, rule
 from smalti.pallas.frontend.rules import reductions
+
+_T = TypeVar("_T")
 
 
 @rule("iota", ignores="dtype shape sharding")
@@ -50,7 +53,7 @@ def _squeeze(ctx: Context, x: ir.Value) -> ir.Value:
   return ctx.b.reshape(x, ctx.out.shape)
 
 
-def _padded[T](values: Sequence[T], rank: int, fill: T) -> list[T]:
+def _padded(values: Sequence[_T], rank: int, fill: _T) -> list[_T]:
   return [*values, *[fill] * (rank - len(values))]
 
 
