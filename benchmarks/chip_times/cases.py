@@ -23,7 +23,7 @@ class Case:
   def of(timing: timings.Timing, program: Program, model: Model) -> "Case":
     skeleton = functools.cache(model.skeleton)
     launches = [(launch, skeleton(launch.kernel)) for launch in program.launches]
-    return Case(timing, launches, list(xla.fuse(program.operations)))
+    return Case(timing, launches, list(xla.fuse(program.operations, model.roofline.lanes)))
 
   def inside(self, model: Model, jumps: int = simulation.MAX_JUMPS) -> list[float]:
     """The time of each launch's skeleton, as far as it gets in so many jumps."""

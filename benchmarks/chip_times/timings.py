@@ -144,7 +144,7 @@ def trace(timing: Timing, config: Any = None) -> Traced:
   began = time.process_time()
   try:
     fn, arrays = function(timing, config)
-    traced = api.trace(fn, [arrays], {}, chips.CHIPS[timing.chip])
+    traced = api.Bound(fn, [arrays], {}).program(chips.CHIPS[timing.chip])
     return Traced(traced, "", time.process_time() - began)
   except Exception as error:  # Some entries are older than their kernel's source.
     return Traced(None, f"{type(error).__name__}: {error}"[:500], time.process_time() - began)

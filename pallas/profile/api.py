@@ -32,7 +32,7 @@ def profile(
     `to_html()` and `to_trace()`.
   """
   model = model_of(chip)
-  return summary.of(trace(fn, args, kwargs, model.chip), model)
+  return summary.of(Bound(fn, args, kwargs).program(model.chip), model)
 
 
 def model_of(name: str, constants: Mapping[str, float] | None = None) -> Model:
@@ -44,26 +44,27 @@ def model_of(name: str, constants: Mapping[str, float] | None = None) -> Model:
   raise ValueError(f"Smalti has no model of the time that kernels take on {chip}.")
 
 
-def trace(
-  fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], chip: chips.Chip
-) -> program.Program:
-  if not callable(fn):
-    raise TypeError(f"`profile` takes a function and then its arguments, but got {fn!r} first.")
-  leaves, tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
-  arrays = {i: x for i, (_, x) in enumerate(leaves) if _is_array(x)}
+class Bound:
+  """A function with its arguments, as one of the arrays among them."""
 
-  def call(*traced: Any) -> Any:
-    given = dict(zip(arrays, traced))
-    args, kwargs = tree.unflatten(given.get(i, x) for i, (_, x) in enumerate(leaves))
-    return fn(*args, **kwargs)
+  def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if not callable(fn):
+      raise TypeError(f"A function comes first, and then its arguments, but {fn!r} came first.")
+    leaves, tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
+    self.arrays = {path: x for path, x in leaves if _is_array(x)}
 
-  with check.as_if_on(chip):
-    jaxpr = programs.jaxpr_of(jax.jit(call).trace(*arrays.values()))
-    arguments = [
-      _value(x, aval, leaves[i][0])
-      for (i, x), aval in zip(arrays.items(), jaxpr.in_avals, strict=True)
-    ]
-    return program.of(jaxpr, arguments, chip)
+    def call(*traced: Any) -> Any:
+      given = dict(zip(self.arrays, traced))
+      args, kwargs = tree.unflatten(given.get(path, x) for path, x in leaves)
+      return fn(*args, **kwargs)
+
+    self.function = jax.jit(call)
+
+  def program(self, chip: chips.Chip) -> program.Program:
+    with check.as_if_on(chip):
+      jaxpr = programs.jaxpr_of(self.function.trace(*self.arrays.values()))
+      typed = zip(self.arrays.items(), jaxpr.in_avals, strict=True)
+      return program.of(jaxpr, [_value(x, aval, path) for (path, x), aval in typed], chip)
 
 
 def _is_array(x: Any) -> bool:

@@ -60,7 +60,7 @@ class Program:
 
 def of(jaxpr: Any, arguments: Sequence[Value], chip: Chip) -> Program:
   walker = _Walker(chip)
-  walker.keep(walker.jaxpr(jaxpr, arguments))
+  walker.record(xla.BOUNDARY, [*arguments, *walker.jaxpr(jaxpr, arguments)], (), None)
   return walker.finish()
 
 
@@ -144,10 +144,10 @@ class _Walker:
       made = [values.unknown(aval, f"the `{name}` at {self._place}") for aval in results]
     else:
       made = values.apply(functools.partial(_bind, eqn), args, results)
-    self._record(name, args, made, eqn)
+    self.record(name, args, made, eqn)
     return made
 
-  def _record(self, name: str, args: Sequence[Value], made: Sequence[Value], eqn: Any) -> None:
+  def record(self, name: str, args: Sequence[Value], made: Sequence[Value], eqn: Any) -> None:
     inputs, outputs = (tuple(map(self._array, side)) for side in (args, made))
     self._body.sites[0].operations.append(xla.operation(name, inputs, outputs, self._place, eqn))
 
@@ -158,7 +158,7 @@ class _Walker:
 
   def keep(self, xs: Sequence[Value]) -> None:
     """They must lie in memory here."""
-    self._record(xla.KEEP, xs, (), None)
+    self.record(xla.KEEP, xs, (), None)
 
   def _assume(self, assumption: str, unknown: str = "") -> None:
     cause = f", since it follows from {unknown}" if unknown else ""
@@ -177,7 +177,7 @@ class _Walker:
       _Site(scalars={i: (args[i], ()) for i in kernel.steering}, kernel=kernel)
     )
     made = [values.unknown(aval, f"what kernel `{kernel.name}` gives") for aval in types[1]]
-    self._record(xla.KERNEL, args, made, eqn)
+    self.record(xla.KERNEL, args, made, eqn)
     return made
 
   def _shard_map(self, eqn: Any, args: list[Value]) -> list[Value]:
@@ -260,7 +260,7 @@ class _Walker:
       rows = [inside(x, x.shape[1:], x.unknown) for x in xs]
       with self._apart() as body:
         for x, row in zip(xs, rows):
-          self._record("dynamic_slice", [x], [row], None)
+          self.record("dynamic_slice", [x], [row], None)
         body.results = self.jaxpr(jaxpr, [*consts, *carry, *rows])
         self.keep(body.results)
       before, reasons = reasons, [r or x.unknown for r, x in zip(reasons, body.results)]

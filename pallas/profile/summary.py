@@ -148,7 +148,7 @@ def _timeline(skeleton: Skeleton, run: Run) -> Iterator[report.Event]:
 
 def _outside(program: Program, model: Model) -> list[report.Operation]:
   alike: dict[tuple[str, Place], list[xla.Fusion]] = collections.defaultdict(list)
-  for fusion in xla.fuse(program.operations):
+  for fusion in xla.fuse(program.operations, model.roofline.lanes):
     alike[fusion.name, Place(fusion.place.file, fusion.place.line)].append(fusion)
   found = [
     report.Operation(

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping
 
+from smalti.pallas.check import tiles
 from smalti.pallas.chips import Chip
 from smalti.pallas.profile import kernels, model, tpu_chips, tpu_skeleton, xla
 from smalti.pallas.profile.model import Rate
@@ -83,7 +84,8 @@ class Model(model.Model):
   @property
   def roofline(self) -> xla.Roofline:
     flops, hbm_bytes = (peak * self.constants.xla_efficiency for peak in vars(self.peaks).values())
-    return xla.Roofline(flops, hbm_bytes, 2 * self.hardware.link_bytes, self.launch_seconds)
+    links = 2 * self.hardware.link_bytes
+    return xla.Roofline(flops, hbm_bytes, links, self.launch_seconds, tiles.LANES)
 
   def losses(self, kernel: kernels.Kernel, skeleton: Skeleton, run: Run) -> Iterable[Loss]:
     return ()

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.pallas.check.tiles import LANES, round_up
 from smalti.pallas.profile.tasks import Charge
@@ -64,16 +65,31 @@ class Counter:
     self._hardware = hardware
     self._forms: dict[ir.Value, _Form] = {}
     self._users: dict[ir.Value, list[ir.Op]] = collections.defaultdict(list)
+    self._phases: dict[ir.Op, int] = {}  # How many reductions lie on the longest path to each.
     for op in kernel.body.walk():
+      makers = [x.op for x in op.operands if x.op and x.is_array]
+      waits = (self._phases[maker] + isinstance(maker, ops.Reduce) for maker in makers)
+      self._phases[op] = max(waits, default=0)
       for x in dict.fromkeys((*op.operands, *(y for r in op.regions for y in r.yields))):
         self._users[x].append(op)
+    # The fraction of each operation's registers that is used. The compiler drops the rest.
+    self._used: dict[ir.Op, float] = {}
+    for op in reversed(self._phases):
+      is_tile = len(op.results) == 1 and op.result.is_array and not isinstance(op, ops.Dot)
+      users = self._users[op.result] if is_tile else ()
+      self._used[op] = min(1, sum(map(self._use, users))) if users else 1
+
+  def _use(self, user: ir.Op) -> float:
+    if isinstance(user, ops.Slice):
+      return self._used[user] * self._registers(user.result) / max(1, self._registers(user.source))
+    return 1 if user.regions else self._used[user]
 
   def charges(self, straight: Sequence[ir.Op]) -> list[Charge]:
     found: dict[tuple[object, ...], Charge] = {}
     for op in straight:
       for charge in (*self._charges(op), *self._spills(op)):
         key = op.loc.file, op.loc.line, charge.resource, charge.wasted, charge.note
-        amount = charge.amount + (found[key].amount if key in found else 0)
+        amount = charge.amount * self._used[op] + (found[key].amount if key in found else 0)
         found[key] = dataclasses.replace(charge, amount=amount)
     return [charge for charge in found.values() if charge.amount]
 
@@ -109,6 +125,9 @@ class Counter:
     result = op.results[0]
     match op:
       case ops.Load():
+        strides = enumerate(memory.strides(op.ref))
+        repeats = [d for d, stride in strides if stride == 0 and result.shape[d] > 1]
+        self._forms[result] = _Form.plain(result.rank, repeats)
         yield self._vector(op, "load", 1, result)
       case ops.Gather():
         yield self._vector(op, "load", 1, result)
@@ -134,6 +153,8 @@ class Counter:
         offsets = [start.known or 0 for start in op.starts]
         yield from self._shift(op, op.source, result, offsets)
       case ops.Concatenate():
+        shared = frozenset.intersection(*(self._form(piece).repeats for piece in op.pieces))
+        self._forms[result] = _Form.plain(result.rank, sorted(shared - {op.dim}))
         start = 0
         for piece in op.pieces:
           yield from self._shift(
@@ -150,13 +171,13 @@ class Counter:
       yield Charge(op.loc, "xlu", self._registers(x))
 
   def _spills(self, op: ir.Op) -> Iterator[Charge]:
-    """A large value that is used twice waits in VMEM. One with a single use is used as it comes."""
+    """A large value is used as it comes, unless a user must wait for a reduction: then it is kept."""
     for x in op.results:
-      users = self._users[x]
-      if x.is_array and len(users) > 1 and (count := self._registers(x)) > _REGISTER_FILE:
-        if isinstance(op, (ops.Elementwise, ops.Dot)):
+      if x.is_array and (count := self._registers(x)) > _REGISTER_FILE:
+        later = {self._phases[user] for user in self._users[x]} - {self._phases[op]}
+        if later and isinstance(op, (ops.Elementwise, ops.Dot)):
           yield Charge(op.loc, "store", count)
-        yield Charge(op.loc, "load", count * (len(users) - 1))
+          yield Charge(op.loc, "load", count * len(later))
 
   def _elementwise(self, op: ops.Elementwise) -> Iterator[Charge]:
     result, forms = op.result, [self._form(x) for x in op.args]
@@ -278,6 +299,10 @@ class Counter:
         self._forms[result] = plain
         if form.lanes in moved and moved[form.lanes] != plain.lanes:
           yield Charge(op.loc, "xlu", self._registers(result))
+      return
+    if form.repeats:  # As from `jnp.tile`: whole registers are laid side by side for nothing.
+      doublings = math.log2(LANES / math.gcd(x.shape[-1], LANES)) * (x.shape[-1] != result.shape[-1])
+      yield Charge(op.loc, "xlu", self._registers(x) * doublings)
       return
     most = max(self._registers(x), self._registers(result))
     if x.shape[-1] % LANES or result.shape[-1] % LANES:

@@ -16,6 +16,7 @@ from smalti.pallas.report.diagnostics import Place
 
 KERNEL = "kernel"  # An operation that takes and gives arrays in memory, and is timed apart.
 KEEP = "keep"  # One that only needs its operands to lie in memory.
+BOUNDARY = "boundary"  # Its operands are the function's arguments and results.
 
 # How many times the bytes of the larger side cross a link, on a ring of many devices.
 COLLECTIVES = {
@@ -59,6 +60,7 @@ class Operation:
   flops: float = 0
   link_bytes: float = 0
   is_view: bool = False  # It moves no data.
+  order: tuple[int, ...] = ()  # Of a transpose.
   count: float = 1
   serial: int = dataclasses.field(default_factory=itertools.count().__next__)
 
@@ -69,12 +71,12 @@ def operation(
   if eqn is None:
     return Operation(name, inputs, outputs, place)
   is_view = name in _VIEWS and inputs[0].bytes == outputs[0].bytes
-  if name == "transpose":
-    moved = [d for d in eqn.params["permutation"] if inputs[0].shape[d] > 1]
+  if order := tuple(eqn.params["permutation"]) if name == "transpose" else ():
+    moved = [d for d in order if inputs[0].shape[d] > 1]
     is_view = moved == sorted(moved)
   link_bytes = _link_bytes(name, inputs, outputs, eqn) if name in COLLECTIVES else 0
   flops = _flops(name, inputs, outputs, eqn.params)
-  return Operation(name, inputs, outputs, place, flops, link_bytes, is_view)
+  return Operation(name, inputs, outputs, place, flops, link_bytes, is_view, order)
 
 
 def _flops(name: str, inputs: Sequence[Array], outputs: Sequence[Array], params: Any) -> float:
@@ -126,42 +128,85 @@ class Roofline:
   hbm_bytes: float
   link_bytes: float
   least: float  # The seconds that any fusion takes.
+  lanes: int = 1  # What the last dimension of an array in memory is padded to.
 
   def seconds(self, fusion: Fusion) -> float:
     times = fusion.flops / self.flops, fusion.hbm_bytes / self.hbm_bytes
     return fusion.count * (self.least + max(*times, fusion.link_bytes / self.link_bytes))
 
 
-def fuse(operations: Sequence[Operation]) -> Iterator[Fusion]:
-  """An elementwise operation or a change of shape runs inside whatever uses its result."""
+def fuse(operations: Sequence[Operation], lanes: int) -> Iterator[Fusion]:
+  """An elementwise operation or a change of shape runs inside whatever uses its result.
+
+  `lanes` is what a kernel's operands are padded to in their last dimension.
+  """
+  operations = list(_without_views(operations))
   stored = _stored(operations)
+  at_kernels = {x for op in operations if op.name == KERNEL for x in (*op.inputs, *op.outputs)}
   # For an array that is not in memory: the bytes that it takes from each one that is.
   sources: dict[Array, dict[Array, float]] = {}
+
+  def size(x: Array) -> float:
+    return x.bytes * _padding(x.shape[-1], lanes) if x in at_kernels and x.shape[1:] else x.bytes
+
   for op in operations:
-    if op.name in (KERNEL, KEEP):
+    if op.name == BOUNDARY:
+      for x in at_kernels.intersection(op.inputs):
+        if _is_permuted(x, lanes):
+          yield Fusion("change of layout", Place(), 1, 0, x.bytes + size(x), 0)
+    if op.name in (KERNEL, KEEP, BOUNDARY):
       continue
     reads: dict[Array, float] = collections.defaultdict(float)
     for x in op.inputs[op.name.startswith(_UPDATES) :]:
-      is_partial = op.name in _PARTIAL_READS and x is op.inputs[0]
-      fraction = op.outputs[0].size / max(1, x.size) if is_partial else 1
-      for source, count in sources.get(x, {x: x.bytes}).items():
+      fraction = _fraction(op, lanes) if op.name in _PARTIAL_READS and x is op.inputs[0] else 1
+      for source, count in sources.get(x, {x: size(x)}).items():
         reads[source] = max(reads[source], count * fraction)
-    if op.is_view and op.inputs[0] not in sources:
-      continue
     if stored.isdisjoint(op.outputs) and len(reads) <= _MAX_SOURCES:
       sources.update(dict.fromkeys(op.outputs, reads))
       continue
     written = op.inputs[1:] if op.name.startswith(_UPDATES) else op.outputs
-    moved = sum(reads.values()) + sum(x.bytes for x in written)
+    moved = sum(reads.values()) + sum(map(size, written))
     if op.count and op.name != "empty":
       yield Fusion(op.name, op.place, op.count, op.flops, moved, op.link_bytes)
+
+
+def _without_views(operations: Sequence[Operation]) -> Iterator[Operation]:
+  """Drops those that move no data, and a transpose that undoes another."""
+  same: dict[Array, Array] = {}
+  transposes: dict[Array, Operation] = {}
+  for op in operations:
+    op = dataclasses.replace(op, inputs=tuple(same.get(x, x) for x in op.inputs))
+    inner = transposes.get(op.inputs[0]) if op.order else None
+    if op.is_view:
+      same[op.outputs[0]] = op.inputs[0]
+    elif inner and [inner.order[d] for d in op.order if d < len(inner.order)] == sorted(op.order):
+      same[op.outputs[0]] = inner.inputs[0]
+    else:
+      transposes.update({op.outputs[0]: op} if op.order else {})
+      yield op
 
 
 def _stored(operations: Sequence[Operation]) -> set[Array]:
   stored: set[Array] = set()
   for op in operations:
-    if op.name in (KERNEL, KEEP) or op.name in COLLECTIVES:
+    if op.name in (KERNEL, KEEP, BOUNDARY) or op.name in COLLECTIVES:
       stored.update(op.inputs, op.outputs)
     elif op.name.startswith((*_UNFUSED, *_UPDATES)) and op.name != "reduce_precision":
       stored.update(op.outputs)
   return stored
+
+
+def _padding(size: int, unit: int) -> float:
+  return tiles.round_up(size, unit) / max(1, size)
+
+
+def _fraction(op: Operation, lanes: int) -> float:
+  """Of its source that a slice reads. It takes whole rows of lanes."""
+  whole, part = op.inputs[0], op.outputs[0]
+  is_cut = op.name != "gather" and whole.shape[1:] and part.shape[-1] < whole.shape[-1]
+  return min(1, part.size * (_padding(part.shape[-1], lanes) if is_cut else 1) / max(1, whole.size))
+
+
+def _is_permuted(x: Array, lanes: int) -> bool:
+  """Whether XLA, left to itself, puts another dimension last because that is padded less."""
+  return any(_padding(n, lanes) < _padding(x.shape[-1], lanes) for n in x.shape[:-1])

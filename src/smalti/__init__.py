@@ -20,6 +20,7 @@ if TYPE_CHECKING:
   from smalti.pallas.integration.activation import enable as enable
   from smalti.pallas.integration.activation import enabled as enabled
   from smalti.pallas.profile.api import profile as profile
+  from smalti.pallas.profile.tuning import tune as tune
   from smalti.partitioning import partition as partition
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ _MODULE_OF = {
   "make_array_from_single_device_arrays": "smalti.jaxlib_ext.arrays.creation",
   "partition": "smalti.partitioning",
   "profile": "smalti.pallas.profile.api",
+  "tune": "smalti.pallas.profile.tuning",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept every misspelt name.

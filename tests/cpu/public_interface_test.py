@@ -20,6 +20,7 @@ _FUNCTIONS = {
   "partition": "(fn=None, *, mesh=None, in_specs=None, out_specs=None, static_argnums=(), "
   "static_argnames=(), donate_argnums=(), donate_argnames=())",
   "profile": "(fn, *args, chip='tpu-v5e', **kwargs)",
+  "tune": "(fn, candidates, *args, chip='tpu-v5e')",
   "device_put": "(x, sharding)",
   "make_array_from_callback": "(shape, sharding, callback)",
   "make_array_from_single_device_arrays": (
