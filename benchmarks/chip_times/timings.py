@@ -25,7 +25,7 @@ import numpy as np
 
 import smalti
 from smalti.pallas import chips
-from smalti.pallas.profile import api, program
+from smalti.pallas.profile import api, program, tuning
 
 _LOSS = "linear_softmax_cross_entropy_loss.pallas_mosaic_tpu"
 # By platform and name: the class, below `tokamax._src.ops`.
@@ -73,6 +73,7 @@ class Traced:
   program: program.Program | None  # None if it does not trace.
   error: str
   cpu_seconds: float  # That it took.
+  config: str = ""
 
 
 def ops(chip: str) -> list[str]:
@@ -139,16 +140,34 @@ def function(timing: Timing, config: Any = None) -> tuple[Callable[..., Any], li
   ]
 
 
-def trace(timing: Timing, config: Any = None) -> Traced:
-  problem(timing)
-  began = time.process_time()
+def trace(timing: Timing, rival: Any = None) -> Traced:
+  """A rival has not run on the chip, so it is checked first, as `smalti.tune` would check it."""
+  chip, config = chips.CHIPS[timing.chip], repr(rival or problem(timing)[2])
+  began, traced = time.process_time(), None
   try:
-    fn, arrays = function(timing, config)
-    traced = api.Bound(fn, [arrays], {}).program(chips.CHIPS[timing.chip])
-    return Traced(traced, "", time.process_time() - began)
-  except Exception as error:  # Some entries are older than their kernel's source.
-    return Traced(None, f"{type(error).__name__}: {error}"[:500], time.process_time() - began)
+    fn, arrays = function(timing, rival)
+    bound = api.Bound(fn, [arrays], {})
+    if not (error := tuning.refusal(bound, chip) if rival else ""):
+      traced = bound.program(chip)
+  except Exception as failure:  # Some entries are older than their kernel's source.
+    error = f"{type(failure).__name__}: {failure}"
+  return Traced(traced, error[:500], time.process_time() - began, config)
 
 
 def traced(timing: Timing) -> Traced:
   return cached(str(timing), lambda: trace(timing))
+
+
+def rivals(timing: Timing, count: int) -> list[Traced]:
+  """A fixed random sample of the other configurations that tokamax would try for the problem."""
+
+  def listed() -> list[Any]:
+    op, arguments, winner = problem(timing)
+    with smalti.enabled(timing.chip):
+      others = sorted(op.bind(**arguments).autotuning_configs - {winner}, key=repr)
+    return random.Random(timing.number).sample(others, len(others))
+
+  def rival(index: int) -> Traced:
+    return cached(f"{timing}-{index}", lambda: trace(timing, listed()[index]))
+
+  return list(map(rival, range(min(count, cached(f"{timing}-rivals", lambda: len(listed()))))))

@@ -49,6 +49,7 @@ class Semantics:
   interpreter_params: Any = None  # Of the TPU or GPU interpreter, when that is the target.
   cores: int = 1  # Of a TPU, between which the grid of a `pallas_call` is split.
   sanitize: bool = False
+  for_time: bool = False  # No result is wanted, so a chip's own instructions are not emulated.
   strict: bool = False  # Whether what the chip would refuse or drop is refused or dropped here.
 
   @property

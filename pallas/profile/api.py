@@ -47,7 +47,9 @@ def model_of(name: str, constants: Mapping[str, float] | None = None) -> Model:
 class Bound:
   """A function with its arguments, as one of the arrays among them."""
 
-  def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+  def __init__(
+    self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+  ) -> None:
     if not callable(fn):
       raise TypeError(f"A function comes first, and then its arguments, but {fn!r} came first.")
     leaves, tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))

@@ -38,7 +38,7 @@ def lower(call: Call, chip: Chip) -> Kernel:
       f"`{call.name}` at {call.place} is a {call.platform.upper()} kernel, and {chip} is not one "  # type: ignore[union-attr]
       "of those. Name a chip that it is written for."
     )
-  semantics = Semantics.of_chip(call.params, chip)
+  semantics = dataclasses.replace(Semantics.of_chip(call.params, chip), for_time=True)
   try:
     with call.context():
       frontend = hook.FRONTENDS[call.primitive]

@@ -171,7 +171,7 @@ class Counter:
       yield Charge(op.loc, "xlu", self._registers(x))
 
   def _spills(self, op: ir.Op) -> Iterator[Charge]:
-    """A large value is used as it comes, unless a user must wait for a reduction: then it is kept."""
+    """A large value is used as it comes, or kept in VMEM for users that wait for a reduction."""
     for x in op.results:
       if x.is_array and (count := self._registers(x)) > _REGISTER_FILE:
         later = {self._phases[user] for user in self._users[x]} - {self._phases[op]}
@@ -301,7 +301,9 @@ class Counter:
           yield Charge(op.loc, "xlu", self._registers(result))
       return
     if form.repeats:  # As from `jnp.tile`: whole registers are laid side by side for nothing.
-      doublings = math.log2(LANES / math.gcd(x.shape[-1], LANES)) * (x.shape[-1] != result.shape[-1])
+      doublings = math.log2(LANES / math.gcd(x.shape[-1], LANES)) * (
+        x.shape[-1] != result.shape[-1]
+      )
       yield Charge(op.loc, "xlu", self._registers(x) * doublings)
       return
     most = max(self._registers(x), self._registers(result))

@@ -22,7 +22,10 @@ class Ranking(list[tuple[Candidate, float]]):
 
 
 def tune(
-  fn: Callable[..., Any], candidates: Iterable[Candidate], *args: Any, chip: str = check.DEFAULT_CHIP
+  fn: Callable[..., Any],
+  candidates: Iterable[Candidate],
+  *args: Any,
+  chip: str = check.DEFAULT_CHIP,
 ) -> Ranking:
   """Checks and profiles `fn(*args, **candidate)` for each candidate. Nothing runs.
 

@@ -203,6 +203,8 @@ def _prng_seed(ctx: Context, *seeds: ir.Value) -> Words:
   flat = [b.reshape(seed, (seed.size,)) if seed.rank else seed for seed in seeds]
   # Only a key's few words come as an array.
   arguments.require_scalars(b, seed=[seed for seed in seeds if seed.size > _MAX_KEY_WORDS])
+  if ctx.semantics.for_time:
+    return []
   words = [b.at(x, i) if x.rank else x for x in flat for i in range(x.size)]
   key = [zero, zero]
   for i, word in enumerate(words):
@@ -214,6 +216,8 @@ def _prng_seed(ctx: Context, *seeds: ir.Value) -> Words:
 
 @rule("prng_random_bits", ignores="shape")
 def _prng_random_bits(ctx: Context) -> ir.Value:
+  if ctx.semantics.for_time:
+    return ctx.b.load(ctx.b.alloc(ctx.out.shape, ctx.out.dtype, "random bits", ir.Space.STATE))
   b, state = ctx.b, _generator(ctx)
   *key, draws = map(b.load, state)
   b.store(state[2], b.add(draws, 1))
