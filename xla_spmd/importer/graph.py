@@ -92,6 +92,11 @@ class Graph:
       for entry in geometry.entries(spec, len(rule.shape_of(aval)))
     ]
 
+  def entry(self, axes: Sequence[int]) -> Any:
+    """The entry of a PartitionSpec for a dimension that has `axes`."""
+    names = tuple(self.mesh.axis_names[axis] for axis in axes)
+    return names[0] if len(names) == 1 else names or None
+
   def op(self, rule: Rule, eqn: JaxprEqn, operands: Sequence[Atom]) -> Node:
     first = len(self.avals)
     self.avals += [var.aval for var in eqn.outvars]

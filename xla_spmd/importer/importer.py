@@ -9,6 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from smalti.xla_spmd.device import elements
 from smalti.xla_spmd.importer import calls, control_flow, folding, handler, maps, shardings  # noqa: F401
 from smalti.xla_spmd.importer.graph import Atom, Graph, Node
+from smalti.xla_spmd.importer.rewrites import Rewrites
 from smalti.xla_spmd.jaxprs import jax_internals, source_lines
 from smalti.xla_spmd.kernels import mesh_call, pallas_call  # noqa: F401
 from smalti.xla_spmd.rules import intervals, rule, table
@@ -23,10 +24,11 @@ _MAKE_ARRAYS = frozenset(["broadcast_in_dim", "random_wrap"])
 
 
 class Importer:
-  def __init__(self, graph: Graph, target: rule.Target, loops: maps.Loops):
+  def __init__(self, graph: Graph, target: rule.Target, loops: maps.Loops, rewrites: Rewrites):
     self.graph = graph
     self.target = target
     self.loops = loops
+    self._rewrites = rewrites
     self._known: dict[Any, Rule | Jaxpr] = {}
     self._absorbed: list[Node] = []
 
@@ -70,6 +72,8 @@ class Importer:
     found = self._cached_look_up(eqn, operands)
     if isinstance(found, Jaxpr):
       return self.inline(found, operands, own_lines=False)
+    if expansion := self._rewrites.replacement(self.graph, eqn, found):
+      return self.expand(expansion.function, eqn, operands)
     return self.graph.op(found, eqn, operands).results
 
   def _cached_look_up(self, eqn: JaxprEqn, operands: list[Atom]) -> Rule | Jaxpr:

@@ -7,7 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api_util, array, config, core, dispatch, flattree, source_info_util
+from jax._src import (
+  api_util,
+  array,
+  config,
+  core,
+  custom_partitioning_sharding_rule,
+  dispatch,
+  flattree,
+  source_info_util,
+)
 from jax._src import mesh as mesh_lib
 from jax._src.frozen_dict import FrozenDict
 from jax._src.interpreters import partial_eval
@@ -26,6 +35,7 @@ ArrayImpl = array.ArrayImpl
 
 apply_primitive = dispatch.apply_primitive
 hoist_consts_to_refs = state_utils.hoist_consts_to_refs
+parse_rule = custom_partitioning_sharding_rule.str_to_sdy_sharding_rule
 random_bits = prng.random_bits_impl_base
 random_fold_in = prng.random_fold_in_impl_base
 random_seed = prng.random_seed_impl_base

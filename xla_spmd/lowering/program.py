@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Jaxpr
 
 from smalti.xla_spmd.device.collectives import Group
-from smalti.xla_spmd.importer import maps
+from smalti.xla_spmd.importer import maps, rewrites
 from smalti.xla_spmd.importer.graph import Graph, Node
 from smalti.xla_spmd.importer.importer import Importer
 from smalti.xla_spmd.jaxprs import jax_internals
@@ -25,10 +25,10 @@ class Program:
 
   def spec(self, node: Node) -> jax.P:
     """How an input or output is sharded."""
-    names = [self.group(axes).names for axes in self.plan.sharding(node.results[0])]
-    while names and not names[-1]:
-      names.pop()
-    return jax.P(*(n[0] if len(n) == 1 else n or None for n in names))
+    entries = list(map(self.graph.entry, self.plan.sharding(node.results[0])))
+    while entries and entries[-1] is None:
+      entries.pop()
+    return jax.P(*entries)
 
   def is_constrained(self, output: Node) -> bool:
     """Whether the function itself states the sharding of a result."""
@@ -56,9 +56,11 @@ def make(
   """A spec of None leaves that sharding to the planner."""
   mesh = target.mesh.abstract_mesh
   across_steps: frozenset[maps.LoopPath] = frozenset()
+  rewritten: rewrites.Found = {}
   while True:
     graph, loops = Graph(mesh), maps.Loops(across_steps)
-    importer = Importer(graph, target, loops)
+    replacements = rewrites.Rewrites(rewritten)
+    importer = Importer(graph, target, loops, replacements)
     inputs = [
       graph.source(aval, graph.pins_of(spec, aval))
       for aval, spec in zip(jaxpr.in_avals, in_specs, strict=True)
@@ -73,6 +75,9 @@ def make(
     problem = graph.program()
     plan = _planner.Plan(problem)
     more = loops.better_across_steps(graph, plan)
-    if not more:
+    with jax_internals.ambient_mesh(mesh):
+      wanted = {} if more else replacements.wanted(graph, plan)
+    if not more and not wanted:
       return Program(graph, inputs, outputs, problem, plan)
     across_steps |= more
+    rewritten = {**rewritten, **wanted}

@@ -1,5 +1,6 @@
 """What `f.plan(*args)` returns: collectives, replicated ops and memory, with source lines."""
 
+import collections
 import dataclasses
 import math
 import warnings
@@ -7,8 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from smalti.xla_spmd.importer.graph import Node, itemsize
+from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.importer import rewrites
+from smalti.xla_spmd.importer.graph import NONE, Node, itemsize
 from smalti.xla_spmd.jaxprs import evaluate, jax_internals, source_lines
 from smalti.xla_spmd.lowering.program import Program
 from smalti.xla_spmd.planner import _planner
@@ -46,6 +50,11 @@ class Collective:
   op: str
   file: str
   line: int
+  times: int = 1  # The steps of the scans around it. A `while` counts as one step.
+
+  @property
+  def total_bytes(self) -> int:
+    return self.bytes * self.times
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +76,7 @@ class Replication:
 class Plan:
   mesh: Mapping[Any, int]
   out_specs: Any
+  # In both, what moves the most bytes comes first.
   collectives: Sequence[Collective]
   replicated: Sequence[Replication]
   # For each device. The peak counts every intermediate, as if XLA fused nothing.
@@ -75,24 +85,30 @@ class Plan:
   peak_bytes: int
 
   def __repr__(self) -> str:
-    mesh = ", ".join(f"{name}={size}" for name, size in self.mesh.items())
-    total = sum(c.bytes for c in self.collectives)
-    lines = [
-      f"mesh: {mesh}",
-      f"results: {self.out_specs}",
-      f"memory for each device: {self.argument_bytes} bytes of arguments, "
-      f"{self.result_bytes} bytes of results, {self.peak_bytes} bytes at the peak",
-      f"collectives: {len(self.collectives)}, {total} bytes from each device",
-    ]
-    rows = [
-      (c.kind, f"over {','.join(map(str, c.axes))}", f"{c.bytes} bytes", c.op, f"{c.file}:{c.line}")
-      for c in self.collectives
-    ]
+    alike: dict[tuple[str, ...], list[Collective]] = collections.defaultdict(list)
+    for c in self.collectives:
+      alike[c.kind, f"over {','.join(map(str, c.axes))}", c.op, f"{c.file}:{c.line}"].append(c)
+    rows = []
+    for (kind, axes, *origin), group in sorted(alike.items(), key=lambda x: -_total(x[1])):
+      times = sum(c.times for c in group)
+      rows.append([kind, axes, f"{_total(group)} bytes", f"in {times}" * (times > 1), *origin])
     widths = [max(map(len, column)) for column in zip(*rows)]
-    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    total = _total(self.collectives)
+    lines = [f"collectives: {len(self.collectives)}, {total} bytes from each device"]
+    lines += ["  " + "  ".join(filter(None, map(str.ljust, row, widths))).rstrip() for row in rows]
     if self.replicated:
       lines += ["replicated:", *(f"  {r}" for r in self.replicated)]
+    lines += [
+      f"memory for each device: {self.argument_bytes} bytes of arguments, "
+      f"{self.result_bytes} bytes of results, {self.peak_bytes} bytes at the peak",
+      f"mesh: {', '.join(f'{name}={size}' for name, size in self.mesh.items())}",
+      f"results: {self.out_specs}",
+    ]
     return "\n".join(lines)
+
+
+def _total(collectives: Sequence[Collective]) -> int:
+  return sum(c.total_bytes for c in collectives)
 
 
 def describe(program: Program, out_specs: Any, home: tuple[str, int]) -> Plan:
@@ -100,25 +116,28 @@ def describe(program: Program, out_specs: Any, home: tuple[str, int]) -> Plan:
   plan, nodes = program.plan, program.graph.nodes
   known: dict[Any, list[Transfer]] = {}
   found = [
-    (step.before, nodes[step.op], transfer)
+    (nodes[min(step.before, step.op)], nodes[step.op], transfer)
     for step in plan.steps
     for transfer in _of_step(program, step, known)
   ]
-  found += [(n.index, n, transfer) for n in nodes for transfer in _of_op(program, n, known)]
-  found.sort(key=lambda entry: entry[0])
+  found += [(n, n, transfer) for n in nodes for transfer in _of_op(program, n, known)]
 
-  def collective(node: Node, transfer: Transfer) -> Collective:
+  def collective(place: Node, node: Node, transfer: Transfer) -> Collective:
+    """It runs where `place` does, for the sake of `node`."""
     origin = node.origin
     if origin is None and isinstance(node.operands[0], int):  # A result of the function.
       origin = program.graph.producers[node.operands[0]].origin
-    return Collective(*transfer, _name(node), *(source_lines.locate(origin) or home))
+    where = source_lines.locate(origin) or home
+    return Collective(*transfer, _name(node), *where, _times(program, place))
 
+  found.sort(key=lambda entry: entry[0].index)
+  collectives = [collective(*entry) for entry in found if entry[2][2]]
   arguments = [plan.buffers(node.index)[-1] for node in program.inputs]
   results = [plan.buffers(node.index)[-1] for node in program.outputs]
   return Plan(
     dict(program.graph.mesh.shape),
     out_specs,
-    tuple(collective(node, transfer) for _, node, transfer in found if transfer[2]),
+    tuple(sorted(collectives, key=lambda c: -c.total_bytes)),
     _replications(program),
     sum(_bytes(program, buffer) for buffer in arguments),
     sum(_bytes(program, buffer) for buffer in results),
@@ -132,20 +151,27 @@ def warn_of_replication(program: Program) -> None:
 
 
 def _replications(program: Program) -> tuple[Replication, ...]:
-  found = []
+  costs: collections.Counter[Replication] = collections.Counter()
   for node in program.graph.nodes:
     if not node.rule.limits:
       continue
-    lost: set[int] = set()
-    for atom, dims in zip([*node.operands, *node.results], node.rule.tensors):
-      for axes, dim in zip(program.plan.sharding(atom) if isinstance(atom, int) else (), dims):
-        lost.update(() if dim else axes)
+    lost = {axis for s in rewrites.shardings_around(node, program.plan) for a in s for axis in a}
     lost.difference_update(*program.plan.axes(node.index))
     if lost:
       where = source_lines.locate(node.origin) or ("<unknown>", 0)
-      names = program.group(sorted(lost)).names
-      found.append(Replication(_name(node), names, node.rule.limits, *where))
-  return tuple(dict.fromkeys(found))
+      note = Replication(_name(node), program.group(sorted(lost)).names, node.rule.limits, *where)
+      size = sum(_bytes(program, buffer) for buffer in program.plan.buffers(node.index))
+      costs[note] += size * _times(program, node)
+  return tuple(note for note, _ in costs.most_common())
+
+
+def _times(program: Program, node: Node) -> int:
+  """How often the scans around `node` run it."""
+  times = 1
+  while node.parent != NONE:
+    node = program.graph.nodes[node.parent]
+    times *= node.eqn.params.get("length", 1) if node.eqn else 1
+  return times
 
 
 def _name(node: Node) -> str:
@@ -169,6 +195,9 @@ def _of_step(
   if step.kind == StepKind.MASK:
     return []
   names, size = program.group(step.axes).names, _bytes(program, step.source)
+  dtype = getattr(program.graph.avals[program.plan.buffer(step.source).value], "dtype", None)
+  if step.reduction == Reduction.SUM and elements.is_narrow_float(dtype):
+    size = size // np.dtype(dtype).itemsize * 4
   if step.kind == StepKind.EXCHANGE:
     row = size and size // program.plan.buffer(step.source).shape[step.dim]
     return [("collective-permute", names, row * width) for width in step.exchange.sent_widths]

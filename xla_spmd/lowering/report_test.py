@@ -1,7 +1,10 @@
 """What the planner chooses, as `plan` reports it."""
 
 import inspect
+import pathlib
 import re
+import runpy
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -98,6 +101,33 @@ class PlanTest(parameterized.TestCase):
     self.assertRegex(text, rf"collective-permute +over x +24 bytes .*report_test.py:{line}\b")
     self.assertRegex(text, rf"all-reduce +over x +12 bytes +reduce_sum .*report_test.py:{line}\b")
     self.assertIn("memory for each device: 120 bytes of arguments", text)
+
+  def test_what_costs_most_comes_first(self):
+    def fn(small, large, x):
+      looped = lax.fori_loop(0, 100, lambda _, x: x - x.sum(0), x)
+      return small.sum(0), large.sum(0), looped
+
+    plan = self.plan(fn, [(8, 2), (8, 50), (8, 3)], X)
+    self.assertEqual([(c.bytes, c.times) for c in plan.collectives], [(12, 100), (200, 1), (8, 1)])
+    self.assertRegex(str(plan).splitlines()[1], "all-reduce +over x +1200 bytes +in 100 ")
+
+  def test_an_installed_library_is_not_cited(self):
+    site = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+    for folder, name, text in [
+      ("layers", "norm.py", "def total(x):\n  return x.sum()\n"),
+      ("layers-1.0.dist-info", "RECORD", "layers/norm.py,,\n"),
+    ]:
+      (site / folder).mkdir()
+      (site / folder / name).write_text(text)
+    total = runpy.run_path(str(site / "layers/norm.py"))["total"]
+    line = next_line()
+    fn = lambda x: total(x) + jax.jit(total)(x * 2)
+    cited = {(c.file, c.line) for c in self.plan(fn, [(8,)], X).collectives}
+    self.assertEqual(cited, {(fn.__code__.co_filename, line)})
+
+  def test_a_replicated_op_is_noted_if_its_operand_is_computed(self):
+    with self.assertWarnsRegex(UserWarning, "cholesky is replicated over 'x'"):
+      self.plan(lambda x: lax.linalg.cholesky(x + 1, symmetrize_input=False), [(8, 8)], X, P())
 
   def test_collectives_are_those_of_the_lowered_program(self):
     def fn(x):

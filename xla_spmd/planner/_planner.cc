@@ -160,6 +160,7 @@ PYBIND11_MODULE(_planner, m) {
       .def(py::init(&MakePlan))
       .def_readonly("steps", &Plan::steps)
       .def("sharding", [](const Plan& p, int v) { return p.shardings.at(v); })
+      .def("inherited", [](const Plan& p, int v) { return p.inherited.at(v); })
       .def("buffer", [](const Plan& p, int b) { return p.buffers.at(b); })
       .def("axes", [](const Plan& p, int op) { return p.ops.at(op).axes; })
       .def("buffers",

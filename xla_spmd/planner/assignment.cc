@@ -45,8 +45,12 @@ class Assigner {
         kept_(shardings),
         needs_(shardings.size()) {}
 
-  std::vector<Assignment> Run() {
+  std::vector<Assignment> Run(std::vector<Sharding>& inherited) {
     for (const Op& op : program_.ops) FindForced(op);
+    for (size_t v = 0; v < shardings_.size(); ++v) {
+      const Sharding whole(shardings_[v].size());
+      inherited.push_back(Relaxed(v, shardings_[v], whole));
+    }
     std::vector<Assignment> assignments(program_.ops.size());
     for (size_t n = program_.ops.size(); n-- > 0;) {
       const Op& op = program_.ops[n];
@@ -190,8 +194,9 @@ class Assigner {
 }  // namespace
 
 std::vector<Assignment> Assign(const Program& program, Router& router,
-                               std::vector<Sharding>& shardings) {
-  return Assigner(program, router, shardings).Run();
+                               std::vector<Sharding>& shardings,
+                               std::vector<Sharding>& inherited) {
+  return Assigner(program, router, shardings).Run(inherited);
 }
 
 }  // namespace smalti::spmd

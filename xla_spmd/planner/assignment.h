@@ -19,8 +19,12 @@ using Assignment = std::vector<Axes>;
 // This also corrects `shardings`. A value whose consumers all need one sharding
 // gets that one. A value that is sharded only because one consumer is, and that
 // another needs whole, is computed whole instead of being gathered.
+//
+// `inherited` gets the part of each value's sharding, before that correction,
+// that it has because the data it comes from is split that way.
 std::vector<Assignment> Assign(const Program& program, Router& router,
-                               std::vector<Sharding>& shardings);
+                               std::vector<Sharding>& shardings,
+                               std::vector<Sharding>& inherited);
 
 }  // namespace smalti::spmd
 

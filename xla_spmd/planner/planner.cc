@@ -45,7 +45,7 @@ class Planner {
   Plan Run() && {
     plan_.shardings = Propagate(program_);
     std::vector<Assignment> assignments =
-        Assign(program_, router_, plan_.shardings);
+        Assign(program_, router_, plan_.shardings, plan_.inherited);
     for (op_ = 0; op_ < static_cast<int>(program_.ops.size()); ++op_) {
       plan_.ops.push_back(PlanOp(std::move(assignments[op_])));
     }

@@ -54,6 +54,7 @@ struct PlannedOp {
 
 struct Plan {
   std::vector<Sharding> shardings;
+  std::vector<Sharding> inherited;  // See `Assign`.
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
   std::vector<PlannedOp> ops;

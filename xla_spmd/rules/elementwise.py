@@ -47,12 +47,6 @@ def _reinterpret(op: Operation) -> Rule:
   return _batched(op, min(op.operands[0].ndim, op.results[0].ndim))
 
 
-@register("fft")
-def _fft(op: Operation) -> Rule:
-  rank = op.operands[0].ndim - len(op.params["fft_lengths"])
-  return _batched(op, rank, limits="only its batch dimensions can be split")
-
-
 @register(
   *"""
   cholesky eig eigh geqp3 geqrf hessenberg householder_product lu lu_pivots_to_permutation ormqr

@@ -96,6 +96,13 @@ class Site:
     return evaluate.bind(self.eqn, operands, changes)
 
 
+@dataclasses.dataclass(frozen=True)
+class Expansion:
+  """A function of the operands to partition instead."""
+
+  function: Callable[..., Any]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
   factors: Sequence[Factor]
@@ -106,13 +113,8 @@ class Rule:
   padding: Padding = Padding.SCRAMBLES
   # Why some dimensions have no factor, if the user should hear when that costs them a sharding.
   limits: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class Expansion:
-  """A function of the operands to partition instead."""
-
-  function: Callable[..., Any]
+  # Given how a plan shards each operand and result, a function to partition instead, if any.
+  rewrite: Callable[[Sequence[jax.P]], Expansion | None] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

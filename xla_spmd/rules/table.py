@@ -1,8 +1,10 @@
 """The table from primitive to sharding rule. Importing a family of rules enters it."""
 
 from smalti.xla_spmd.rules import (  # noqa: F401
+  custom_partitioning,
   effects,
   elementwise,
+  fourier,
   indexing,
   intervals,
   ordering,
