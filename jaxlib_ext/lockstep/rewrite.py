@@ -23,6 +23,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
@@ -54,6 +55,11 @@ def run(lowered: mlir.LoweringResult, axis_context: Any, *, may_splice_kernels: 
     rewriter = _Rewriter(module, lowered.host_callbacks, is_spliced and next(_spliced_modules))
     if not rewriter.contents.of_function("main").kernels:
       return
+    if jax.__version_info__ < (0, 12) and not jax.config.jax_use_shardy_partitioner:
+      raise NotImplementedError(
+        "Kernels on several devices need XLA's default partitioner, Shardy. Do not set "
+        "`jax_use_shardy_partitioner` to false."
+      )
     call.register()
     place = Place(devices, one_process=not call.spans_processes(devices))
     if not is_spliced:

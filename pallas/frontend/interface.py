@@ -46,8 +46,8 @@ class Interface:
   def configure(self, compiler_params: Any) -> None:
     self.compiler_params = compiler_params
     declared = getattr(compiler_params, "has_side_effects", False)
-    # A dataflow side effect too: JAX drops the call if its results are unused, and XLA must not
-    # merge it with another.
+    # A dataflow side effect too, which XLA must not merge. Only JAX can drop one that is unused:
+    # on a CPU, XLA ignores `xla_allow_dce_side_effecting_op`.
     self.has_side_effect = declared is True or getattr(declared, "name", "PURE") != "PURE"
 
   def outer_space(self, root: ir.Value) -> ir.Space:
