@@ -43,7 +43,7 @@ TEST(CopyQueue, ABriefCallCopiesAtOnce) {
   EXPECT_EQ(f.words[0], 8 * kWidth);
 }
 
-TEST(CopyQueue, OnlyWhatIsSettledHasToBeCopied) {
+TEST(CopyQueue, OnlyWhatIsAwaitedHasToBeCopied) {
   Fixture f;
   f.Add(0, 0, kRows);
   EXPECT_TRUE(f.Add(0, 100, 8));
