@@ -24,6 +24,7 @@ from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.scratch import allocate
 from smalti.pallas.frontend.semantics import Semantics, Target
 from smalti.pallas.frontend.tpu import megacore
+from smalti.pallas.frontend.triton import launch as triton_launch
 
 
 def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
@@ -121,6 +122,8 @@ def _lower(
       launch.run_step(ctx, jaxpr, [*scalars, *windows, *scratch], [name for _, name in arguments])
     else:
       ctx.lower(jaxpr, *scalars, *windows, *scratch)
+  if semantics.backend is not Backend.MOSAIC_TPU:
+    triton_launch.schedule(b, semantics, params["compiler_params"])
   interface.finish()
   return interface
 

@@ -208,8 +208,8 @@ class InlineTest(harness.GpuTestCase):
   @parameterized.parameters(
     (lambda _, ref: mgpu.utils.inline_ptx("trap;"), "the instruction `trap`"),
     (lambda _, ref: ballot(), "a vote of the kind `ballot`"),
-    (lambda launch, ref: launch.await_async_copy(0), "`await_async_copy` of the launch context"),
-    (lambda _, ref: mgpu.FragmentedArray.load_strided(ref).store_untiled(ref), "the operation"),
+    (lambda launch, ref: launch.to_remote(ref, 0), "`to_remote` of the launch context"),
+    (lambda _, ref: memref.alloca(ref.type, [], []), "the operation `memref.alloca`"),
   )
   @harness.virtual_only
   def test_anything_else_is_unsupported(self, function, reason):

@@ -246,8 +246,9 @@ class _Emitter:
     fn.jump(head, then_start=head)
     (again,) = self.region(test, _read(carried))
     fn.branch(again, fn.label(), end)
+    # It may be waiting for another member. After the body, it may hold a lock.
+    self.stop_on(self.runtime("smalti_yield", I32))
     _assign(carried, self.region(body, _read(carried)))
-    self.stop_on(self.runtime("smalti_yield", I32))  # It may be waiting for another member.
     fn.jump(head, then_start=end)
     return _read(carried)
 

@@ -166,7 +166,7 @@ def end_blocks(ctx: Context, launch: Launch) -> None:
   while b.region.ops and isinstance(b.region.ops[-1], ops.Free):  # Scopes that end with the block.
     b.region.ops.pop()
   one_for_each_core = chip and math.prod(launch.mesh.grid) == chip.cores // launch.cluster_size
-  if not (one_for_each_core or launch.steals_work):
+  if not (one_for_each_core or launch.pending):
     for op in launch.per_cluster.region.ops:
       if isinstance(op, ops.Alloc) and op.space is ir.Space.SMEM:
         b.op(ops.Free(op.result, "the end of a block"))

@@ -79,27 +79,31 @@ def arrive_at(
     semaphores.signal(ctx.b, cell(ctx, barriers, applied, block), arrival(Thread.of(ctx)))
 
 
-@rule("barrier_arrive", ignores="has_user_predicate")  # The leaves that are left over tell.
-def _arrive(ctx: Context, barriers: Barriers, *leaves: Any, transforms_treedef: Any) -> list[Any]:
+def arrive(ctx: Context, barriers: Barriers, applied: Sequence[Any]) -> None:
   """A cluster barrier hears of it in each block that differs in at most one group of axes."""
   b, thread = ctx.b, Thread.of(ctx)
+  if getattr(barriers.kind, "leader_tracked", False):
+    arrive_at(ctx, barriers, applied, thread.neighbours(b, axis_names(barriers.groups))[:1])
+    return
+  if len(barriers.groups) > 1:
+    # Such a barrier does not hold all blocks back. On the chip they keep in step by themselves.
+    b.op(ops.Yield())
+  arrive_at(ctx, barriers, applied, [None])
+  for axes in barriers.groups:
+    for block in thread.neighbours(b, axes):
+      with b.when(b.apply("ne", block, thread.block)):
+        arrive_at(ctx, barriers, applied, [block])
+
+
+@rule("barrier_arrive", ignores="has_user_predicate")  # The leaves that are left over tell.
+def _arrive(ctx: Context, barriers: Barriers, *leaves: Any, transforms_treedef: Any) -> list[Any]:
   applied, predicate = storage.unflatten(leaves, transforms_treedef)
-  with storage.if_all(b, predicate):
-    if getattr(barriers.kind, "leader_tracked", False):
-      arrive_at(ctx, barriers, applied, thread.neighbours(b, axis_names(barriers.groups))[:1])
-      return []
-    if len(barriers.groups) > 1:
-      # Such a barrier does not hold all blocks back. On the chip they keep in step by themselves.
-      b.op(ops.Yield())
-    arrive_at(ctx, barriers, applied, [None])
-    for axes in barriers.groups:
-      for block in thread.neighbours(b, axes):
-        with b.when(b.apply("ne", block, thread.block)):
-          arrive_at(ctx, barriers, applied, [block])
+  with storage.if_all(ctx.b, predicate):
+    arrive(ctx, barriers, applied)
   return []
 
 
-class _Phase:
+class Phase:
   """The phase of one barrier that a thread waits for next."""
 
   def __init__(self, ctx: Context, barriers: Barriers, applied: Sequence[Any]) -> None:
@@ -140,7 +144,7 @@ def wait(
 
 @rule("barrier_wait")
 def _wait(ctx: Context, barriers: Barriers, *leaves: Any, transforms_treedef: Any) -> list[Any]:
-  _Phase(ctx, barriers, transforms_treedef.unflatten(leaves)).wait()
+  Phase(ctx, barriers, transforms_treedef.unflatten(leaves)).wait()
   return []
 
 
@@ -152,7 +156,7 @@ def _arrive_and_wait(ctx: Context, *args: Any, **params: Any) -> list[Any]:
 @rule("barrier_test")
 def _test(ctx: Context, barriers: Barriers, *leaves: Any, transforms_treedef: Any) -> ir.Value:
   """A test that succeeds counts as the wait. One that fails lets the other threads run."""
-  b, phase = ctx.b, _Phase(ctx, barriers, transforms_treedef.unflatten(leaves))
+  b, phase = ctx.b, Phase(ctx, barriers, transforms_treedef.unflatten(leaves))
   with b.when(phase.is_over):
     phase.wait()
   with b.when(b.apply("not", phase.is_over)):
@@ -183,24 +187,3 @@ def meet(ctx: Context, number: Index, lanes: Index, what: str, *, waits: bool = 
     b.store(opened, end)
   if waits:
     wait(ctx, arrived, end, what, [number] * what.count("{}"))
-
-
-@rule("try_cluster_cancel", ignores="collective_axes")
-def _try_cancel(
-  ctx: Context,
-  response: refs.Ref,
-  barriers: Barriers,
-  *leaves: Any,
-  result_transforms_tree: Any,
-  barrier_transforms_tree: Any,
-) -> list[Any]:
-  """It never takes another cluster's work, so every cluster runs and does its own."""
-  Thread.of(ctx).launch.steals_work = True
-  applied = storage.unflatten(leaves, result_transforms_tree, barrier_transforms_tree)[1]
-  arrive_at(ctx, barriers, applied, [None])
-  return []
-
-
-@rule("query_cluster_cancel", ignores="transforms_tree")
-def _query_cancel(ctx: Context, *_: Any, grid_names: Sequence[Any]) -> list[ir.Value]:
-  return [*(ctx.b.const(0, dtypes.I32) for _ in grid_names), ctx.b.const(False, dtypes.BOOL)]

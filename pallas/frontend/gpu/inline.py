@@ -1,7 +1,6 @@
 """The rule for `inline_mgpu`: calls its function, and translates the MLIR that it emits.
 
-Fences are no-ops here; waits and numbered barriers work.
-Arithmetic on registers is `simt.py`'s.
+This file has its control flow, fences, waits and numbered barriers. `simt.py` has the rest.
 """
 
 import re
@@ -9,16 +8,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.mlir import ir as mlir_ir
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Index
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat import modules, mosaic_gpu
-from smalti.pallas.frontend import avals, refs
-from smalti.pallas.frontend.gpu import barriers, layouts, ptx, queues, simt, storage, tma
+from smalti.pallas.frontend import avals
+from smalti.pallas.frontend.gpu import (
+  barriers,
+  inline_arguments,
+  layouts,
+  ptx,
+  queues,
+  simt,
+  simt_memory,
+  simt_ops,
+  tma,
+)
 from smalti.pallas.frontend.gpu.threads import THREADS, Thread, rule
 from smalti.pallas.frontend.lowering import Context
 
@@ -31,13 +38,6 @@ _BARRIER = re.compile(
   r"(?:@(?P<negated>!?)\$(?P<predicate>\d+)\s+)?bar(?:rier)?(?:\.cta)?\.(?P<action>sync|arrive)"
   r"(?:\.aligned)?\s+(?P<number>\$?\w+)(?:\s*,\s*(?P<lanes>\$?\w+))?"
 )
-
-
-class _LaunchContext:
-  """Stands for Mosaic GPU's own, which issues copies and reaches other devices."""
-
-  def __getattr__(self, name: str) -> Any:
-    raise avals.Unsupported(f"its function uses `{name}` of the launch context")
 
 
 def _new_module(chip: Chip | None) -> Any:
@@ -68,10 +68,16 @@ def _inline(
   ):
     module, code = _new_module(ctx.semantics.chip), simt.Code(ctx.b, thread)
     with mlir_ir.InsertionPoint(module.body):
-      arguments = [_argument(ctx, code, *each) for each in zip(leaves, flat_arg_types, applied)]
-      returned = mgpu_fn(_LaunchContext(), *pytree_args.unflatten(arguments))
+      arguments = [
+        inline_arguments.of(ctx, code, *each) for each in zip(leaves, flat_arg_types, applied)
+      ]
+      returned = mgpu_fn(
+        inline_arguments.LaunchContext(ctx, code), *pytree_args.unflatten(arguments)
+      )
     _run(ctx, code, module.body)
     results = jax.tree.leaves(returned, is_leaf=lambda x: isinstance(x, mosaic_gpu.FragmentedArray))
+    if not all(isinstance(x, mosaic_gpu.FragmentedArray) for x in results):
+      raise ValueError(f"The function at {ctx.b.loc} may only return `FragmentedArray`s.")
     shapes = [tuple(x.shape) for x in results], [tuple(t.shape) for t in flat_ret_ty]
     if shapes[0] != shapes[1]:
       raise ValueError(f"{ctx.b.loc} returns the shapes {shapes[0]}, but declares {shapes[1]}.")
@@ -81,42 +87,94 @@ def _inline(
     ]
 
 
-def _argument(ctx: Context, code: simt.Code, x: Any, declared: Any, applied: Any) -> Any:
-  """What stands for `x` in MLIR."""
-  dtype = np.dtype(bool) if x.dtype is dtypes.BOOL else x.dtype.numpy
-  if isinstance(x, refs.Ref):
-    if declared.transforms or isinstance(x, barriers.Barriers):
-      raise avals.Unsupported("its function takes a barrier, or SMEM in the hardware's order")
-    ref = storage.resolve(ctx, x, applied)
-    element = mosaic_gpu.dtype_to_ir_type(ref.dtype.numpy)
-    return code.placeholder(mlir_ir.MemRefType.get(ref.shape, element), ref)
-  layout = declared.to_mgpu() if x.is_array else mosaic_gpu.WGSplatFragLayout(())
-  element, signed = mosaic_gpu.dtype_to_ir_type(dtype), mosaic_gpu.is_signed(dtype)
-  registers = code.registers_of(layouts.cast(ctx, x, layout), layout, element)
-  return mosaic_gpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
-
-
-def _run(ctx: Context, code: simt.Code, block: Any) -> None:
+def _run(ctx: Context, code: simt.Code, block: Any) -> list[Any]:
+  """Returns the values that `block` yields."""
+  yielded = []
   for op in (each.operation for each in block.operations):
     operands, name = list(op.operands), op.name.removeprefix("nvvm.")
-    if name == "llvm.inline_asm" and all(str(r.type) == "!llvm.void" for r in op.results):
+    if len(op.results) == 1 and op.result in code.deferred:
+      code.flush()
+      code.deferred[op.result]()
+    elif name == "llvm.inline_asm" and _is_for_effect(op):
       for instruction in ptx.instructions(op.attributes["asm_string"].value):
         _instruction(ctx, code, instruction, operands)
     elif name in ("gpu.barrier", "barrier0", "barrier", "barrier.arrive"):
       code.flush()
       number, lanes = [*map(code.uniform, operands), None, None][:2]
       _meet(ctx, number or 0, lanes, waits=not name.endswith("arrive"))
-    elif name == "scf.if" and not op.results:
-      for taken, region in zip((1, 0), op.regions):
-        with ctx.b.when(ctx.b.apply("eq", code.uniform(operands[0]), taken)):
-          for inner in region.blocks:
-            _run(ctx, code, inner)
+    elif name == "scf.if":
+      _branch(ctx, code, op)
+    elif name == "scf.for":
+      _loop(ctx, code, op)
+    elif name == "scf.yield":
+      yielded = operands
     elif _NO_OPS.match(name):
       pending = op.attributes["group"].value if "group" in op.attributes else 0
       _track_groups(ctx, code, name + ".read" * ("read" in op.attributes), pending)
-    elif name != "scf.yield":
+    else:
       code.note(op)
   code.flush()
+  return yielded
+
+
+def _is_for_effect(assembly: Any) -> bool:
+  is_void = all(str(result.type) == "!llvm.void" for result in assembly.results)
+  return is_void and not simt_memory.reduction(assembly)
+
+
+def _spelled_out(code: simt.Code, value: Any) -> ir.Value:
+  """With a row for each thread, so that it has one type whichever way the code goes."""
+  return code.b.broadcast(code.tile(value), (1, THREADS, simt_ops.width_of(value.type)))
+
+
+def _branch(ctx: Context, code: simt.Code, op: Any) -> None:
+  """Each side runs with the threads that take it, if any does."""
+  b, condition = ctx.b, code.tile(op.operands[0])
+  shapes = [(1, THREADS, simt_ops.width_of(x.type)) for x in op.results]
+  results = [b.const(0, simt_ops.dtype_of(x.type), shape) for x, shape in zip(op.results, shapes)]
+  yields = []
+
+  def side(taken: ir.Value, block: Any, before: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    def run() -> list[ir.Value]:
+      yields.append(_run(ctx, code, block))
+      return [b.select(taken, _spelled_out(code, x), old) for x, old in zip(yields[-1], before)]
+
+    with code.only_where(taken) as any_left:
+      return b.if_(any_left, run, lambda: before)
+
+  for taken, region in zip((condition, b.apply("not", condition)), op.regions):
+    for block in region.blocks:
+      results = list(side(taken, block, results))
+  for i, (value, tile) in enumerate(zip(op.results, results)):
+    code.define(value, tile)
+    code.points_as(value, [each[i] for each in yields])
+
+
+def _loop(ctx: Context, code: simt.Code, op: Any) -> None:
+  """It runs as often as any thread needs, with those that are not done."""
+  b, (block,) = ctx.b, op.regions[0].blocks
+  (counter, *carried), inits = block.arguments, list(op.operands)[3:]
+  start, stop, step = (b.index(code.tile(x)) for x in list(op.operands)[:3])
+  trips = b.apply("div", b.add(b.sub(stop, start), b.sub(step, 1)), step)
+
+  def body(trip: ir.Value, *before: ir.Value) -> list[ir.Value]:
+    code.define(
+      counter, b.convert(b.add(start, b.mul(trip, step)), simt_ops.dtype_of(counter.type))
+    )
+    for value, init, tile in zip(carried, inits, before):
+      code.define(value, tile)
+      code.points_as(value, [init])
+    going = b.apply("lt", trip, trips)
+    with code.only_where(going):
+      yielded = _run(ctx, code, block)
+    for result, *sources in zip(op.results, inits, yielded):
+      code.points_as(result, sources)
+    return [b.select(going, _spelled_out(code, x), old) for x, old in zip(yielded, before)]
+
+  most = b.reduce("max", b.select(code.mask, trips, 0) if code.mask else trips, range(3))
+  finals = b.for_(0, most, [_spelled_out(code, x) for x in inits], body)
+  for value, tile in zip(op.results, finals):
+    code.define(value, tile)
 
 
 def _track_groups(ctx: Context, code: simt.Code, name: str, pending: int) -> None:
@@ -139,6 +197,7 @@ def _instruction(ctx: Context, code: simt.Code, text: str, operands: Sequence[An
   if found is None:
     raise avals.Unsupported(f"its function has the instruction `{text}`")
   if found["action"] == "sync" and found["lanes"] == str(Thread.of(ctx).lanes):
+    code.flush()
     return  # It waits for nobody else.
 
   def value(word: str) -> Index:

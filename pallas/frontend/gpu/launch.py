@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,17 +9,23 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
-from smalti.mosaic.ir import dtypes, ops, rewrite
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, counter
-from smalti.pallas import chips
 from smalti.pallas.compat import mosaic_gpu
 from smalti.pallas.frontend import avals, launchers, locations, names, refs
-from smalti.pallas.frontend.gpu import accesses, allocation, inline, layouts, mma, tma  # noqa: F401
-from smalti.pallas.frontend.gpu.threads import DIALECT, WARPS, Launch, Thread, rule
+from smalti.pallas.frontend.gpu import (  # noqa: F401
+  accesses,
+  allocation,
+  inline,
+  layouts,
+  mma,
+  scheduling,
+  stealing,
+  tma,
+)
+from smalti.pallas.frontend.gpu.threads import DIALECT, THREADS, WARPS, Launch, Thread, rule
 from smalti.pallas.frontend.lowering import Context, Lowered
 
-_WARPGROUPS_PER_CORE = 16
 _TILED_PRIMITIVES = {"wgmma_ref", "mma", "tcgen05_mma", "async_load", "layout_cast"}
 
 
@@ -41,10 +46,11 @@ def launch(call: launchers.Call) -> None:
       b.region.ops[:0] = shared.per_warpgroup.region.ops
     allocation.end_blocks(call.ctx, shared)
   step.ops[:0] = shared.per_cluster.region.ops
-  if math.prod(mesh.grid) > 1 and any(map(_watches_semaphore, step.walk())):
-    _run_together(b, shared, step)
-  else:
-    b.op(ops.Grid([b.index(size) for size in mesh.grid], step, unordered=True))
+  grid = Builder(ir.Region(), b.loc).op(ops.Grid([*map(b.index, mesh.grid)], step, unordered=True))
+  blocks = scheduling.resident_blocks(
+    call.ctx.semantics.chip, shared.warpgroups * THREADS, shared.peak_smem_bytes
+  )
+  scheduling.schedule(b, grid, max(1, blocks // shared.cluster_size), "cluster", shared.pending)
   layouts.answer(kernel, shared)
 
 
@@ -112,29 +118,10 @@ def run_step(ctx: Context, jaxpr: Any, arguments: Sequence[Lowered], called: Seq
       if avals.is_barrier(aval.dtype) or isinstance(aval, mosaic_gpu.WGMMAAbstractAccumulatorRef):
         ctx, (arguments[i],) = allocation.scope(ctx, [(aval, name)], [()], shared=True)
     ctx.lower(jaxpr, *arguments)
+  if thread.launch.pending:
+    raise avals.Unsupported("only a `plgpu.kernel` has clusters to cancel")
   b.region.ops += prologue.region.ops + body.ops
   layouts.answer(ir.Kernel(ctx.interface.kernel.name, b.loc, b.region), thread.launch)
-
-
-def _watches_semaphore(op: ir.Op) -> bool:
-  if not isinstance(op, (ops.SemaphoreWait, ops.SemaphoreRead)):
-    return False
-  return memory.buffer(op.cell).space is ir.Space.SEMAPHORE
-
-
-def _run_together(b: Builder, shared: Launch, step: ir.Region) -> None:
-  """Clusters that may wait on each other are members of one fork, as many as any chip holds."""
-  gpus = [chip for chip in chips.CHIPS.values() if chip.platform == "gpu"]
-  by_memory = max(chip.smem_bytes for chip in gpus) // max(1, shared.peak_smem_bytes)
-  per_core = max(1, min(by_memory, _WARPGROUPS_PER_CORE // shared.warpgroups))
-  total = math.prod(shared.mesh.grid)
-  resident = min(total, per_core * max(chip.cores for chip in gpus) // shared.cluster_size)
-  with b.fork(resident, "cluster") as first, b.loop(-(-total // resident)) as wave:
-    cluster = b.add(first, b.mul(wave, resident))
-    with b.when(b.apply("lt", cluster, total)):
-      ids = b.unravel(b.apply("min", cluster, total - 1), shared.mesh.grid)
-      rewrite.substitute(step, dict(zip(step.args, ids)))
-      b.region.ops += step.ops
 
 
 @rule(

@@ -5,8 +5,9 @@ again into one, on tiles `[operation, thread, element of the vector]`.
 """
 
 import collections
+import contextlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,11 @@ from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat import mosaic_gpu
-from smalti.pallas.frontend import refs
-from smalti.pallas.frontend.gpu import simt_ops
+from smalti.pallas.frontend import avals
+from smalti.pallas.frontend.gpu import simt_memory, simt_ops
 from smalti.pallas.frontend.gpu.threads import LANES, THREADS, Thread
+
+_CONSTANTS = "arith.constant", "llvm.mlir.constant"
 
 
 class _Row(NamedTuple):
@@ -47,13 +50,13 @@ def _elements(layout: Any, shape: ir.Shape) -> np.ndarray:
   return ordered.reshape(-1, THREADS, layout.vector_length)
 
 
-def _table(b: Builder, indices: np.ndarray) -> ir.Value:
-  return b.load(b.table(indices.astype(np.int32), dtypes.I32))
+def _new_value(type: Any) -> Any:
+  return mlir_ir.Operation.create("builtin.unrealized_conversion_cast", [type]).result
 
 
 def _pick(b: Builder, x: ir.Value, flat: np.ndarray) -> ir.Value:
   """The elements of `x` that have those flat indices."""
-  return b.gather(b.spill(b.reshape(x, (x.size,))), [_table(b, flat)], flat.shape)
+  return b.gather(b.spill(b.reshape(x, (x.size,))), [simt_ops.table(b, flat)], flat.shape)
 
 
 def _stack(b: Builder, tiles: Sequence[ir.Value], rows: Sequence[int]) -> ir.Value:
@@ -69,7 +72,7 @@ def _stack(b: Builder, tiles: Sequence[ir.Value], rows: Sequence[int]) -> ir.Val
   shape = (len(wanted), *inner)
   if len(steps) == 1 and len(set(wanted)) == len(wanted):
     return b.slice(whole, [int(wanted[0]), 0, 0], shape, ((0, steps.pop()), (1, 1), (2, 1)))
-  indices = [_table(b, wanted.reshape(-1, 1, 1)), b.iota(shape, 1), b.iota(shape, 2)]
+  indices = [simt_ops.table(b, wanted.reshape(-1, 1, 1)), b.iota(shape, 1), b.iota(shape, 2)]
   return b.gather(b.spill(whole), indices, shape)
 
 
@@ -78,54 +81,121 @@ class Code:
 
   def __init__(self, b: Builder, thread: Thread) -> None:
     self.b, self.thread = b, thread
+    self.mask: ir.Value | None = None  # The threads that run, unless all do.
+    if thread.warp is not None:
+      warps = b.apply("div", b.iota((1, THREADS, 1), 1, dtypes.I64), LANES)
+      self.mask = b.apply("eq", warps, thread.warp)
+    self.deferred: dict[Any, Callable[[], object]] = {}  # By the result of the op that marks each.
     self._rows: dict[Any, _Row] = {}
-    self._refs: dict[Any, refs.Ref] = {}
+    self._memories: dict[Any, simt_memory.Memory] = {}
     self._depths: dict[Any, int] = {}  # Of values yet to be translated: the longest chain to them.
     self._pending: dict[tuple[int, Hashable], list[Any]] = collections.defaultdict(list)
+    # Of the pending accesses: the depth of the deepest load, and the batch of the last store.
+    self._loaded = 0
+    self._stored: tuple[int, Hashable] = 0, None
 
-  def placeholder(self, type: Any, meaning: _Row | refs.Ref) -> Any:
+  def placeholder(self, type: Any, meaning: _Row) -> Any:
     """A new MLIR value that stands for `meaning`."""
-    value = mlir_ir.Operation.create("builtin.unrealized_conversion_cast", [type]).result
-    if isinstance(meaning, refs.Ref):
-      self._refs[value] = meaning
-    else:
-      self._rows[value] = meaning
+    value = _new_value(type)
+    self._rows[value] = meaning
     return value
 
+  def memref(self, type: Any, memory: simt_memory.Memory, offset: ir.Value) -> Any:
+    value = self.placeholder(type, _Row((self.b.broadcast(offset, (1, 1, 1)),), 0))
+    self._memories[value] = memory
+    return value
+
+  def defer(self, lower: Callable[[], object]) -> None:
+    """Marks this place in the MLIR. `lower` is to be called when the translation has got to it."""
+    self.deferred[_new_value(mlir_ir.IndexType.get())] = lower
+
   def note(self, op: Any) -> None:
-    """Takes an operation that only computes a value, to be translated by `flush`."""
-    if len(op.results) == 1 and (op.result in self._rows or op.result in self._refs):
+    """Takes an operation that computes, loads or stores, to be translated by `flush`."""
+    if len(op.results) == 1 and op.result in self._rows:
       return
     simt_ops.check(op)
+    memories = [self._memories.get(x) for x in op.operands]
+    keys = () if op.name in _CONSTANTS else op.attributes  # Constants may differ in value.
+    types = [x.type for x in (*op.results, *op.operands)]
+    kind = op.name, *types, *memories, *(op.attributes[key] for key in keys)
     depth = 1 + max((self._depths.get(x, 0) for x in op.operands), default=0)
-    self._depths[op.result] = depth
-    keys = () if op.name == "arith.constant" else op.attributes  # Constants may differ in value.
-    attributes = [op.attributes[key] for key in keys]
-    operands = (self._refs.get(x) or x.type for x in op.operands)
-    self._pending[depth, (op.name, op.result.type, *operands, *attributes)].append(op)
+    if op.name in simt_memory.LOADS:
+      depth = max(depth, self._stored[0] + 1)
+      self._loaded = max(depth, self._loaded)
+    elif op.name in simt_memory.STORES or simt_memory.reduction(op):
+      # The stores of one batch take effect in order.
+      depth = max(depth, self._loaded + 1, self._stored[0] + (kind != self._stored[1]))
+      self._stored = depth, kind
+    elif any(memories):
+      self.points_as(op.result, op.operands)
+    self._depths.update(dict.fromkeys(op.results, depth))
+    self._pending[depth, kind].append(op)
+
+  def points_as(self, value: Any, sources: Sequence[Any]) -> None:
+    """Makes `value` point into the memory that `sources` point into, if any does."""
+    found = {self._memories[x] for x in sources if x in self._memories}
+    if len(found) > 1:
+      raise avals.Unsupported("its function has a pointer into either of two refs")
+    if found:
+      self._memories[value] = found.pop()
+
+  def memory_of(self, value: Any) -> simt_memory.Memory:
+    return self._memories[value]
 
   def flush(self) -> None:
-    """Must come before a wait or a barrier, which a load that is put off would otherwise pass."""
+    """Must come before a wait, a barrier or a branch, which a pending access would pass."""
     for _, alike in sorted(self._pending.items(), key=lambda item: item[0][0]):
       operands = [self._operand(values) for values in zip(*(op.operands for op in alike))]
-      result = simt_ops.translate(self.b, self.thread, alike, operands)
-      tiles = tuple(self.b.reshape(x, (1,) * (3 - x.rank) + x.shape) for x in result)
-      self._rows.update((op.result, _Row(tiles, row)) for row, op in enumerate(alike))
+      memories = [self._memories.get(x) for x in alike[0].operands]
+      batch = simt_ops.Batch(self.b, self.thread, alike, memories, self.mask)
+      if found := simt_memory.reduction(alike[0]):
+        simt_memory.reduce_into(batch, found, operands)
+      elif result := simt_ops.translate(batch, operands):
+        tiles = tuple(self.b.reshape(x, (1,) * (3 - x.rank) + x.shape) for x in result)
+        self._rows.update((op.result, _Row(tiles, row)) for row, op in enumerate(alike))
     self._pending.clear()
     self._depths.clear()
+    self._loaded, self._stored = 0, (0, None)
 
   def _operand(self, values: Sequence[Any]) -> Any:
-    if values[0] in self._refs:
-      return self._refs[values[0]]
     structs, rows = zip(*(self._rows[value] for value in values))
     fields = [_stack(self.b, tiles, rows) for tiles in zip(*structs)]
     return fields[0] if len(fields) == 1 else fields
 
+  def tile(self, value: Any) -> ir.Value:
+    """What each thread has of `value`."""
+    self.flush()
+    return self._operand([value])
+
+  def define(self, value: Any, tile: ir.Value) -> None:
+    self._rows[value] = _Row((tile,), 0)
+
   def uniform(self, value: Any) -> ir.Value:
     """A scalar that the running threads are taken to agree on."""
+    b, x = self.b, self.tile(value)
+    if x.shape[1] == 1 or self.mask is None or self.mask.shape[1] == 1:
+      return b.at(x, 0, 0, 0)
+    threads = b.select(self.mask, b.iota((1, THREADS, 1), 1), THREADS - 1)
+    return b.at(x, 0, b.reduce("min", threads, range(3)), 0)
+
+  def index(self, value: Any) -> ir.Value:
+    """As `uniform`, of an MLIR integer or a number."""
+    return self.b.index(self.uniform(value) if isinstance(value, mlir_ir.Value) else value)
+
+  def count_threads(self, predicate: Any = None) -> ir.Value:
+    """How many are running, and have `predicate` set if there is one."""
+    b, chosen = self.b, [] if predicate is None else [self.tile(predicate)]
+    running = b.broadcast(b.all([*chosen, *filter(None, [self.mask])]), (1, THREADS, 1))
+    return b.reduce("add", b.index(running), range(3))
+
+  @contextlib.contextmanager
+  def only_where(self, condition: ir.Value) -> Iterator[ir.Value]:
+    """Narrows the running threads, and yields whether any is left."""
     self.flush()
-    x, warp = self._operand([value]), self.thread.warp
-    return self.b.at(x, 0, self.b.mul(warp, LANES) if warp and x.shape[1] > 1 else 0, 0)
+    outer = self.mask
+    self.mask = self.b.all([condition, *filter(None, [outer])])
+    yield self.b.reduce("or", self.mask, range(3))
+    self.mask = outer
 
   def registers_of(self, x: ir.Value, layout: Any, element: Any) -> np.ndarray:
     """As Mosaic GPU arranges them."""

@@ -12,29 +12,32 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from jax.extend.mlir import ir as mlir_ir
 from jaxlib.mlir.dialects import arith
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.frontend import avals, refs
+from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.gpu import ptx
-from smalti.pallas.frontend.gpu.threads import THREADS, Thread
+from smalti.pallas.frontend.gpu.threads import LANES, THREADS, Thread
 
 _TYPES = {str(t): t for t in dtypes.ALL.values()} | {"i1": dtypes.BOOL, "index": dtypes.I64}
 
 
-def _dtype(type: Any) -> dtypes.DType:
+def dtype_of(type: Any) -> dtypes.DType:
+  if isinstance(type, mlir_ir.MemRefType) or str(type).startswith("!llvm.ptr"):
+    return dtypes.I64
   if found := _TYPES.get(str(getattr(type, "element_type", type)).lower()):
     return found
   raise avals.Unsupported(f"its function computes on values of type {type}")
 
 
-def _width(type: Any) -> int:
-  return math.prod(getattr(type, "shape", ()))
+def width_of(type: Any) -> int:
+  return math.prod(type.shape) if isinstance(type, mlir_ir.VectorType) else 1
 
 
-def _case(attribute: Any) -> str:
+def case(attribute: Any) -> str:
   """Of an enumeration: `#gpu<dim x>` gives `x`."""
   return re.findall(r"\w+", str(attribute))[-1]
 
@@ -43,40 +46,53 @@ def signless(b: Builder, x: ir.Value) -> ir.Value:
   return b.bitcast(x, dtypes.ALL[f"int{x.dtype.bits}"]) if x.dtype.kind == "uint" else x
 
 
+def table(b: Builder, indices: np.ndarray) -> ir.Value:
+  return b.load(b.table(indices.astype(np.int32), dtypes.I32))
+
+
 def _unsigned(b: Builder, x: ir.Value) -> ir.Value:
   return x if x.dtype is dtypes.BOOL else b.bitcast(x, dtypes.unsigned(x.dtype.bits))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Batch:
+class Batch:
   """Operations that differ only in their operands, or constants that differ in value."""
 
   b: Builder
   thread: Thread
   ops: Sequence[Any]
+  memories: Sequence[Any]  # For each operand, the `simt_memory.Memory` that it points into or None.
+  mask: ir.Value | None  # The threads that run, unless all do.
+
+  def memory(self, operand: int) -> Any:
+    if self.memories[operand] is None:
+      raise avals.Unsupported("its function reaches memory that it was not given")
+    return self.memories[operand]
 
   def __getitem__(self, attribute: str) -> Any:
     return self.ops[0].attributes[attribute]
 
   @property
   def dtype(self) -> dtypes.DType:
-    return _dtype(self.ops[0].result.type)
+    return dtype_of(self.ops[0].result.type)
 
   @property
   def width(self) -> int:
-    return _width(self.ops[0].result.type)
+    return width_of(self.ops[0].result.type)
 
   def spelled_out(self, xs: Sequence[ir.Value]) -> list[ir.Value]:
     """The first operands, with one shape but for a column for each element that they have."""
     outer = np.broadcast_shapes(*(x.shape[:2] for x in xs))
-    return [self.b.broadcast(x, (*outer, _width(v.type))) for x, v in zip(xs, self.ops[0].operands)]
+    return [
+      self.b.broadcast(x, (*outer, width_of(v.type))) for x, v in zip(xs, self.ops[0].operands)
+    ]
 
 
 _RULES: dict[str, Callable[..., Any]] = {}
 _R = TypeVar("_R", bound=Callable[..., Any])
 
 
-def _rule(*names: str) -> Callable[[_R], _R]:
+def rule(*names: str) -> Callable[[_R], _R]:
   def register(function: _R) -> _R:
     _RULES.update(dict.fromkeys(names, function))
     return function
@@ -85,15 +101,13 @@ def _rule(*names: str) -> Callable[[_R], _R]:
 
 
 def check(op: Any) -> None:
-  if op.name not in _RULES or len(op.results) != 1:
+  if op.name not in _RULES or len(op.results) > 1:
     raise avals.Unsupported(f"its function has the operation `{op.name}`")
 
 
-def translate(
-  b: Builder, thread: Thread, ops: Sequence[Any], operands: Sequence[Any]
-) -> list[ir.Value]:
-  """The result of `ops`, or each field of it."""
-  result = _RULES[ops[0].name](_Batch(b, thread, ops), *operands)
+def translate(batch: Batch, operands: Sequence[Any]) -> list[ir.Value]:
+  """Its result, or each field of it."""
+  result = _RULES[batch.ops[0].name](batch, *operands)
   return result if isinstance(result, list) else [result]
 
 
@@ -107,19 +121,21 @@ _ELEMENTWISE = {
   **{"arith.shrui": "shr_logical", "arith.shrsi": "shr_arith", "arith.select": "select"},
   **{f"math.{op}": op for op in ("exp", "exp2", "log", "log2", "tanh", "sqrt", "rsqrt", "fma")},
   **{f"math.{op}": op for op in ("sin", "cos", "erf", "floor", "ceil")},
+  **{f"llvm.{op}": op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")},
+  **{"llvm.udiv": "div", "llvm.urem": "rem"},
   **{"math.absf": "abs", "math.absi": "abs"},
 }
 
 
-@_rule(*_ELEMENTWISE)
-def _elementwise(op: _Batch, *xs: ir.Value) -> ir.Value:
+@rule(*_ELEMENTWISE)
+def _elementwise(op: Batch, *xs: ir.Value) -> ir.Value:
   b, name = op.b, op.ops[0].name
-  operands = [_unsigned(b, x) for x in xs] if name.endswith("ui") else xs
+  operands = [_unsigned(b, x) for x in xs] if re.search(r"ui$|\.u", name) else xs
   return b.bitcast(b.apply(_ELEMENTWISE[name], *operands), op.dtype)
 
 
-@_rule("arith.constant")
-def _constant(op: _Batch) -> ir.Value:
+@rule("arith.constant", "llvm.mlir.constant")
+def _constant(op: Batch) -> ir.Value:
   def elements(attribute: Any) -> list[Any]:
     if not hasattr(attribute.type, "shape"):
       return [attribute.value] * op.width
@@ -131,13 +147,13 @@ def _constant(op: _Batch) -> ir.Value:
   return op.b.load(op.b.table(rows, op.dtype))
 
 
-@_rule("llvm.mlir.undef", "llvm.mlir.poison")
-def _undefined(op: _Batch) -> ir.Value:
+@rule("llvm.mlir.undef", "llvm.mlir.poison")
+def _undefined(op: Batch) -> ir.Value:
   return op.b.const(0, op.dtype)
 
 
-@_rule("arith.cmpi")
-def _compare_integers(op: _Batch, *xs: ir.Value) -> ir.Value:
+@rule("arith.cmpi")
+def _compare_integers(op: Batch, *xs: ir.Value) -> ir.Value:
   predicate = arith.CmpIPredicate(op["predicate"].value).name  # Such as 'eq', 'slt' or 'uge'.
   operands = [_unsigned(op.b, x) for x in xs] if predicate.startswith("u") else xs
   return op.b.apply(predicate[-2:], *operands)
@@ -154,37 +170,37 @@ _NEGATION_OF = {
 }
 
 
-@_rule("arith.cmpf")
-def _compare_floats(op: _Batch, x: ir.Value, y: ir.Value) -> ir.Value:
+@rule("arith.cmpf")
+def _compare_floats(op: Batch, x: ir.Value, y: ir.Value) -> ir.Value:
   b, predicate = op.b, arith.CmpFPredicate(op["predicate"].value).name
   tests = [b.apply(name, x, y) for name in _ORDERED[_NEGATION_OF.get(predicate, predicate)]]
   holds = functools.reduce(functools.partial(b.apply, "or"), tests, b.const(0, dtypes.BOOL))
   return b.apply("not", holds) if predicate in _NEGATION_OF else holds
 
 
-@_rule("arith.extf", "arith.truncf", "arith.fptosi", "arith.trunci", "arith.index_cast")
-def _convert(op: _Batch, x: ir.Value) -> ir.Value:
+@rule("arith.extf", "arith.truncf", "arith.fptosi", "arith.trunci", "arith.index_cast")
+def _convert(op: Batch, x: ir.Value) -> ir.Value:
   return op.b.convert(op.b.apply("and", x, 1) if op.dtype is dtypes.BOOL else x, op.dtype)
 
 
-@_rule("arith.extsi", "arith.sitofp")
-def _convert_signed(op: _Batch, x: ir.Value) -> ir.Value:
+@rule("arith.extsi", "arith.sitofp")
+def _convert_signed(op: Batch, x: ir.Value) -> ir.Value:
   wide = op.b.convert(x, op.dtype)
   return op.b.sub(0, wide) if x.dtype is dtypes.BOOL else wide
 
 
-@_rule("arith.extui", "arith.uitofp", "arith.index_castui")
-def _convert_unsigned(op: _Batch, x: ir.Value) -> ir.Value:
+@rule("arith.extui", "arith.uitofp", "arith.index_castui")
+def _convert_unsigned(op: Batch, x: ir.Value) -> ir.Value:
   return op.b.convert(_unsigned(op.b, x), op.dtype)
 
 
-@_rule("arith.fptoui")
-def _convert_to_unsigned(op: _Batch, x: ir.Value) -> ir.Value:
+@rule("arith.fptoui")
+def _convert_to_unsigned(op: Batch, x: ir.Value) -> ir.Value:
   return op.b.bitcast(op.b.convert(x, dtypes.unsigned(op.dtype.bits)), op.dtype)
 
 
-@_rule("llvm.inline_asm")
-def _assembly(op: _Batch, *xs: ir.Value) -> ir.Value | list[ir.Value]:
+@rule("llvm.inline_asm")
+def _assembly(op: Batch, *xs: ir.Value) -> ir.Value | list[ir.Value]:
   count = op["constraints"].value.count("=")
   outputs = ptx.run(op.b, op["asm_string"].value, count, xs)
   return outputs if count > 1 else op.b.bitcast(outputs[0], op.dtype)
@@ -193,23 +209,25 @@ def _assembly(op: _Batch, *xs: ir.Value) -> ir.Value | list[ir.Value]:
 # Vectors and structs.
 
 
-@_rule("llvm.extractvalue")
-def _field(op: _Batch, struct: Sequence[ir.Value]) -> ir.Value:
-  (at,) = op["position"]
+@rule("llvm.extractvalue")
+def _field(op: Batch, struct: Sequence[ir.Value]) -> ir.Value:
+  at, *inner = op["position"]
+  if inner:
+    raise avals.Unsupported("its function reads the sizes or strides of a memref's descriptor")
   return op.b.bitcast(struct[at], op.dtype)
 
 
-@_rule("vector.broadcast")
-def _splat(op: _Batch, x: ir.Value) -> ir.Value:
+@rule("vector.broadcast")
+def _splat(op: Batch, x: ir.Value) -> ir.Value:
   return x
 
 
-def _position(op: _Batch, given: Sequence[ir.Value]) -> ir.Value:
+def _position(op: Batch, given: Sequence[ir.Value]) -> ir.Value:
   return op.b.index(given[0] if given else op["static_position"][0])
 
 
-@_rule("vector.extract", "llvm.extractelement")
-def _extract(op: _Batch, x: ir.Value, *position: ir.Value) -> ir.Value:
+@rule("vector.extract", "llvm.extractelement")
+def _extract(op: Batch, x: ir.Value, *position: ir.Value) -> ir.Value:
   b, at = op.b, _position(op, position)
   result = b.slice_dim(x, 2, 0, 1)
   for i in range(1, x.shape[2]):
@@ -217,24 +235,24 @@ def _extract(op: _Batch, x: ir.Value, *position: ir.Value) -> ir.Value:
   return result
 
 
-@_rule("vector.insert")
-def _insert(op: _Batch, x: ir.Value, into: ir.Value, *position: ir.Value) -> ir.Value:
+@rule("vector.insert")
+def _insert(op: Batch, x: ir.Value, into: ir.Value, *position: ir.Value) -> ir.Value:
   places = op.b.iota((1, 1, op.width), 2, dtypes.I64)
   return op.b.select(op.b.apply("eq", places, _position(op, position)), x, into)
 
 
-@_rule("llvm.insertelement")
-def _insert_element(op: _Batch, into: ir.Value, x: ir.Value, position: ir.Value) -> ir.Value:
+@rule("llvm.insertelement")
+def _insert_element(op: Batch, into: ir.Value, x: ir.Value, position: ir.Value) -> ir.Value:
   return _insert(op, x, into, position)
 
 
-@_rule("vector.from_elements")
-def _from_elements(op: _Batch, *xs: ir.Value) -> ir.Value:
+@rule("vector.from_elements")
+def _from_elements(op: Batch, *xs: ir.Value) -> ir.Value:
   return op.b.concatenate(op.spelled_out(xs), 2)
 
 
-@_rule("vector.shuffle", "llvm.shufflevector")
-def _shuffle(op: _Batch, *xs: ir.Value) -> ir.Value:
+@rule("vector.shuffle", "llvm.shufflevector")
+def _shuffle(op: Batch, *xs: ir.Value) -> ir.Value:
   b, picks = op.b, [max(i, 0) for i in op["mask"]]
   both = b.concatenate(op.spelled_out(xs), 2)
   if picks == list(range(picks[0], picks[0] + len(picks))):
@@ -242,51 +260,106 @@ def _shuffle(op: _Batch, *xs: ir.Value) -> ir.Value:
   return b.concatenate([b.slice_dim(both, 2, i, 1) for i in picks], 2)
 
 
-@_rule("arith.bitcast", "vector.bitcast", "llvm.bitcast")
-def _bitcast(op: _Batch, x: ir.Value) -> ir.Value:
-  """Narrow elements fill a word from its low bits up."""
-  b, dtype = op.b, op.dtype
+@rule("arith.bitcast", "vector.bitcast", "llvm.bitcast")
+def _bitcast(op: Batch, x: ir.Value) -> ir.Value:
+  return regrouped(op.b, x if op.dtype.bits == x.dtype.bits else op.spelled_out([x])[0], op.dtype)
+
+
+def regrouped(b: Builder, x: ir.Value, dtype: dtypes.DType) -> ir.Value:
+  """Each vector's bits as elements of `dtype`. Narrow ones fill a word from its low bits up."""
   if dtype.bits == x.dtype.bits:
     return b.bitcast(x, dtype)
-  (x,) = op.spelled_out([x])
   bits, word = b.bitcast(x, dtypes.unsigned(x.dtype.bits)), dtypes.unsigned(dtype.bits)
   *outer, width = x.shape
-  shape = (*outer, min(width, op.width), max(width, op.width) // min(width, op.width))
+  count, spare = divmod(width * x.dtype.bits, dtype.bits)
+  if spare:
+    raise avals.Unsupported(f"its function takes {width} of {x.dtype} for elements of {dtype}")
+  shape = (*outer, min(width, count), max(width, count) // min(width, count))
   shifts = b.mul(b.iota(shape, 3), min(dtype.bits, x.dtype.bits))
   if dtype.bits > x.dtype.bits:
     fields = b.apply("shl", b.convert(b.reshape(bits, shape), word), b.convert(shifts, word))
     return b.bitcast(b.reduce("or", fields, [3]), dtype)
   fields = b.apply("shr_logical", b.broadcast(bits, shape, range(3)), b.convert(shifts, bits.dtype))
-  return b.bitcast(b.reshape(b.convert(fields, word), (*outer, op.width)), dtype)
+  return b.bitcast(b.reshape(b.convert(fields, word), (*outer, count)), dtype)
 
 
-# Threads and memory.
+# Threads and blocks.
 
 
-@_rule("gpu.thread_id")
-def _thread_id(op: _Batch) -> ir.Value:
+@rule("gpu.thread_id")
+def _thread_id(op: Batch) -> ir.Value:
   b = op.b
-  if _case(op["dimension"]) != "x":
+  if case(op["dimension"]) != "x":
     return b.index(0)
   return b.add(b.iota((1, THREADS, 1), 1, dtypes.I64), b.mul(op.thread.warpgroup, THREADS))
 
 
-@_rule("gpu.block_dim")
-def _block_dim(op: _Batch) -> ir.Value:
-  is_x = _case(op["dimension"]) == "x"
+@rule("gpu.block_dim")
+def _block_dim(op: Batch) -> ir.Value:
+  is_x = case(op["dimension"]) == "x"
   return op.b.index(op.thread.launch.warpgroups * THREADS if is_x else 1)
 
 
-@_rule("memref.load")
-def _load(op: _Batch, ref: refs.Ref, *indices: ir.Value) -> ir.Value:
-  shape = np.broadcast_shapes((1, 1, 1), *(i.shape for i in indices))
-  return signless(op.b, ref.gather(op.b, indices, shape))
+@rule("gpu.cluster_id", "gpu.cluster_dim", "gpu.cluster_block_id", "gpu.cluster_dim_blocks")
+@rule("gpu.block_id", "gpu.grid_dim")
+def _place(op: Batch) -> ir.Value:
+  b, thread, dim = op.b, op.thread, "xyz".index(case(op["dimension"]))
+  grid, cluster = thread.launch.cuda_grid, thread.launch.cuda_cluster
+  outer, inner = b.unravel(thread.cluster, grid[::-1]), b.unravel(thread.block, cluster[::-1])
+  answers: dict[str, ir.Value | int] = {
+    "gpu.cluster_id": outer[2 - dim],
+    "gpu.cluster_dim": grid[dim],
+    "gpu.cluster_block_id": inner[2 - dim],
+    "gpu.cluster_dim_blocks": cluster[dim],
+    "gpu.block_id": b.add(b.mul(outer[2 - dim], cluster[dim]), inner[2 - dim]),
+    "gpu.grid_dim": grid[dim] * cluster[dim],
+  }
+  return b.index(answers[op.ops[0].name])
 
 
-@_rule("nvvm.vote.sync")
-def _vote(op: _Batch, _: ir.Value, x: ir.Value) -> ir.Value:
+def _lanes(b: Builder) -> ir.Value:
+  return b.apply("and", b.iota((1, THREADS, 1), 1), LANES - 1)
+
+
+@rule("nvvm.elect.sync")
+def _elect(op: Batch, *_: ir.Value) -> ir.Value:
+  return op.b.apply("eq", _lanes(op.b), 0)
+
+
+def from_threads(b: Builder, x: ir.Value, sources: ir.Value) -> ir.Value:
+  """For each thread, what its thread in `sources` has of `x`."""
+  if x.shape[1] == 1:
+    return x
+  shape = np.broadcast_shapes(x.shape, sources.shape)
+  stored = b.spill(b.broadcast(x, shape))
+  return b.gather(stored, [b.iota(shape, 0), sources, b.iota(shape, 2)], shape)
+
+
+@rule("nvvm.shfl.sync")
+def _exchange(op: Batch, _: ir.Value, x: ir.Value, by: ir.Value, limits: ir.Value) -> ir.Value:
+  """`limits` has the last lane of a segment, and above it the lane's bits that name its segment."""
+  b, lane, kind = op.b, _lanes(op.b), case(op["kind"])
+  if "return_value_and_is_valid" in op.ops[0].attributes:
+    raise avals.Unsupported("its function asks whether a shuffle stayed in its segment")
+  by, last, segment = (
+    b.apply("and", v, LANES - 1) for v in (by, limits, b.apply("shr_logical", limits, 8))
+  )
+
+  def in_segment(low_bits: ir.Value) -> ir.Value:
+    return b.apply(
+      "or", b.apply("and", lane, segment), b.apply("and", low_bits, b.apply("not", segment))
+    )
+
+  moves = {"up": "sub", "down": "add", "bfly": "xor"}
+  source = b.apply(moves[kind], lane, by) if kind in moves else in_segment(by)
+  source = b.select(b.apply("ge" if kind == "up" else "le", source, in_segment(last)), source, lane)
+  return from_threads(b, x, b.add(b.sub(b.iota((1, THREADS, 1), 1), lane), source))
+
+
+@rule("nvvm.vote.sync")
+def _vote(op: Batch, _: ir.Value, x: ir.Value) -> ir.Value:
   """The warps of a warpgroup take one branch here, so they all vote together."""
-  vote = _case(op["kind"])
+  vote = case(op["kind"])
   kind = {"any": "or", "all": "and"}.get(vote)
   if kind is None:
     raise avals.Unsupported(f"its function takes a vote of the kind `{vote}`")

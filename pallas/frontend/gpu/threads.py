@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend import lowering
+from smalti.pallas.frontend.gpu import scheduling
 
 DIALECT = "gpu"
 WARPS = 4  # In a warpgroup.
@@ -44,7 +45,7 @@ class Launch:
   # Whether JAX chooses the transforms of SMEM, and has arrays in tiled layouts to choose them for.
   infers_tiling: bool = False
   allocations: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
-  steals_work: bool = False  # Whether its clusters cancel those that have yet to start.
+  pending: scheduling.Pending | None = None  # The clusters that its own may cancel, if they do.
   peak_smem_bytes: int = 0  # The most that a block has live at once.
   # Each `print_layout`: its format, and its array or else its answer.
   layouts_asked: list[tuple[str, ir.Value | str]] = dataclasses.field(default_factory=list)
@@ -57,6 +58,16 @@ class Launch:
   @property
   def warpgroups(self) -> int:
     return self.mesh.num_threads or 1
+
+  @property
+  def cuda_grid(self) -> tuple[int, ...]:
+    """The clusters along x, y and z. The last axis is x, and all before the last two make z."""
+    grid = (1, 1, *self.mesh.grid)
+    return grid[-1], grid[-2], math.prod(grid[:-2])
+
+  @property
+  def cuda_cluster(self) -> tuple[int, ...]:
+    return (*self.mesh.cluster[::-1], 1, 1, 1)[:3]
 
   def may_infer_swizzle(self, shape: ir.Shape) -> bool:
     """Whether SMEM that has a window of this shape, and no transforms, may yet be swizzled."""

@@ -1,9 +1,9 @@
 """Rules for asynchronous copies to and from SMEM. Each takes effect when it is issued."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import copies, refs, semaphores
 from smalti.pallas.frontend.gpu import barriers, storage, windows
 from smalti.pallas.frontend.gpu.threads import Thread, axis_names, rule
@@ -30,7 +30,10 @@ def _is_plain(smem: refs.Ref) -> bool:
   return isinstance(smem, refs.Strided) and smem.value.dtype is smem.dtype
 
 
-def _fetch(b: Builder, smem: Any, gmem: refs.Ref, box: windows.Box | None, mode: str) -> None:
+def fetch(ctx: Context, smem: Any, gmem: refs.Ref, tiling: Tiling, mode: str) -> None:
+  """The accesses of a copy to `smem`. `mode` is the name of an `OOBFillMode`."""
+  b, (gmem, box) = ctx.b, _addressed(ctx, gmem, tiling, "copy from")
+
   def overhang() -> ir.Value:
     if mode == "ZEROS":
       return b.const(0, smem.dtype, smem.shape)
@@ -47,7 +50,17 @@ def _fetch(b: Builder, smem: Any, gmem: refs.Ref, box: windows.Box | None, mode:
     smem.store(b, b.select(windows.inside(b, gmem), gmem.load(b), overhang()))
 
 
-def _put(ctx: Context, smem: Any, gmem: refs.Ref, tiling: Tiling, reduction: str | None) -> None:
+def put(
+  ctx: Context, smem: refs.Ref, targets: Sequence[refs.Ref], tiling: Tiling, reduction: str | None
+) -> None:
+  """Issues one copy to GMEM, which may reach several devices."""
+  groups = _Groups(ctx, "copies to GMEM")
+  with semaphores.in_flight(ctx.b, 1, written=groups.written, read=groups.read):
+    for gmem in targets:
+      _write(ctx, smem, gmem, tiling, reduction)
+
+
+def _write(ctx: Context, smem: Any, gmem: refs.Ref, tiling: Tiling, reduction: str | None) -> None:
   b, (gmem, box) = ctx.b, _addressed(ctx, gmem, tiling, "copy to")
   if box and ctx.semantics.on_chip:
     if reduction is not None or not box.is_one_run(tiling):
@@ -87,7 +100,6 @@ def _copy_in(
     if (dim := getattr(leader_tracked, "axis", None)) is not None:
       part = refs.Span(b.mul(thread.axis_index(b, axes), smem.shape[dim]), smem.shape[dim])
       gmem = gmem.index(b, [*(refs.Span(0, n) for n in smem.shape[:dim]), part])
-    gmem, box = _addressed(ctx, gmem, storage.tiling_of(dst, to_smem), "copy from")
     if has_barrier:
       blocks = thread.neighbours(b, axes)
       share = barriers.arrival(thread) // len(blocks)
@@ -96,7 +108,8 @@ def _copy_in(
     else:
       share, first, others = 1, _Groups(ctx, "copies to SMEM").written, []
     with semaphores.in_flight(b, share, written=first, also_written=others):
-      _fetch(b, smem, gmem, box, "ZEROS" if oob_mode is None else oob_mode.name)
+      mode = "ZEROS" if oob_mode is None else oob_mode.name
+      fetch(ctx, smem, gmem, storage.tiling_of(dst, to_smem), mode)
     if not has_barrier:
       _Groups(ctx, "copies to SMEM").commit()
   return []
@@ -118,9 +131,7 @@ def _copy_out(
   from_smem, to_gmem, predicate = storage.unflatten(leaves, *trees)
   with storage.if_all(b, predicate):
     smem, targets = storage.resolve(ctx, src, from_smem), storage.everywhere(ctx, dst, to_gmem)
-    with semaphores.in_flight(b, 1, written=groups.written, read=groups.read):
-      for gmem in targets:
-        _put(ctx, smem, gmem, storage.tiling_of(src, from_smem), reduction_op)
+    put(ctx, smem, targets, storage.tiling_of(src, from_smem), reduction_op)
   if commit_group:
     groups.commit()
   return []
