@@ -360,6 +360,7 @@ class Reading(Access):
 
   _: dataclasses.KW_ONLY
   out_of_range: OutOfRange = OutOfRange.FILL
+  masked: bool = False  # The chip reads only the elements that the select of its result keeps.
 
   @property
   def reads(self) -> Sequence[Value]:

@@ -35,24 +35,15 @@ def of(op: ir.Op, load_mask: ir.Value | None = None) -> Iterator[Access]:
 
 
 def load_masks(body: ir.Region) -> dict[ir.Op, ir.Value]:
-  """The mask of each masked load, which a frontend writes as a load and then a select."""
-  order = {op: i for i, op in enumerate(body.walk())}
+  """The mask of each `masked` load, which is computed before it."""
   masks: dict[ir.Op, ir.Value] = {}
-  for op in order:
+  for op in body.walk():
     if isinstance(op, ops.Elementwise) and op.kind == "select":
       mask, x, _ = op.args
       x = cast.args[0] if (cast := ops.computing(x, "bitcast")) else x
-      mask = _before_broadcasting(mask)
-      load = x.made_by(ops.Reading)
-      if load and load.loc == op.loc and (mask.op is None or order[mask.op] < order[load]):
-        masks[load] = mask
+      if (load := x.made_by(ops.Reading)) and load.masked:
+        masks.setdefault(load, mask)
   return masks
-
-
-def _before_broadcasting(x: ir.Value) -> ir.Value:
-  op = x.made_by(ops.Broadcast)
-  as_numpy_does = op and op.dims == tuple(range(x.rank - op.source.rank, x.rank))
-  return op.source if op and as_numpy_does else x
 
 
 def describe(access: Access, enclosing: probes.Enclosing) -> tuple[str, list[ir.Value]]:

@@ -41,6 +41,18 @@ def accumulate(b: Builder, ref: refs.Ref, x: ir.Value) -> None:
     ref.store(b, b.add(ref.load(b), x))
 
 
+def masked_load(b: Builder, ref: refs.Ref, mask: ir.Value | None, other: ir.Value) -> ir.Value:
+  """Gives `other` where `mask` is clear. Those elements do not count as read."""
+  if mask is None or mask.known == 1:
+    return ref.load(b)
+  mask = b.broadcast(mask, ref.shape)
+  x = ref.load(b)
+  loaded = cast.args[0] if (cast := ops.computing(x, "bitcast")) else x
+  if load := loaded.made_by(ops.Reading):
+    load.masked = True
+  return b.select(mask, x, other)
+
+
 def _least(b: Builder, x: Index, y: Index) -> ir.Value:
   return b.apply("min", b.index(x), b.index(y))
 

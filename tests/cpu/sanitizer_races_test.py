@@ -469,6 +469,19 @@ class HopperTest(_RaceTestCase):
 
     self.check(make, x, ["race at element [50]", "# write"], x)
 
+  def test_masked_load_leaves_its_neighbours_elements_alone(self):
+    x = ramp(100)
+
+    def make(broken):
+      def kernel(_, o_ref):
+        window, lanes = pl.ds(25 * pl.program_id(0), 32), jnp.arange(32)
+        old = pltriton.load(o_ref.at[window], mask=lanes < 25 + broken, other=0)  # read
+        pltriton.store(o_ref.at[window], old + 1, mask=lanes < 25)
+
+      return pl.pallas_call(kernel, like(x), grid=(4,), input_output_aliases={0: 0})
+
+    self.check(make, x + 1, ["race at element [25]", "# read"], x)
+
   def test_triton_atomics(self):
     def make(broken):
       def kernel(x_ref, _, o_ref):

@@ -47,7 +47,7 @@ def fetch(ctx: Context, smem: Any, gmem: refs.Ref, tiling: Tiling, mode: str) ->
       smem.store(b, overhang())
     box.copy(b, smem.value, outward=False)
   else:
-    smem.store(b, b.select(windows.inside(b, gmem), gmem.load(b), overhang()))
+    smem.store(b, copies.masked_load(b, gmem, windows.inside(b, gmem), overhang()))
 
 
 def put(

@@ -40,26 +40,30 @@ def _addupdate(ctx: Context, ref: refs.Ref, x: ir.Value, *leaves: Lowered, tree:
 def _masked_load(ctx: Context, *leaves: Lowered, args_tree: Any) -> ir.Value:
   ref, applied, mask, other = args_tree.unflatten(leaves)
   b, source = ctx.b, transforms.masked_window(ctx, ref, applied)
-  x, chosen = source.load(b), arguments.mask(b, mask, source.shape)
-  undefined = b.const(ctx.semantics.fill.of(x.dtype), x.dtype)
-  if isinstance(source, clipped.Clipped) and source.boundary.made_by(ops.View, ops.Regroup):
-    x = b.select(source.is_inside(b), x, undefined)
+  chosen = arguments.mask(b, mask, source.shape)
+  undefined = b.const(ctx.semantics.fill.of(source.dtype), source.dtype)
   if other is None:
-    return x if chosen is None or ctx.semantics.clamps else b.select(chosen, x, undefined)
-  if ctx.semantics.target is Target.TRITON:  # JAX masks what an edge block has beyond its array.
-    chosen = b.all([*filter(None, [chosen]), clipped.is_in_array(b, source)])
-  other = b.convert(arguments.broadcast(b, "other", other, x.shape), x.dtype)
-  return x if chosen is None else b.select(chosen, x, other)
+    chosen, other = None if ctx.semantics.clamps else chosen, undefined
+  else:
+    other = b.convert(arguments.broadcast(b, "other", other, source.shape), source.dtype)
+    if ctx.semantics.target is Target.TRITON:  # JAX masks what an edge block has beyond its array.
+      chosen = b.all([*filter(None, [chosen]), clipped.is_in_array(b, source)])
+  x = copies.masked_load(b, source, chosen, other)
+  if isinstance(source, clipped.Clipped) and source.boundary.made_by(ops.View, ops.Regroup):
+    x = b.select(
+      source.is_inside(b), x, b.select(chosen, undefined, other) if chosen else undefined
+    )
+  return x
 
 
 @rule("masked_swap", ignores="eviction_policy")
 def _masked_swap(ctx: Context, *leaves: Lowered, args_tree: Any) -> ir.Value:
   ref, applied, x, mask = args_tree.unflatten(leaves)
   b, target = ctx.b, transforms.masked_window(ctx, ref, applied)
-  old = target.load(b)
-  mask = arguments.mask(b, mask, old.shape)
+  mask = arguments.mask(b, mask, target.shape)
+  old = copies.masked_load(b, target, mask, x)
   target.store(b, b.broadcast(x, old.shape), mask)
-  return old if mask is None else b.select(mask, old, x)
+  return old
 
 
 @rule("run_scoped", ignores="ref_transforms", assumes={"collective_axes": ()})
