@@ -38,8 +38,8 @@ py_library(
         "//cli",
         "//jaxlib_ext",
         "//jaxlib_ext/jaxprs",
-        "//pallas/check",
-        "//pallas/integration",
+        "//pallas/check:api",
+        "//pallas/integration:switches",
         "//pallas/profile",
         "//xla_spmd",
     ],
@@ -53,9 +53,11 @@ genrule(
         "smalti.dist-info/entry_points.txt",
     ],
     cmd = """
-        echo 'Name: smalti' > $(location smalti.dist-info/METADATA)
+        printf 'Name: smalti\\nVersion: 0\\n' > $(location smalti.dist-info/METADATA)
         printf '[jax_plugins]\\nsmalti = smalti.pallas.integration.plugin\\n' \
             > $(location smalti.dist-info/entry_points.txt)
+        printf '[pytest11]\\nsmalti = smalti.pallas.integration.pytest_plugin\\n' \
+            >> $(location smalti.dist-info/entry_points.txt)
     """,
 )
 

@@ -8,9 +8,9 @@ smalti_package(
         "//jaxlib_ext",
         "//mosaic/cpu/llvm",
         "//pallas",
-        "//pallas/check",
         "//pallas/compat",
         "//pallas/integration",
+        "//pallas/integration:switches",
         "//pallas/report",
     ],
 )

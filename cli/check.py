@@ -16,9 +16,9 @@ if TYPE_CHECKING:
   from smalti.pallas.report.check_report import Report
 
 _DEFAULT_CHIP = "tpu-v5e"
-_FORMATS = ("text", "json", "html")
+_FORMATS = ("text", "json", "html", "sarif")
 _EPILOG = """\
-The script runs, on a virtual chip. While the report is JSON or HTML on standard output, what the
+The script runs, on a virtual chip. While the report is no text and on standard output, what the
 script prints goes to standard error.
 
 examples:
@@ -57,15 +57,18 @@ def run(options: argparse.Namespace, explain: bool = False) -> int:
   form = options.format or (suffix if suffix in _FORMATS else "text")
   if options.no_libtpu:
     os.environ["SMALTI_LIBTPU"] = "0"
+  root = pathlib.Path.cwd().resolve()
   with _stdout_to_stderr() if form != "text" and not output else contextlib.nullcontext():
-    status, report = _run_and_check(options)
+    status, report = _run_and_check(options, explains=explain or form in ("json", "html"))
 
-  from smalti.pallas.report import check_text
+  from smalti.pallas.report import check_sarif, check_text
 
   if form == "text":
     content = check_text.render(
       report, explain=explain, colour=not output and _has_colour(sys.stdout)
     )
+  elif form == "sarif":
+    content = check_sarif.render(report, root)
   else:
     content = report.to_json() if form == "json" else report.to_html()
   if output:
@@ -77,18 +80,21 @@ def run(options: argparse.Namespace, explain: bool = False) -> int:
   return 3 if status else 0
 
 
-def _run_and_check(options: argparse.Namespace) -> tuple[int, "Report"]:
+def _run_and_check(options: argparse.Namespace, *, explains: bool) -> tuple[int, "Report"]:
   try:
     smalti.enable(options.chip or _DEFAULT_CHIP, fallback=True)
   except (ValueError, RuntimeError) as error:
     options.parser.error(str(error))
 
-  from smalti.pallas.check import api, calls  # Only now is JAX's version known to be right.
+  # Only now is JAX's version known to be right.
+  from smalti.pallas.integration import recording
+  from smalti.pallas.report.check_report import Report
 
-  with calls.recording() as recorded:
+  request = recording.Request(options.chip or _DEFAULT_CHIP, bool(options.chip), explains)
+  with recording.of_all_processes(request) as kernels:
     status = script.execute(options)
-  shown = next((chip.name for _, chip in recorded if chip), _DEFAULT_CHIP)
-  return status, api.check_calls([c for c, _ in recorded], api.real_chip(options.chip or shown))
+  named = ", ".join(dict.fromkeys(kernel.chip for kernel in kernels)) or request.chip
+  return status, Report(named, kernels, [d for kernel in kernels for d in kernel.diagnostics])
 
 
 def _is_writable(file: pathlib.Path) -> bool:

@@ -17,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   parser.add_argument(
     "--fallback", action="store_true", help="hand what cannot be compiled to JAX's interpreter"
   )
+  parser.add_argument(
+    "--strict", action="store_true", help="refuse what the chip refuses, and round dots as it does"
+  )
   parser.add_argument("--log", action="store_true", help="print a line for each compiled kernel")
   parser.epilog = """\
 examples:
@@ -30,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
   script.prepare(options)
   # Through the environment, these reach the processes that the script starts.
   os.environ["SMALTI_CHIP"] = options.chip or chips.HOST
-  for name in "sanitize", "log":
+  for name in "sanitize", "strict", "log":
     if getattr(options, name):
       os.environ[f"SMALTI_{name.upper()}"] = "1"
   try:

@@ -1,5 +1,6 @@
 """Layouts: one algebra for every target, tiling into registers, and inference."""
 
+from smalti.mosaic.layout import pickling  # noqa: F401
 from smalti.mosaic.layout._layout import (
   Axis,
   Digit,

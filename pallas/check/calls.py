@@ -16,8 +16,8 @@ from jax.interpreters import mlir
 from smalti.pallas.check import intermediates, places
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat import backends, jaxprs, modules
-from smalti.pallas.frontend import avals, locations, names
-from smalti.pallas.integration import hook, settings
+from smalti.pallas.frontend import avals, locations, names, nesting
+from smalti.pallas.integration import hook, observers
 from smalti.pallas.report.diagnostics import Place
 
 _CALLBACKS = "_callback$|^debug_print$"
@@ -42,7 +42,9 @@ class Call:
     """The call that a lowering rule has been given."""
     site = places.of_traceback(source_info_util.current().traceback) or Place()
     devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
-    return Call(ctx.primitive, params, ctx.avals_in, ctx.avals_out, devices, site, x64)
+    call = Call(ctx.primitive, params, ctx.avals_in, ctx.avals_out, devices, site, x64)
+    internal = intermediates.by_kernel(observers.program.get()).get(id(call.jaxpr), frozenset())
+    return dataclasses.replace(call, internal=internal)
 
   @property
   def jaxpr(self) -> Any:
@@ -80,6 +82,10 @@ class Call:
   @functools.cached_property
   def identity(self) -> Hashable:
     """Equal for calls of one kernel on the same shapes, however often it was traced."""
+    try:
+      nesting.admit(self.params)
+    except nesting.TooDeep:  # To be printed too.
+      return self.name, self.place
     options = [self.params.get(key) for key in ("compiler_params", "input_output_aliases")]
     blocks = getattr(self.grid_mapping, "block_mappings", ())
     windows = [(b.block_shape, b.pipeline_mode, b.index_map_jaxpr) for b in blocks]
@@ -114,11 +120,9 @@ def lowering_platform(chip: Chip) -> str:
 def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
   """Reports each kernel as lowering meets it: after dead code is gone and refs are arrays."""
   jaxpr = traced.jaxpr
-  internal = intermediates.by_kernel(jaxpr)
 
   def kernel(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    call = Call.of(ctx, params)
-    found(dataclasses.replace(call, internal=internal.get(id(call.jaxpr), frozenset())))
+    found(Call.of(ctx, params))
     return placeholder(ctx, *operands)
 
   # A call to the host can only be lowered for a platform that is present.
@@ -142,16 +146,5 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield from equations(inner)
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[list[tuple[Call, Chip | None]]]:
-  """Collects the kernels that are compiled meanwhile, each with the virtual chip in force."""
-  recorded: list[tuple[Call, Chip | None]] = []
-
-  def record(ctx: Any, params: Mapping[str, Any]) -> None:
-    recorded.append((Call.of(ctx, params), getattr(settings.current(), "chip", None)))
-
-  hook.OBSERVERS.append(record)
-  try:
-    yield recorded
-  finally:
-    hook.OBSERVERS.remove(record)
+def has_kernels(traced: Any) -> bool:
+  return any(eqn.primitive in hook.FRONTENDS for eqn in equations(traced.jaxpr))

@@ -1,5 +1,6 @@
 """Which operands of each kernel are intermediates of the program, whose memory XLA chooses."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,14 +11,18 @@ from smalti.pallas.integration import hook
 
 _INLINED = calls.PRIMITIVES | {"shard_map"}
 
+_found: weakref.WeakKeyDictionary[Any, dict[int, frozenset[int]]] = weakref.WeakKeyDictionary()
+
 
 def by_kernel(program: Any) -> dict[int, frozenset[int]]:
   """By the `id` of a kernel's jaxpr: places among its inputs, then outputs.
 
   Calls may share a jaxpr. Then the one with the fewest counts, as the hardest to fit.
   """
-  found = _internal_operands(program, set(program.invars), set(_variables(program.outvars)))
-  return dict(sorted(found, key=lambda item: -len(item[1])))
+  if program not in _found:
+    found = _internal_operands(program, set(program.invars), set(_variables(program.outvars)))
+    _found[program] = dict(sorted(found, key=lambda item: -len(item[1])))
+  return _found[program]
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

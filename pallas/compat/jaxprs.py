@@ -106,3 +106,7 @@ def without_inherited_traceback() -> Iterator[None]:
     yield
   finally:
     state.context = outer
+
+
+def is_outside_any_trace() -> bool:
+  return core.trace_state_clean()

@@ -235,6 +235,16 @@ BACKWARD_RULE = Patch(
   "The call of a kernel there would have the forward call's line.",
   lambda: [Attribute(custom_derivatives, "_flatten_bwd")],
 )
+PRODUCT_LOWERING = Patch(
+  "The CPU's lowering rules of `dot_general` and `conv_general_dilated`",
+  "Under `strict`, they round their operands as the chip does.",
+  lambda: [Lowering(_ON_CPU, p) for p in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)],
+)
+RESULT_TYPES = Patch(
+  "`Traced.out_info`",
+  "`smalti check` sees there the kernels of a script that only calls `eval_shape`.",
+  lambda: [Attribute(jax.stages.Traced, "out_info")],
+)
 
 # From the first call that asks an interpreter to detect races.
 

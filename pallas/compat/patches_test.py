@@ -82,6 +82,10 @@ PROGRAMS = {
   "PINNED_TYPE": [pinning],
   "NEW_JAXPR": [lambda: jax.make_jaxpr(lambda x: x)(X)],
   "BACKWARD_RULE": [backward_pass],
+  "PRODUCT_LOWERING": [
+    lambda: jax.lax.dot(X, X.T),
+    lambda: jax.lax.conv(X[None], X[None], (1,), "SAME"),
+  ],
   "BACKEND_NAMES": [lambda: jax.devices("tpu")],
 }
 
@@ -115,6 +119,11 @@ class PlacesTest(parameterized.TestCase):
           with contextlib.suppress(Exception):  # Without Smalti, a CPU cannot run them all.
             program()
       patch.undo()
+
+  def test_result_types(self):
+    patches.RESULT_TYPES.apply(lambda *_: property(reach))
+    self.assertRaises(Reached, jax.eval_shape, grid_call)
+    self.assertRaises(Reached, jax.jit(grid_call).eval_shape)
 
   def test_uncached_primitives(self):
     asked = type("Asked", (), {"__contains__": reach})()

@@ -5,7 +5,7 @@ from typing import Any
 
 from smalti.pallas.compat import patches
 from smalti.pallas.frontend import grid_call
-from smalti.pallas.integration import settings, virtual_chip
+from smalti.pallas.integration import observers, settings, virtual_chip
 
 
 def install() -> None:
@@ -20,6 +20,7 @@ def _lower(jax_rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any
       f"real {platform.upper()}, where nothing checks it. Run it on the CPU, with "
       "JAX_PLATFORMS=cpu or with its arguments on a CPU device, or turn the sanitizer off."
     )
+  observers.show_kernel(ctx, params)
   return jax_rule(ctx, *operands, **params)
 
 

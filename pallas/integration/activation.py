@@ -8,6 +8,8 @@ kernels of every thread are compiled with those of the top layer.
 
 import contextlib
 import dataclasses
+import functools
+import os
 import threading
 import types
 from collections.abc import Iterator, Sequence
@@ -29,7 +31,9 @@ _hooked = False
 _chip_shown: chips.Chip | None = None
 
 
-def enable(chip: str | None = None, *, sanitize: bool = False, fallback: bool = False) -> None:
+def enable(
+  chip: str | None = None, *, sanitize: bool = False, fallback: bool = False, strict: bool = False
+) -> None:
   """Compiles every Pallas kernel that is lowered for the CPU, until `disable()`.
 
   Args:
@@ -38,8 +42,10 @@ def enable(chip: str | None = None, *, sanitize: bool = False, fallback: bool = 
       `SMALTI_SANITIZE=1` turns this on as well.
     fallback: run a kernel that cannot be compiled in JAX's interpreter, with a warning,
       instead of raising `UnsupportedError`.
+    strict: refuse what the chip refuses, and round dots as it does, so that a pass means a pass
+      there. It needs a chip, and implies `sanitize`. `SMALTI_STRICT=1` turns this on as well.
   """
-  _choose(_prepare(chip, sanitize, fallback))
+  _choose(_prepare(chip, sanitize, fallback, strict))
 
 
 def disable() -> None:
@@ -49,7 +55,7 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def enabled(
-  chip: str | None = None, *, sanitize: bool = False, fallback: bool = False
+  chip: str | None = None, *, sanitize: bool = False, fallback: bool = False, strict: bool = False
 ) -> Iterator[None]:
   """Like `enable`, in every thread, until the block ends. Then the earlier state returns.
 
@@ -57,7 +63,7 @@ def enabled(
     RuntimeError: another thread is inside a block with other settings, or has enabled the
       sanitizer, which this block would turn off.
   """
-  layer = _Layer(_prepare(chip, sanitize, fallback), threading.current_thread())
+  layer = _Layer(_prepare(chip, sanitize, fallback, strict), threading.current_thread())
   with _lock:
     # The base counts only if this block would hide that the sanitizer was asked for.
     hides_sanitizer = _sanitizes(_layers[0].state) and not _sanitizes(layer.state)
@@ -73,13 +79,18 @@ def enabled(
 
 
 def enable_from_environment() -> None:
-  """Follows `SMALTI_CHIP` and `SMALTI_SANITIZE`, unless the program has chosen already.
+  """Follows `SMALTI_CHIP` and its kin, unless the program has chosen already.
 
   JAX swallows a plugin's exceptions, so an error is kept for the first kernel to raise.
   """
   state: settings.State
   try:
-    state = _prepare(environment.chip(), sanitize=False, fallback=False)
+    fallback = environment.CHECK_FOLDER in os.environ  # A check must get past every kernel.
+    state = (
+      _prepare(environment.chip(), False, fallback, False)
+      if environment.asks_for_smalti()
+      else None
+    )
   except (ValueError, RuntimeError, Warning) as error:
     state = settings.Misconfigured(type(error), str(error))
   with _lock:
@@ -88,13 +99,32 @@ def enable_from_environment() -> None:
       _apply()
 
 
-def _prepare(chip: str | None, sanitize: bool, fallback: bool) -> settings.Settings:
+def _prepare(chip: str | None, sanitize: bool, fallback: bool, strict: bool) -> settings.Settings:
   """Does everything that can fail, before any state changes."""
   jax_version.require_supported()
-  sanitize = bool(sanitize) or environment.sanitize()
-  result = settings.Settings(chips.lookup(chip), sanitize, bool(fallback))
+  strict = bool(strict) or environment.strict()
+  sanitize = bool(sanitize) or environment.sanitize() or strict
+  result = settings.Settings(chips.lookup(chip), sanitize, bool(fallback), strict)
+  if strict and result.chip is None:
+    raise ValueError(
+      "`strict` (or SMALTI_STRICT) holds kernels to what a chip does, so it needs one. Name one of "
+      f"{', '.join(chips.CHIPS)}."
+    )
   _hook()
+  if strict:
+    _admit_kernels_strictly()
+  if folder := os.environ.get(environment.CHECK_FOLDER):
+    from smalti.pallas.integration import recording  # As for the hook.
+
+    recording.join(folder)
   return result
+
+
+@functools.cache
+def _admit_kernels_strictly() -> None:
+  from smalti.pallas.integration import observers, strict  # As for the hook.
+
+  observers.OF_KERNELS.append(strict.admit)
 
 
 def _hook() -> types.ModuleType:

@@ -2,6 +2,7 @@
 
 import os
 
+CHECK_FOLDER = "_SMALTI_CHECK_FOLDER"  # By which `smalti check` reaches a script's subprocesses.
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
@@ -18,6 +19,10 @@ def sanitize() -> bool:
   return flag("SMALTI_SANITIZE")
 
 
+def strict() -> bool:
+  return flag("SMALTI_STRICT")
+
+
 def chip() -> str | None:
   """The name of the chip in `SMALTI_CHIP`, or None for the host."""
   from smalti.pallas import chips  # Not at the top: every JAX process imports this module.
@@ -30,8 +35,6 @@ def chip() -> str | None:
 
 
 def asks_for_smalti() -> bool:
-  """Whether either variable is set to anything but "off". A mistyped value counts."""
-  return (
-    bool(os.environ.get("SMALTI_CHIP", "").strip())
-    or os.environ.get("SMALTI_SANITIZE", "").strip().lower() not in _FALSE
-  )
+  """Whether any of these is set to anything but "off". A mistyped value counts."""
+  flags = (os.environ.get(f"SMALTI_{name}", "").strip().lower() for name in ("SANITIZE", "STRICT"))
+  return bool(os.environ.get("SMALTI_CHIP", "").strip()) or any(f not in _FALSE for f in flags)

@@ -14,9 +14,11 @@ from smalti.pallas.integration import (
   breakpoints,
   broadcast_operands,
   custom_call,
+  dot_rounding,
   fallback,
   inline_calls,
   nan_checks,
+  observers,
   outer_refs,
   sanitizing,
   settings,
@@ -33,8 +35,6 @@ FRONTENDS: dict[Any, Frontend] = {
   launches.GRID_CALL: grid_call.lower,
   launches.MESH_CALL: mesh_call.lower,
 }
-# Each is shown the context and parameters of every kernel that is about to be compiled.
-OBSERVERS: list[Callable[[Any, Mapping[str, Any]], None]] = []
 
 
 def install() -> None:
@@ -46,8 +46,10 @@ def install() -> None:
   fallback.install(FRONTENDS)
   accelerators.install()
   breakpoints.install()
+  dot_rounding.install()
   inline_calls.install()
   nan_checks.install()
+  observers.install()
   outer_refs.install()
   sanitizing.install()
   source_lines.install()
@@ -77,8 +79,7 @@ def _lower(
   key = frontend, ctx.jaxpr_eqn_ctx, tuple(ctx.avals_in), sources, tuple(sorted(params.items()))
   if key in compiled:
     return compiled[key](ctx, *operands)
-  for observe in OBSERVERS:
-    observe(ctx, params)
+  observers.show_kernel(ctx, params)
   try:
     try:
       if exported:

@@ -17,6 +17,7 @@ class Settings:
   chip: Chip | None = None
   sanitize: bool = False
   fallback: bool = False
+  strict: bool = False
 
   def __str__(self) -> str:
     """As the arguments of `smalti.enable`."""
@@ -25,6 +26,8 @@ class Settings:
 
   def semantics(self, params: Mapping[str, Any]) -> Semantics:
     """What a call with these parameters behaves as."""
+    if self.strict and self.chip:
+      return dataclasses.replace(Semantics.of_chip(params, self.chip), sanitize=True, strict=True)
     return dataclasses.replace(Semantics.of_call(params, self.chip), sanitize=self.sanitize)
 
 

@@ -14,6 +14,7 @@ smalti_package(
         "//mosaic/passes",
         "//pallas",
         "//pallas/check",
+        "//pallas/check:api",
         "//pallas/compat",
         "//pallas/frontend:base",
         "//pallas/integration",

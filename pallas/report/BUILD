@@ -6,6 +6,7 @@ smalti_package(
     visibility = [
         "//cli:__pkg__",
         "//pallas/check:__pkg__",
+        "//pallas/integration:__pkg__",
         "//pallas/profile:__pkg__",
     ],
     deps = [

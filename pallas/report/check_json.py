@@ -33,6 +33,7 @@ def _texts(thing: object, *names: str) -> dict[str, str]:
 def _diagnostic(diagnostic: Diagnostic) -> dict[str, Any]:
   return {
     **_fields(diagnostic, "severity", "code", "message", "file", "line", "hint", "rule", "kernel"),
+    "chip": diagnostic.chip,
     **_fields(diagnostic.place, "column", "source"),
     "related": [_fields(place, "file", "line", "source") for place in diagnostic.related],
   }
@@ -42,7 +43,7 @@ def _kernel(kernel: Kernel) -> dict[str, Any]:
   buffer_fields = "name", "role", "dtype", "shape", "padded_shape", "copies", "bytes"
   explained = kernel.explain()
   return {
-    **_fields(kernel, "name", "memory_bytes", "libtpu"),
+    **_fields(kernel, "name", "chip", "memory_bytes", "libtpu"),
     **_fields(kernel.place, "file", "line"),
     "memory": {
       budget.space: {

@@ -38,7 +38,7 @@ def fragment(report: Report) -> str:
 
 def _kernel(kernel: Kernel, is_open: bool) -> str:
   explained = kernel.explain()
-  facts = [str(kernel.place), *([f"libtpu {kernel.libtpu}"] if kernel.libtpu else [])]
+  facts = [str(kernel.place), kernel.chip, *([f"libtpu {kernel.libtpu}"] if kernel.libtpu else [])]
   heading = tag("h2", escape(kernel.name)) + tag("span", prose(" · ".join(facts)), "faint")
   parts = [tag("summary", heading), *map(_diagnostic, kernel.diagnostics)]
   if budgets := [budget for budget in kernel.budgets if budget.buffers]:

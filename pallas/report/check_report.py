@@ -17,6 +17,8 @@ class Kernel:
   diagnostics: list[Diagnostic]
   libtpu: str | None  # 'accepted', 'refused', or 'not asked: ' and why. None for a GPU.
   explain: Callable[[], Explanation]  # Put off, so that a caller who wants `ok` does not wait.
+  chip: str = ""
+  refusal: Exception | None = None  # What JAX's own lowering raised.
 
   @property
   def memory_bytes(self) -> dict[str, int]:

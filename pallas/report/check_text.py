@@ -28,12 +28,16 @@ def render(report: Report, *, explain: bool = False, colour: bool = False) -> st
   writer = _Writer(colour)
   parts = [writer.diagnostic(d) for d in report.diagnostics if d.kernel is None]
   for kernel in report.kernels:
-    parts.append(writer.kernel(kernel))
+    parts.append(writer.kernel(kernel, names_chip=kernel.chip != report.chip))
     if explain:
       parts.append(writer.explanation(kernel.explain()))
     parts += map(writer.diagnostic, kernel.diagnostics)
   last = writer.paint(summary(report), "ok" if report.ok else "error")
   return "\n\n".join(filter(None, [*map("\n".join, parts), last]))
+
+
+def diagnostic(found: Diagnostic) -> str:
+  return "\n".join(_Writer(False).diagnostic(found))
 
 
 class _Writer(terminal.Writer):
@@ -53,8 +57,9 @@ class _Writer(terminal.Writer):
       yield f"{self.paint(f'{place.line:6} |', 'dim')} {self.paint(source)}"
       yield f"{self.paint('       |', 'dim')} {marker}"
 
-  def kernel(self, kernel: Kernel) -> Iterator[str]:
-    yield f"{self.paint(f'kernel `{kernel.name}`', 'bold')} at {self.paint(str(kernel.place))}"
+  def kernel(self, kernel: Kernel, *, names_chip: bool) -> Iterator[str]:
+    name, chip = self.paint(f"kernel `{kernel.name}`", "bold"), f", on {kernel.chip}" * names_chip
+    yield f"{name} at {self.paint(str(kernel.place))}{chip}"
     for budget in kernel.budgets:
       if budget.buffers:
         yield from self.budget(budget)

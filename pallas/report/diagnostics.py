@@ -71,6 +71,7 @@ class Diagnostic:
   hint: str
   related: tuple[Place, ...] = ()  # The other lines at fault.
   kernel: str | None = None
+  chip: str | None = None
 
   @property
   def file(self) -> str:

@@ -1,7 +1,6 @@
 """Python callbacks and breakpoints inside kernels."""
 
 import contextlib
-import dataclasses
 import gc
 import io
 import itertools
@@ -20,7 +19,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
-from smalti.pallas.integration import settings
 from smalti.tests.kernels import assert_equal, in_kernel, like, ramp
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -212,16 +210,9 @@ class CallbackTest(parameterized.TestCase):
 
 
 class StrictTest(parameterized.TestCase):
-  @contextlib.contextmanager
-  def strict(self, chip):
-    semantics = settings.Settings.semantics
-    strict = lambda *args: dataclasses.replace(semantics(*args), strict=True)
-    with smalti.enabled(chip), mock.patch.object(settings.Settings, "semantics", strict):
-      yield
-
   def test_a_tpu_drops_debug_callbacks(self):
     calls = []
-    with self.strict("tpu-v5e"), self.assertWarnsRegex(UserWarning, "will not run"):
+    with smalti.enabled("tpu-v5e", strict=True), self.assertWarnsRegex(UserWarning, "will not run"):
       assert_equal(_by_rows(lambda x: jax.debug.callback(calls.append, x) or x)(_X), _X)
     self.assertEmpty(calls)
 
@@ -231,7 +222,7 @@ class StrictTest(parameterized.TestCase):
     ("h100", "debug_callback", lambda x: jax.debug.callback(abs, x) or x),
   )
   def test_others_are_refused(self, chip, name, function):
-    with self.strict(chip), self.assertRaisesRegex(NotImplementedError, name):
+    with smalti.enabled(chip, strict=True), self.assertRaisesRegex(NotImplementedError, name):
       _by_rows(function)(_X)
 
 

@@ -13,8 +13,8 @@ from smalti.cli import main
 from smalti.pallas import chips
 
 _FUNCTIONS = {
-  "enable": "(chip=None, *, sanitize=False, fallback=False)",
-  "enabled": "(chip=None, *, sanitize=False, fallback=False)",
+  "enable": "(chip=None, *, sanitize=False, fallback=False, strict=False)",
+  "enabled": "(chip=None, *, sanitize=False, fallback=False, strict=False)",
   "disable": "()",
   "check": "(fn, *args, chip='tpu-v5e')",
   "partition": "(fn=None, *, mesh=None, in_specs=None, out_specs=None, static_argnums=(), "

@@ -7,7 +7,7 @@ from typing import Any
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.frontend import refs
+from smalti.pallas.frontend import precision, refs
 from smalti.pallas.frontend.gpu import barriers, queues, storage
 from smalti.pallas.frontend.gpu.threads import Thread, axis_names, rule
 from smalti.pallas.frontend.lowering import Context, Lowered
@@ -16,10 +16,10 @@ from smalti.pallas.frontend.rules.dot import accumulator_type
 _TMEM_LANES = 128
 
 
-def _multiply_add(b: Builder, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, unit: str) -> ir.Value:
+def _multiply_add(ctx: Context, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, unit: str) -> ir.Value:
   """`unit` names the instruction, for the layouts that it demands."""
-  wide = accumulator_type(lhs.dtype, rhs.dtype, acc.dtype)
-  product = b.dot(lhs, rhs, wide)
+  b, wide = ctx.b, accumulator_type(lhs.dtype, rhs.dtype, acc.dtype)
+  product = precision.dot(b, ctx.semantics, lhs, rhs, wide)
   if op := product.made_by(ops.Dot):
     op.unit = unit
   return b.convert(b.add(b.convert(acc, wide), product), acc.dtype)
@@ -27,7 +27,7 @@ def _multiply_add(b: Builder, acc: ir.Value, lhs: ir.Value, rhs: ir.Value, unit:
 
 @rule("mma")
 def _mma(ctx: Context, acc: ir.Value, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
-  return _multiply_add(ctx.b, acc, lhs, rhs, "mma")
+  return _multiply_add(ctx, acc, lhs, rhs, "mma")
 
 
 @rule("wgmma_ref", takes="acc_transforms_tree a_transforms_tree b_transforms_tree")
@@ -40,7 +40,7 @@ def _wgmma(ctx: Context, *args: Any, **trees: Any) -> list[Any]:
       x if isinstance(x, ir.Value) else _fetched(b, storage.resolve(ctx, x, transforms))
       for x, transforms in zip(args[1:3], applied[1:])
     )
-    acc.store(b, _multiply_add(b, acc.load(b), lhs, rhs, "wgmma"))
+    acc.store(b, _multiply_add(ctx, acc.load(b), lhs, rhs, "wgmma"))
   # PTX does not promise it, but JAX's own kernels count on each one's pushing out the last.
   queues.drain(ctx, "wgmma", 1)
   return []
@@ -115,7 +115,7 @@ def _tcgen05_mma(
       acc = ref("acc", row).index(b, [refs.Span(0, m), refs.Span(b.mul(column, n), n)])
       with b.when(b.apply("not", b.convert(accumulate, dtypes.BOOL))):
         acc.store(b, b.const(0, acc.dtype, acc.shape))
-      acc.store(b, _multiply_add(b, acc.load(b), lhs, rhs, "tcgen05"))
+      acc.store(b, _multiply_add(ctx, acc.load(b), lhs, rhs, "tcgen05"))
     if arrive:
       _commit(ctx, *given["barrier"], thread.neighbours(b, pair))
   return []

@@ -56,12 +56,14 @@ def _convert(x: jax.Array, *, new_dtype: Any) -> jax.Array:
   return lax.complex(x.real.astype(part), x.imag.astype(part))
 
 
-@traced("dot_general", dialect=COMPLEX, ignores="precision out_sharding")
+@traced("dot_general", dialect=COMPLEX, ignores="out_sharding")
 def _dot(
-  x: jax.Array, y: jax.Array, *, dimension_numbers: Any, preferred_element_type: Any
+  x: jax.Array, y: jax.Array, *, dimension_numbers: Any, precision: Any, preferred_element_type: Any
 ) -> jax.Array:
   dtype = preferred_element_type or jnp.result_type(x, y)
-  product = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
+  product = functools.partial(
+    lax.dot_general, dimension_numbers=dimension_numbers, precision=precision
+  )
   return complex_functions.bilinear(product, x.astype(dtype), y.astype(dtype))
 
 

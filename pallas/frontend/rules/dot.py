@@ -11,6 +11,7 @@ from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat import decompositions
 from smalti.pallas.frontend import avals
+from smalti.pallas.frontend import precision as precisions
 from smalti.pallas.frontend.lowering import Context, rule
 
 
@@ -46,9 +47,12 @@ def _dot_general(
   (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
   rows = [d for d in range(lhs.rank) if d not in (*lhs_summed, *lhs_batch)]
   columns = [d for d in range(rhs.rank) if d not in (*rhs_summed, *rhs_batch)]
-  product = b.dot(
+  product = precisions.dot(
+    b,
+    ctx.semantics,
     _as_matrices(b, lhs, lhs_batch, rows, lhs_summed),
     _as_matrices(b, rhs, rhs_batch, rhs_summed, columns),
     accumulator_type(lhs.dtype, rhs.dtype, out.dtype),
+    precision,
   )
   return b.convert(b.reshape(product, out.shape), out.dtype)

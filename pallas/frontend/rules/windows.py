@@ -8,6 +8,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.pallas.frontend import arguments
+from smalti.pallas.frontend import precision as precisions
 from smalti.pallas.frontend.lowering import Context, rule
 from smalti.pallas.frontend.rules import dot, folds, reductions
 
@@ -155,7 +156,7 @@ def _split(b: Builder, x: ir.Value, dim: int, groups: int) -> ir.Value:
   return b.reshape(x, (*x.shape[:dim], groups, x.shape[dim] // groups, *x.shape[dim + 1 :]))
 
 
-@rule("conv_general_dilated", "conv", ignores="precision preferred_element_type out_sharding")
+@rule("conv_general_dilated", "conv", ignores="preferred_element_type out_sharding")
 def _convolution(
   ctx: Context,
   lhs: ir.Value,
@@ -169,6 +170,7 @@ def _convolution(
   rhs_dilation: Sizes,
   feature_group_count: int,
   batch_group_count: int,
+  precision: Any = None,
   window_reversal: Sequence[bool] | None = None,
 ) -> ir.Value:
   """One matrix product for each group, of the windows of `lhs` with the filters."""
@@ -197,10 +199,13 @@ def _convolution(
   left = b.transpose(patches, [batch_group, feature_group, batch, *places, *range(rank), feature])
   right = b.transpose(_split(b, rhs, 0, groups), [0, *range(3, rank + 1), 2, 1])
   depth, filters = math.prod(rhs.shape[1:]), rhs.shape[0] // groups
-  product = b.dot(
+  product = precisions.dot(
+    b,
+    ctx.semantics,
     b.reshape(left, (groups, left.size // (groups * depth), depth)),
     b.reshape(right, (groups, depth, filters)),
     dot.accumulator_type(lhs.dtype, rhs.dtype, out.dtype),
+    precision,
   )
 
   ordered = [out.shape[d] for d in out_spec]

@@ -5,7 +5,7 @@ from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes
-from smalti.pallas.frontend import peers, refs
+from smalti.pallas.frontend import peers, precision, refs
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
 from smalti.pallas.frontend.rules import dot
@@ -25,7 +25,7 @@ def _multiply(ctx: Context, lhs: ir.Value, mxu: int, staged: int | None, columns
   loaded = _weights(ctx, mxu, None, like)
   if staged is not None:
     b.store(loaded, b.load(_weights(ctx, mxu, staged, like)))
-  return b.dot(lhs, b.load(loaded), dtype)
+  return precision.dot(b, ctx.semantics, lhs, b.load(loaded), dtype)
 
 
 @rule("matmul_push_rhs")
