@@ -64,7 +64,7 @@ class _Instrumenter:
   def before(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     if isinstance(op, ops.Async) and self.is_in_flight(op):
       probes.probe(b, "issue", [op.queue or 0])
-    elif isinstance(op, ops.SemaphoreSignal):
+    elif isinstance(op, ops.SemaphoreSignal) and not memory.is_temporary(op.cell):
       self.signal(b, op.cell, op.amount, None, enclosing)
     elif isinstance(op, ops.Grid):
       self.transfers.begin(b, op, enclosing)
@@ -72,7 +72,7 @@ class _Instrumenter:
   def after(self, b: Builder, op: ir.Op, enclosing: probes.Enclosing) -> None:
     if isinstance(op, ops.Async):
       self.end_copy(Builder(op.accesses, op.loc), op, enclosing)
-    elif isinstance(op, ops.SemaphoreWait):
+    elif isinstance(op, ops.SemaphoreWait) and not memory.is_temporary(op.cell):
       probes.probe(b, "waited", [op.cell, op.at_least, op.decrement])
     elif isinstance(op, ops.SemaphoreRead) and memory.buffer(op.cell).space is ir.Space.SEMAPHORE:
       probes.probe(b, "waited", [op.cell, op.result, 0])

@@ -145,6 +145,16 @@ class ArithmeticTest(harness.GpuTestCase):
     computes(backend, lambda x: x << 32, np.int32([POISON]), x)
 
 
+class TritonLoweringTest(harness.GpuTestCase):
+  def test_an_index_array_after_a_slice_transposes_a_square(self):
+    def body(x_ref, o_ref):
+      o_ref[...] = x_ref[:, 2 * jnp.arange(4)]
+
+    x = np.arange(32, dtype=np.float32).reshape(4, 8)
+    call = pl.pallas_call(body, x[:, :4], compiler_params=plt.CompilerParams())
+    assert_same(call(x), x[:, ::2].T)
+
+
 def updated(body, first, *args, **options):
   """`body` takes `args`, a ref that starts as `first`, and another result like it."""
   aliases = {len(args): 0}

@@ -91,22 +91,17 @@ def written_operands(step: ir.Region, spins: Sequence[Spin]) -> set[ir.Value]:
 
 
 def counter(b: Builder) -> ir.Value:
-  cell = b.alloc((), dtypes.I64, "the count of writes", ir.Space.BARRIER)
+  """A temporary, since the kernel has no such thing, and it orders none of its accesses."""
+  cell = b.alloc((), dtypes.I64, "the count of writes")
   b.store(cell, b.index(0))
   return cell
 
 
 def instrument(step: ir.Region, spins: Sequence[Spin], writes: ir.Value, hint: str = "") -> None:
-  """`writes` is a `counter` that all who can write what `spins` poll share.
-
-  The sanitizer takes each write for a release, and the end of a spin or a scalar atomic for an
-  acquire, so that flags and locks order the accesses that they guard.
-  """
+  """`writes` is a `counter` that all who can write what `spins` poll share."""
   walk = list(step.walk())
   watched = {array for spin in spins for array in spin.polled}
-  watched |= {array for op in walk if _is_ticket(op) for array in _arrays(op.reads[0])}
   in_flight = {inner for op in walk if isinstance(op, ops.Async) for inner in op.accesses.walk()}
-  ends = {spin.loop for spin in spins}
   # Another device's writes are not counted.
   is_alone = not any(isinstance(op, ops.RemoteRef) for op in walk)
   sleepers = {spin.loop: spin for spin in spins if is_alone and _may_sleep(spin.loop)}
@@ -124,15 +119,9 @@ def instrument(step: ir.Region, spins: Sequence[Spin], writes: ir.Value, hint: s
     b.region.ops.append(op)
     with b.when(changes):
       semaphores.signal(b, writes, 1)
-    if op in ends or _is_ticket(op):
-      semaphores.wait(b, writes, semaphores.read(b, writes), 0, "")
     return op.results
 
   rewrite.rewrite(step, visit)
-
-
-def _is_ticket(op: ir.Op) -> bool:
-  return isinstance(op, ops.Reading) and op.atomic and not op.result.rank
 
 
 def _may_sleep(loop: ops.While) -> bool:

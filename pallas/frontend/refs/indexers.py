@@ -28,9 +28,25 @@ def index(b: Builder, ref: Ref, indexers: Sequence[Indexer], semantics: Semantic
       return ref.index(b, list(map(_constant_from_end, indexers, ref.sizes)))
     case Target.HLO_INTERPRETER:
       return _as_an_array(b, ref, indexers, semantics.clamps)
+    case Target.TRITON:
+      return _arrays_first(b, ref.index(b, indexers), indexers)
     case Target.TPU_INTERPRETER:
       return _in_its_buffer(b, ref.index(b, indexers), semantics)
   return ref.index(b, indexers)
+
+
+def _arrays_first(b: Builder, ref: Ref, indexers: Sequence[Indexer]) -> Ref:
+  """Triton's lowering puts the dimensions of index arrays first, wherever the indices stand.
+
+  It refuses the access unless that happens to give the shape that JAX expects.
+  """
+  picks = [d for d, index in enumerate(indexers) if not isinstance(index, Span)]
+  rank = max((i.rank for i in indexers if isinstance(i, ir.Value)), default=0)
+  if not rank or picks[-1] - picks[0] >= len(picks):  # Indices that stand apart go first anyway.
+    return ref
+  at = picks[0]
+  order = [*range(at, at + rank), *range(at), *range(at + rank, len(ref.shape))]
+  return ref.transpose(b, order) if at and tuple(ref.shape[d] for d in order) == ref.shape else ref
 
 
 def _constant_from_end(index: Indexer, size: Index) -> Indexer:
