@@ -15,7 +15,7 @@ from smalti.jaxlib_ext.jaxprs import calls
 from smalti.pallas.check import places, scalars
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.scalars import Scalar
-from smalti.pallas.compat import indexing, jaxprs, pipelines
+from smalti.pallas.compat import indexing, jaxprs, pipelines, unions
 from smalti.pallas.frontend import avals, names
 from smalti.pallas.report.diagnostics import Place
 
@@ -224,7 +224,10 @@ def _note_access(step: Step, stored: set[Ref], is_used: bool) -> None:
 
 
 def _refs(jaxpr: Any, place: Place) -> list[Ref]:
-  return [Ref(name, v.aval, place) for v, name in zip(jaxpr.invars, names.of_refs(jaxpr))]
+  return [
+    Ref(name, unions.storage_of(v.aval), place)
+    for v, name in zip(jaxpr.invars, names.of_refs(jaxpr))
+  ]
 
 
 def _live(jaxpr: Any) -> tuple[list[Any], set[Any]]:

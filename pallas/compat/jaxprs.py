@@ -7,10 +7,12 @@ from typing import Any
 from jax._src import core, source_info_util
 from jax._src.state import types as state_types
 
+_RENAMED = {"core_map": "mpmd_map"}  # Before 0.11, the first stays inside a kernel.
+
 
 def name_of(primitive: Any) -> str:
   """Before 0.12, some names end as the variables that hold their primitives do."""
-  return primitive.name.removesuffix("_p")
+  return _RENAMED.get(primitive.name) or primitive.name.removesuffix("_p")
 
 
 # A respelling changes an equation's operands and parameters in place, to those that rules name.
@@ -43,6 +45,12 @@ def _custom_fusion(operands: list[Any], params: dict[str, Any]) -> None:
     params.pop(tree, None)
 
 
+def _mpmd_map(operands: list[Any], params: dict[str, Any]) -> None:
+  if "mesh" in params:  # Those of `core_map`.
+    params.update(meshes=(params.pop("mesh"),), jaxprs=(params.pop("jaxpr"),))
+    del params["debug_info"]
+
+
 def _pipeline_body(operands: list[Any], params: dict[str, Any]) -> None:
   params.pop("_explicit_indices", None)  # Before 0.12. The number of its inputs tells the same.
 
@@ -51,6 +59,7 @@ _RESPELLINGS: dict[str, _Respelling] = {
   "copy_gmem_to_smem": _copy_to_smem,
   "custom_fusion": _custom_fusion,
   "dma_wait": _dma_wait,
+  "mpmd_map": _mpmd_map,
   "pipeline_body": _pipeline_body,
   "scan": _scan,
   **dict.fromkeys(

@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas.mosaic_gpu import core
 from jax._src.pallas.mosaic_gpu.core import AbstractTMEMRef as AbstractTMEMRef
@@ -31,16 +29,12 @@ from jax.experimental.mosaic.gpu.fragmented_array import TiledLayout as TiledLay
 from jax.experimental.mosaic.gpu.fragmented_array import WGSplatFragLayout as WGSplatFragLayout
 from jax.experimental.mosaic.gpu.fragmented_array import WGStridedFragLayout as WGStridedFragLayout
 
-from smalti.pallas.compat import probe
+from smalti.pallas.compat import probe, unions
 
-_CORE, _PALLAS = "jax._src.pallas.mosaic_gpu.core", "jax._src.pallas.core"
-_LOWERING = "jax._src.pallas.mosaic_gpu.lowering"
+_CORE = "jax._src.pallas.mosaic_gpu.core"
 
 WGMMAAbstractAccumulatorRef = core.WGMMAAbstractAccumulatorRef
 Im2ColTransform = probe.class_(f"{_CORE}:Im2ColTransform")
-ExtractAliasedRef = probe.class_(f"{_PALLAS}:ExtractAliasedRef", f"{_CORE}:ExtractAliasedRef")
-_AbstractRefUnion = probe.class_(f"{_PALLAS}:AbstractRefUnion", f"{_CORE}:AbstractRefUnion")
-_flatten_union = probe.function(f"{_PALLAS}:flatten_ref_union", f"{_CORE}:flatten_ref_union")
 
 WGMMA_TRANSPOSED_LAYOUT = fragmented_array.WGMMA_TRANSPOSED_LAYOUT
 TCGEN05_TRANSPOSED_LAYOUT = fragmented_array.TCGEN05_TRANSPOSED_LAYOUT
@@ -48,8 +42,6 @@ TCGEN05_TRANSPOSED_LAYOUT = fragmented_array.TCGEN05_TRANSPOSED_LAYOUT
 tmem_default_layout = tcgen05.tmem_default_layout
 dtype_to_ir_type = utils.dtype_to_ir_type
 is_signed = utils.is_signed
-
-_TMEM_LANES = 128
 
 
 def layout_name(layout: Any) -> str:
@@ -83,10 +75,6 @@ def undoes_allocation(transform: Any, declared: Sequence[Any]) -> bool:
   return isinstance(transform, _INVERSES) and bool(declared)
 
 
-def is_union(aval: Any) -> bool:
-  return isinstance(aval, _AbstractRefUnion)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class UnionMember:
   shape: tuple[int, ...]
@@ -98,33 +86,11 @@ class UnionMember:
 
 def union_members(aval: Any, transforms: Sequence[Sequence[Any]]) -> dict[Any, UnionMember]:
   """By the `ExtractAliasedRef` with which a kernel picks each. `transforms` has those of each."""
-  views = jax.tree.leaves(_flatten_union(aval), lambda x: isinstance(x, state_types.TransformedRef))
-  selectors = [view.transforms[0] for view in views]
-  if hasattr(selectors[0], "offset"):  # Until 0.12.1 a selector describes its member.
-    described, offsets = selectors, [selector.offset for selector in selectors]
-  else:
-    described, offsets = jax.tree.leaves(aval.refs), _place(aval)[-1]
   members = {}
-  for i, (selector, ref, offset) in enumerate(zip(selectors, described, offsets)):
-    recorded = transforms[i] if transforms else views[i].transforms[1:]
-    array, declared = as_declared(jax.core.ShapedArray(ref.shape, ref.dtype), recorded)
-    layout = getattr(ref, "layout", None)
-    members[selector] = UnionMember(array.shape, array.dtype, offset, layout, declared)
+  for i, member in enumerate(unions.members(aval)):
+    recorded = transforms[i] if transforms else member.inverse_transforms
+    array, declared = as_declared(member.array, recorded)
+    members[member.selector] = UnionMember(
+      array.shape, array.dtype, member.offset, member.layout, declared
+    )
   return members
-
-
-def storage_of(aval: Any) -> Any:
-  """The type of the memory behind a ref: for a union, bytes of SMEM or the cells of TMEM."""
-  if not is_union(aval) or hasattr(aval.inner_aval, "shape"):  # As a union has until 0.12.1.
-    return aval
-  size = _place(aval)[0]
-  shape, dtype = (
-    ((size,), np.int8) if aval.memory_space == core.SMEM else ((_TMEM_LANES, size), np.int32)
-  )
-  return state_types.AbstractRef(jax.core.ShapedArray(shape, np.dtype(dtype)), aval.memory_space)
-
-
-def _place(union: Any) -> Sequence[Any]:
-  """Its size first, and the offsets of its members last."""
-  space = "smem" if union.memory_space == core.SMEM else "tmem"
-  return probe.require(f"{_LOWERING}:_{space}_ref_union_layout")(union)

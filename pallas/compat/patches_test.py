@@ -8,6 +8,7 @@ import types
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
+from jax import custom_batching
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
@@ -75,7 +76,7 @@ PROGRAMS = {
   "KERNEL_DISCHARGE": [mesh_call_on_a_ref],
   "INTERPRETER_EFFECTS": [grid_call],
   "MODULE_LOWERING": [grid_call],
-  "EAGER_CUSTOM_VMAP": [lambda: jax.custom_batching.custom_vmap(lambda x: x)(X)],
+  "EAGER_CUSTOM_VMAP": [lambda: custom_batching.sequential_vmap(lambda x: x)(X)],
   "NAN_SEARCH": [invalid_value],
   "DEBUGGER_FRAMES": [lambda: jax.make_jaxpr(jax.debug.breakpoint)()],
   "PIN_LOWERING": [pinning],

@@ -35,7 +35,16 @@ def has(*features):
 
 def needs(*features):
   """Skips a test or a class where JAX lacks a feature. Put it below a `parameterized` decorator."""
-  return unittest.skipUnless(has(*features), f"this JAX lacks {' or '.join(features)}")
+
+  def decorate(test):
+    if not isinstance(test, type):
+      return unittest.skipUnless(has(*features), f"this JAX lacks {' or '.join(features)}")(test)
+    if not has(*features):
+      # Each case must start, or Python 3.12.1 fails a file of such classes for running nothing.
+      test.setUp = lambda _: require(*features)
+    return test
+
+  return decorate
 
 
 def require(*features):

@@ -39,7 +39,7 @@ class Misconfigured:
   message: str
 
 
-type State = Settings | Misconfigured | None
+State = Settings | Misconfigured | None
 
 # The plugin can start in the middle of a trace, whose result is then cached under the initial
 # value. That value is no State, so no later state can reuse the result.

@@ -8,13 +8,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as pltriton
 
 import smalti
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
 from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.cpu.reports import SanitizerTestCase, line, run
 from smalti.tests.gpu import kernels as gpu
 from smalti.tests.kernels import assert_equal, like, ramp
+
+pltriton = releases.Module("pltriton")
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -407,7 +409,7 @@ class HopperTest(_RaceTestCase):
         block, me = lax.axis_index("x"), lax.axis_index("wg")
         smem[me] = x[block, me]  # write
         if not broken:
-          plgpu.barrier_arrive_and_wait(barrier)
+          any_gpu.barrier_arrive_and_wait(barrier)
         out[block, me] = smem[1 - me]  # read
 
       scratch = plgpu.SMEM.like(x[0]), plgpu.Barrier(num_arrivals=2)
@@ -434,7 +436,7 @@ class HopperTest(_RaceTestCase):
         plgpu.wgmma(acc, smem, smem)  # wgmma
         plgpu.wgmma_wait(int(broken))
         gpu.fetch(a, smem, barrier)
-        plgpu.store(out, acc[...], optimized=False)
+        any_gpu.store(out, acc[...], optimized=False)
 
       scratch = gpu.swizzled(64, 64), plgpu.ACC((64, 64), np.float32), plgpu.Barrier()
       return gpu.kernel(body, gpu.product(a, a), *scratch)
@@ -523,7 +525,7 @@ class BlackwellTest(_RaceTestCase):
         plgpu.tcgen05_commit_arrive(done)
         if not broken:
           plgpu.barrier_wait(done)
-        plgpu.store(out, plgpu.async_load_tmem(acc), optimized=False)  # read
+        any_gpu.store(out, plgpu.async_load_tmem(acc), optimized=False)  # read
 
       want = gpu.product(a, b)
       memory = gpu.swizzled(128, 64), gpu.swizzled(64, 64), plgpu.TMEM.like(want)

@@ -10,6 +10,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, memref, nvvm
 
 import smalti
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import (
   LANE,
@@ -21,13 +23,14 @@ from smalti.tests.gpu.kernels import (
   small,
 )
 
+inline_ptx = releases.function("jax.experimental.mosaic.gpu.utils:inline_ptx")
 WGMMA, SPLAT = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT
 
 
 def ptx(text, *args):
   @plgpu.inline_mgpu(arg_types=(SPLAT,) * len(args))
   def instruction(_, *args):
-    mgpu.utils.inline_ptx(text, *(x.registers.item() for x in args))
+    inline_ptx(text, *(x.registers.item() for x in args))
 
   instruction(*args)
 
@@ -41,7 +44,7 @@ def on_registers(function, layout, want, x):
   def body(x, out):
     result = plgpu.ShapeDtypeStruct(want.shape, want.dtype, layout)
     inline = plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(function)
-    plgpu.store(out, inline(plgpu.load(x, layout=layout, optimized=False)), optimized=False)
+    any_gpu.store(out, inline(any_gpu.load(x, layout=layout, optimized=False)), optimized=False)
 
   return kernel(body, want)
 
@@ -71,8 +74,8 @@ class InlineTest(harness.GpuTestCase):
       @pl.loop(0, 6)
       def _(i):
         ptx("@$1 bar.sync $0, 256;", 8 + i % 2, me == 0)
-        pl.when(me == 0)(lambda: plgpu.store(out.at[i], smem[...]))
-        pl.when(me == 1)(lambda: plgpu.store(smem, x[i] + 1))
+        pl.when(me == 0)(lambda: any_gpu.store(out.at[i], smem[...]))
+        pl.when(me == 1)(lambda: any_gpu.store(smem, x[i] + 1))
         ptx("@$1 bar.arrive $0, 256;", 8 + i % 2, me == 1)
         ptx("barrier.sync 10;")
 
@@ -135,7 +138,7 @@ class InlineTest(harness.GpuTestCase):
     want = sum(meanings[p.name].astype(np.int32) << int(p) for p in arith.CmpFPredicate)
     agrees(on_registers(compare, WGMMA, want, x), want, x)
 
-  @parameterized.parameters(gpu.barrier, lambda: mgpu.utils.inline_ptx("bar.sync 0;"))
+  @parameterized.parameters(gpu.barrier, lambda: inline_ptx("bar.sync 0;"))
   def test_a_load_stays_before_the_barrier_after_it(self, meet):
     result = plgpu.ShapeDtypeStruct((), np.float32, SPLAT)
 
@@ -149,7 +152,7 @@ class InlineTest(harness.GpuTestCase):
     def body(x, out, smem):
       everyone = plgpu.inline_mgpu()(lambda _: (meet(), None)[1])
       first = lax.axis_index("wg") == 0
-      pl.when(first)(lambda: plgpu.store(smem, x[...]))
+      pl.when(first)(lambda: any_gpu.store(smem, x[...]))
       everyone()
 
       @pl.when(first)
@@ -167,7 +170,7 @@ class InlineTest(harness.GpuTestCase):
 
   @parameterized.parameters(
     lambda: (nvvm.cp_async_bulk_commit_group(), nvvm.cp_async_bulk_wait_group(0)),
-    lambda: mgpu.utils.inline_ptx("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"),
+    lambda: inline_ptx("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"),
   )
   @harness.virtual_only
   def test_the_sanitizer_sees_a_wait(self, wait):
@@ -189,7 +192,7 @@ class InlineTest(harness.GpuTestCase):
       lop3.b32 $0, $0, 0x12345678, t, 0xCA; }"""
 
     def shuffle(_, xs):
-      one = lambda value, _: mgpu.utils.inline_ptx(text, value, result_types=value.type)  # noqa: E731
+      one = lambda value, _: inline_ptx(text, value, result_types=value.type)  # noqa: E731
       return xs.foreach(one, create_array=True, is_signed=False)
 
     t = x >> 4
@@ -198,6 +201,7 @@ class InlineTest(harness.GpuTestCase):
     agrees(on_registers(shuffle, WGMMA, x, x), want, x)
 
   @harness.virtual_only
+  @releases.needs("jax.experimental.mosaic.gpu.utils:inline_ptx")
   def test_numbered_barrier_that_stays_shut(self):
     def body(out):
       pl.when(lax.axis_index("wg") == 1)(lambda: ptx("bar.sync 9, 256;"))
@@ -206,12 +210,13 @@ class InlineTest(harness.GpuTestCase):
       np.asarray(kernel(body, ramp(128), threads={"wg": 2})())
 
   @parameterized.parameters(
-    (lambda _, ref: mgpu.utils.inline_ptx("trap;"), "the instruction `trap`"),
+    (lambda _, ref: inline_ptx("trap;"), "the instruction `trap`"),
     (lambda _, ref: ballot(), "a vote of the kind `ballot`"),
     (lambda launch, ref: launch.to_remote(ref, 0), "`to_remote` of the launch context"),
     (lambda _, ref: memref.alloca(ref.type, [], []), "the operation `memref.alloca`"),
   )
   @harness.virtual_only
+  @releases.needs("jax.experimental.mosaic.gpu.utils:inline_ptx")
   def test_anything_else_is_unsupported(self, function, reason):
     lines = []
 

@@ -191,6 +191,27 @@ class TransformTest(harness.TpuTestCase):
     want = keys.T.reshape(6)[1:5]
     np.testing.assert_array_equal(*map(jax.random.key_data, (_call(kernel, want, keys), want)))
 
+  @releases.needs("pl.RefUnion")
+  @harness.virtual_only
+  def test_groups_of_a_union_share_memory_and_members_of_a_group_do_not(self):
+    x = np.arange(8 * 128, dtype=np.float32).reshape(8, 128)
+
+    def kernel(x_ref, sum_ref, stale_ref):
+      def scoped(union):
+        (a, b), wide = union
+        pltpu.sync_copy(x_ref, a)
+        b[...] = x_ref[...].astype(jnp.int32)
+        sum_ref[...] = a[...] + b[...]
+        wide[...] = jnp.zeros(wide.shape, wide.dtype)
+        stale_ref[...] = a[...]
+
+      pair = pltpu.VMEM(x.shape, x.dtype), pltpu.VMEM(x.shape, jnp.int32)
+      pl.run_scoped(scoped, pl.RefUnion(pair, pltpu.VMEM((16, 128), jnp.bfloat16)))
+
+    total, stale = pl.pallas_call(kernel, [jax.ShapeDtypeStruct(x.shape, x.dtype)] * 2)(x)
+    np.testing.assert_array_equal(total, 2 * x)
+    np.testing.assert_array_equal(stale, 0 * x)
+
   @releases.needs("pl.pad_ref")
   def test_padded_ref(self):
     x = np.arange(5 * 100, dtype=np.float32).reshape(5, 100)

@@ -11,7 +11,7 @@ from typing import Any
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
-from smalti.pallas.compat import mosaic_gpu
+from smalti.pallas.compat import mosaic_gpu, unions
 from smalti.pallas.frontend import avals, names, peers, refs
 from smalti.pallas.frontend.gpu import barriers, queues, storage
 from smalti.pallas.frontend.gpu.threads import THREADS, Launch, Thread, rule
@@ -23,7 +23,7 @@ _BARRIER_BYTES = 8
 
 
 def chip_bytes(aval: avals.Aval) -> int:
-  aval = mosaic_gpu.storage_of(aval)
+  aval = unions.storage_of(aval)
   if avals.is_barrier(aval.dtype):
     return aval.size * _BARRIER_BYTES
   bits = max(avals.tile_type(aval).dtype.bits, 8 * (aval.dtype == bool))
@@ -36,7 +36,7 @@ def chip_bytes(aval: avals.Aval) -> int:
 
 def _shared(ctx: Context, declared: avals.Aval, name: str, transforms: Any, key: Any) -> refs.Ref:
   """This block's part of the allocation that `key` names."""
-  aval = mosaic_gpu.storage_of(declared)
+  aval = unions.storage_of(declared)
   b, thread, space = ctx.b, Thread.of(ctx), avals.memory_space(aval)
   launch = thread.launch
   launch.per_cluster.loc = b.loc
@@ -54,8 +54,9 @@ def _shared(ctx: Context, declared: avals.Aval, name: str, transforms: Any, key:
     )
     return refs.Strided(b.at(cells, thread.cluster, thread.block))
 
-  is_union = mosaic_gpu.is_union(declared)
-  every = [t for member in transforms for t in member] if is_union else transforms
+  is_union = unions.is_union(declared)
+  members = mosaic_gpu.union_members(declared, transforms) if is_union else {}
+  every = [t for member in members.values() for t in member.transforms] if is_union else transforms
   tiled = any(isinstance(t, mosaic_gpu.TilingTransform) for t in every)
   if is_union:
     type = ir.Tile((*type.shape[:-1], type.shape[-1] * type.dtype.itemsize), dtypes.U8)
@@ -66,8 +67,8 @@ def _shared(ctx: Context, declared: avals.Aval, name: str, transforms: Any, key:
 
   memory.buffer(whole).strides = memory.dense_strides(whole.shape)
   union = storage.Union(b, whole, thread)
-  union.members, union.apart = mosaic_gpu.union_members(declared, transforms), {}
-  for i, member in enumerate(union.members.values()):
+  union.members, union.apart = members, {}
+  for i, member in enumerate(members.values()):
     if member.layout is not None and not storage.is_plain_tmem(member):
       dtype = avals.element_type(member.dtype)
       own = functools.partial(storage.allocate, thread, member.shape, dtype, name, space, 0)
@@ -93,13 +94,14 @@ def scope(
   warpgroups, and a barrier keeps its phase from one to the next.
   """
   made = []
-  for (aval, name), applied in zip(wanted, transforms, strict=True):
+  for (stored, name), recorded in zip(wanted, transforms, strict=True):
+    aval, applied = mosaic_gpu.as_declared(stored, recorded)
     space, thread = avals.memory_space(aval), Thread.of(ctx)
     if space is ir.Space.REGS:
       made.append(_in_registers(ctx, aval, name, None))
       continue
     if thread.launch.warpgroups > 1 and not shared and space is not ir.Space.SEMAPHORE:
-      if mosaic_gpu.is_union(aval) or avals.is_barrier(aval.dtype):
+      if unions.is_union(aval) or avals.is_barrier(aval.dtype):
         axis = thread.launch.mesh.thread_name
         raise avals.Unsupported(f"`{name}` must be allocated with `collective_axes={axis!r}`")
       made.append(allocate(ctx.b, aval, name))
@@ -153,7 +155,9 @@ def _run_scoped(
 
 
 def _is_in_smem(aval: avals.Aval) -> bool:
-  return avals.memory_space(aval) is ir.Space.SMEM and not avals.is_barrier(aval.dtype)
+  return avals.memory_space(aval) is ir.Space.SMEM and not avals.is_barrier(
+    unions.storage_of(aval).dtype
+  )
 
 
 def end_blocks(ctx: Context, launch: Launch) -> None:

@@ -17,7 +17,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat import indexing, mosaic_gpu
+from smalti.pallas.compat import indexing, mosaic_gpu, unions
 from smalti.pallas.frontend import arguments, avals, lowering, refs
 from smalti.pallas.frontend.gpu import devices, tiling
 from smalti.pallas.frontend.gpu.threads import DIALECT, Thread
@@ -143,7 +143,7 @@ def transforms_of(ref: refs.Ref, applied: Sequence[Any]) -> Sequence[Any]:
   """Those with which `ref`, or the member of it that `applied` picks, was allocated."""
   if isinstance(ref, Union):
     return next(
-      (ref.members[t].transforms for t in applied if isinstance(t, mosaic_gpu.ExtractAliasedRef)),
+      (ref.members[t].transforms for t in applied if unions.is_selector(t)),
       (),
     )
   return ref.transforms if isinstance(ref, PerBlock) else ()
@@ -203,7 +203,7 @@ def resolve(
   if ctx.semantics.on_chip:
     _check_whole_tiles(b, ref, local)
   for transform in local:
-    if isinstance(transform, mosaic_gpu.ExtractAliasedRef) and isinstance(ref, Union):
+    if unions.is_selector(transform) and isinstance(ref, Union):
       ref = ref.member(b, transform, block)
     elif isinstance(transform, mosaic_gpu.Im2ColTransform):
       ref = _windows(b, ref, transform)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from smalti.mosaic import ir
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat import indexing
+from smalti.pallas.compat import indexing, unions
 from smalti.pallas.frontend import arguments, avals, nesting, parameters, refs
-from smalti.pallas.frontend.refs import indexers, packed_refs
+from smalti.pallas.frontend.refs import indexers, packed_refs, shared
 
 if TYPE_CHECKING:
   from smalti.pallas.frontend.lowering import Context
@@ -93,6 +93,9 @@ def resolve(ctx: Context, ref: Any, transforms: Sequence[Any] = ()) -> refs.Ref:
       f"the ref is a view of a view more than {nesting.MAX_DEPTH} deep, which is Smalti's limit"
     )
   for transform in transforms:
+    if unions.is_selector(transform) and isinstance(ref, shared.Union):
+      ref = ref.member(ctx.b, transform)
+      continue
     apply = TRANSFORMS.get(type(transform))
     if apply is None:
       raise avals.Unsupported(f"the ref transform {type(transform).__name__} is not supported")
