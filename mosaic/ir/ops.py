@@ -95,12 +95,22 @@ class Buffer(Op):
     return self.result.is_ref and isinstance(self.space, Space)
 
 
+@dataclasses.dataclass(frozen=True)
+class Shard:
+  """Says that an array is one device's part of a larger one. Only messages heed it."""
+
+  whole: tuple[int, ...]  # The shape of that.
+  offsets: int  # The index of the operand that holds this device's offsets, in blocks.
+  starts: tuple[tuple[int, int, int], ...]  # Each a dimension, its offset's number, and its block.
+
+
 class Operand(Buffer, mnemonic="operand"):
   """A buffer of the call."""
 
   index: int
   role: Literal["input", "output"] = "input"
   aliased: bool = False  # An input that is an output too.
+  shard: Shard | None = None
 
 
 class Alloc(Buffer, mnemonic="alloc"):

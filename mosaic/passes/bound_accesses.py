@@ -16,7 +16,7 @@ Otherwise the elements that are outside their buffer are the kernel's `fill`.
 from collections.abc import Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import bounds, memory, peers
+from smalti.mosaic.analysis import bounds, memory, peers, shards
 from smalti.mosaic.analysis.affine import IndexMap, Linear
 from smalti.mosaic.ir import builder, dtypes, intervals, ops, rewrite
 from smalti.mosaic.ir.builder import Builder
@@ -30,7 +30,7 @@ def run(kernel: ir.Kernel) -> None:
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
     match op:
       case ops.Block():
-        _check_block(b, op)
+        _check_block(b, kernel, op)
       case ops.Copy():
         _check_copy(b, op)
       case ops.SemaphoreOp():
@@ -166,7 +166,7 @@ def _check_copy(b: Builder, op: ops.Copy) -> None:
       bounds.check_window(b, ref, action, extents, empty)
 
 
-def _check_block(b: Builder, op: ops.Block) -> None:
+def _check_block(b: Builder, kernel: ir.Kernel, op: ops.Block) -> None:
   """A block may overhang the end of its padded array, but it must start inside."""
   array, starts = op.source, op.starts
   conditions = []
@@ -174,10 +174,13 @@ def _check_block(b: Builder, op: ops.Block) -> None:
   for dim, (start, n, (before, after)) in enumerate(zip(starts, array.shape, op.padding)):
     end = max(int(dim in walked), n + after)
     conditions += [b.apply("ge", start, -before), b.apply("lt", start, end)]
+  inside = b.all(conditions)
+  if inside.known == 1:
+    return
   b.check(
-    b.all(conditions),
+    inside,
     f"out of bounds block index for {bounds.describe(op.result)}: the block would start at "
-    f"[{', '.join(['{}'] * array.rank)}] in an array of shape {array.shape} (is the grid too "
-    "large, or does the index map count elements in place of blocks?)",
-    starts,
+    f"[{', '.join(['{}'] * array.rank)}] in an array of shape {shards.whole_shape(array)} (is the "
+    "grid too large, or does the index map count elements in place of blocks?)",
+    list(map(b.add, starts, shards.origin(b, kernel, array))),
   )

@@ -46,7 +46,12 @@ def _log_visits(grid: ops.Grid, forbid_revisits: bool) -> None:
     if isinstance(op, ops.Block) and op.output and buffers.is_output(op.source):
       where = IndexMap.of_window(op)
       number = b.ravel(step.args, grid.sizes)
-      arguments: list[Index] = [op.source, number, not forbid_revisits, *probes.box(b, where)]
+      arguments: list[Index] = [
+        *probes.identity(b, op.source),
+        number,
+        not forbid_revisits,
+        *probes.box(b, where),
+      ]
       probes.probe(b, "visit", arguments, f"the block of {buffers.name_of(op.result)}")
 
   probes.instrument(step, None, after)

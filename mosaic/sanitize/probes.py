@@ -6,7 +6,7 @@ from typing import TypeGuard
 import numpy as np
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory
+from smalti.mosaic.analysis import memory, shards
 from smalti.mosaic.analysis.affine import IndexMap
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, Index
@@ -38,6 +38,8 @@ def start(kernel: ir.Kernel) -> None:
   outputs = [op.result for op in operands if op.role == "output"]
   races = checks_of(kernel).races
   probe(b, "start", [origins, races is not None, races == "warn", *outputs])
+  for array in (op.result for op in operands if op.shard):
+    probe(b, "shard", [*identity(b, array), *listed(shards.origin(b, kernel, array))])
   kernel.body.ops = b.region.ops + [op for op in kernel.body.ops if not isinstance(op, ops.Operand)]
 
 

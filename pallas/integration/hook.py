@@ -16,6 +16,7 @@ from smalti.pallas.integration import (
   custom_call,
   dot_rounding,
   fallback,
+  grid_origins,
   inline_calls,
   nan_checks,
   observers,
@@ -96,6 +97,7 @@ def _lower(
   if params["debug"]:
     jaxprs = params.get("jaxprs") or [params["jaxpr"]]
     print(*jaxprs, printer.to_text(interface.kernel), sep="\n\n")
+  grid_origins.add(interface, params)
   sanitizing.configure(interface, current)
   nan_checks.configure(interface)
   broadcast_operands.narrow(interface, sources)

@@ -63,6 +63,12 @@ Status Start(Probe& probe) {
   return 0;
 }
 
+Status Shard(Probe& probe) {
+  const BufferId buffer = probe.TakeBuffer();
+  probe.state().shard_origins[buffer] = probe.TakeList();
+  return 0;
+}
+
 // Values.
 
 uint8_t* Shadow(Probe& probe) {
@@ -98,16 +104,18 @@ Status Write(Probe& probe) {
 }
 
 Status Visit(Probe& probe) {
-  const int64_t array = probe.Take(), step = probe.Take();
+  const BufferId array = probe.TakeBuffer();
+  const int64_t step = probe.Take();
   const bool may_revisit = probe.Take();
   ProvenanceLog::Box box = probe.TakeList();
   const auto last =
-      probe.state().provenance.LogVisit(array, box, step, probe.site());
+      probe.state().provenance.LogVisit(array.first, box, step, probe.site());
   if (!last || may_revisit) return 0;
   box.resize(box.size() / 2);
   return probe.Fail(
-      "Revisited block at " + IndexText(box) + ": " + probe.site().Text() +
-      ", was left and written back after being " + last->Text() +
+      "Revisited block at " + probe.state().ElementText(array, box) + ": " +
+      probe.site().Text() + ", was left and written back after being " +
+      last->Text() +
       ". A chip does not fetch it again, so it comes back uninitialized, and "
       "its two write-backs race. Make the grid axes that its index map ignores "
       "the last ones.");
@@ -148,8 +156,8 @@ Status ForEachRegion(Probe& probe, Visitor visit) {
 // Enters the access that the rest of the arguments describe. `advise` gives
 // the end of a report from the earlier access.
 template <typename Adviser>
-Status Record(Probe& probe, History& history, AccessKind kind, Epoch epoch,
-              const std::shared_ptr<Copy>& copy,
+Status Record(Probe& probe, BufferId id, History& history, AccessKind kind,
+              Epoch epoch, const std::shared_ptr<Copy>& copy,
               const History::Precedes& precedes, Adviser advise) {
   WorkerState& state = probe.state();
   const int64_t itemsize = probe.Take();
@@ -165,7 +173,8 @@ Status Record(Probe& probe, History& history, AccessKind kind, Epoch epoch,
     }
     const std::string report =
         "race at element " +
-        IndexText(Unravel(conflict->byte / itemsize, ListAt(shape))) +
+        state.ElementText(id,
+                          Unravel(conflict->byte / itemsize, ListAt(shape))) +
         " between " + probe.site().Text() + ", and " + earlier.site.Text() +
         ". " + advise(earlier);
     if (!state.races_only_warn) return probe.Fail(report);
@@ -178,7 +187,8 @@ Status CheckAccess(Probe& probe) {
   WorkerState& state = probe.state();
   Ordering& ordering = state.ordering;
   const Actor actor = probe.context.actor;
-  WorkerState::Buffer& buffer = state.buffers[probe.TakeBuffer()];
+  const BufferId id = probe.TakeBuffer();
+  WorkerState::Buffer& buffer = state.buffers[id];
   const AccessKind kind = probe.TakeKind();
   const std::shared_ptr<Copy>& copy = state.issuing[actor];
   // A lock may be made of atomics, so they order those who use them.
@@ -206,7 +216,7 @@ Status CheckAccess(Probe& probe) {
     return "Nothing orders the two: signal a semaphore or barrier after the "
            "one and wait for it before the other, or give each its own memory.";
   };
-  return Record(probe, buffer.history, kind, ordering.Now(actor), copy,
+  return Record(probe, id, buffer.history, kind, ordering.Now(actor), copy,
                 std::cref(precedes), advise);
 }
 
@@ -214,7 +224,8 @@ Status CheckStepAccess(Probe& probe) {
   const int64_t key = probe.Take();
   CallState::Steps& steps = probe.context.worker.call.sanitizer().steps;
   std::lock_guard lock(steps.mutex);
-  History& history = steps.histories[probe.TakeBuffer()];
+  const BufferId id = probe.TakeBuffer();
+  History& history = steps.histories[id];
   const AccessKind kind = probe.TakeKind();
   const auto precedes = [&](const Access& earlier) {
     return earlier.epoch.time == key;
@@ -224,7 +235,7 @@ Status CheckStepAccess(Probe& probe) {
            "them at once. Give each its own part of the array; or mark the "
            "axis 'arbitrary' on a TPU, and use atomics on a GPU.";
   };
-  return Record(probe, history, kind, {0, key}, nullptr, precedes, advise);
+  return Record(probe, id, history, kind, {0, key}, nullptr, precedes, advise);
 }
 
 Status Forget(Probe& probe) {
@@ -312,6 +323,7 @@ std::pair<const std::string, uintptr_t> Symbol(const std::string& name) {
 std::map<std::string, uintptr_t> ProbeSymbols() {
   return {
       Symbol<Start>("start"),
+      Symbol<Shard>("shard"),
       Symbol<Shadow>("shadow"),
       Symbol<TaintedRead>("tainted_read"),
       Symbol<Sink>("sink"),

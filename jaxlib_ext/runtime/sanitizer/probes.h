@@ -9,6 +9,8 @@
 //   smalti_probe_    Arguments
 //   start            origins, whether races are looked for, whether they only
 //                    warn. Precedes all others.
+//   shard            buffer, list: the index of its first element in the array
+//                    of which it is a part. Reports give indices in that.
 //
 //   shadow           buffer, initial origin, whether it is an output, bytes of
 //                    shadow for each element, shape. Returns the shadow, or
@@ -16,7 +18,7 @@
 //   tainted_read     origin: a read has just given values of it.
 //   sink             origin: a value of it is used, which fails the call.
 //   write            output, box: it may have been given tainted values.
-//   visit            output, step, whether revisits are allowed, box.
+//   visit            buffer, step, whether revisits are allowed, box.
 //
 //   access           buffer; whether it writes, is atomic, and frees the
 //                    memory; itemsize, shape, and a footprint.

@@ -15,6 +15,15 @@ bool AllZero(const uint8_t* bytes, int64_t size) {
 
 }  // namespace
 
+std::string WorkerState::ElementText(BufferId buffer, Integers index) const {
+  if (const auto shard = shard_origins.find(buffer);
+      shard != shard_origins.end()) {
+    for (size_t d = 0; d < std::min(index.size(), shard->second.size()); ++d)
+      index[d] += shard->second[d];
+  }
+  return IndexText(index);
+}
+
 WorkerState& CallState::AddWorker() {
   std::lock_guard lock(mutex_);
   return workers_.emplace_back();
@@ -51,7 +60,7 @@ std::string CallState::DescribeOutput(const Allocated& shadow,
   }
   const Integers index = Unravel(flat, shadow.shape);
   const std::string elements =
-      "element " + IndexText(index) +
+      "element " + workers_.front().ElementText(shadow.buffer, index) +
       (others ? " and " + std::to_string(others) + " more of " : " of ");
   const int64_t array = shadow.buffer.first;
 

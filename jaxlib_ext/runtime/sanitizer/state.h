@@ -40,6 +40,10 @@ struct WorkerState {
   std::map<Actor, std::shared_ptr<Copy>> issuing;
   std::map<BufferId, Buffer> buffers;
   ProvenanceLog provenance;
+  std::map<BufferId, Integers> shard_origins;
+
+  // `index` as reports give it: in the whole array, if `buffer` is a shard.
+  std::string ElementText(BufferId buffer, Integers index) const;
 };
 
 // Thread-safe until `Verdict`.
