@@ -1,9 +1,11 @@
 """`smalti.partition` beside XLA's own partitioner: bytes, step time, memory and planning time.
 
-Exits with 1 if a target is missed. Name sections (`steps`, `memory`, `planning`) to run only those.
+Exits with 1 if a target is missed. Name sections (`steps`, `memory`, `donation`, `calls`,
+`planning`) to run only those.
 """
 
 import dataclasses
+import functools
 import math
 import re
 import sys
@@ -23,6 +25,7 @@ from smalti.xla_spmd import partition_test_util as devices
 MAX_TIME_RATIO = 1.1
 MAX_MEMORY_RATIO = 1.1
 MAX_PLANNING_SECONDS = 2
+MAX_CALL_RATIO = 2
 ROUNDS = 40
 
 
@@ -179,6 +182,51 @@ def compare_memory() -> bool:
   return met
 
 
+def compare_donation() -> bool:
+  """A transformer's training step whose state is donated, as XLA's buffer assignment counts it."""
+  model = transformer.Model(8192, 256, 4, 1024, 2, 6, 64)
+  mesh = devices.mesh(3, 2)
+  state = jax.device_put(model.initial_state(), shardings(mesh, model.state_specs()))
+  tokens = jax.device_put(model.tokens(0), shardings(mesh, P("x")))
+
+  def peak(transform: Callable[..., Any], donated: tuple[int, ...]) -> int:
+    step = transform(transformer.train_step, donate_argnums=donated)
+    usage = step.lower(state, tokens).compile().memory_analysis()
+    held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    return held + usage.temp_size_in_bytes
+
+  print("| State | MB on each device | Under `jax.jit` | Ratio |\n|---|---|---|---|")
+  for name, donated in ("kept", ()), ("donated", (0,)):
+    used, peer = peak(smalti.partition, donated), peak(jax.jit, donated)
+    print(f"| {name} | {used / 1e6:.1f} | {peer / 1e6:.1f} | {used / peer:.2f} |", flush=True)
+  smalti.partition(transformer.train_step, donate_argnums=0)(state, tokens)
+  return used <= MAX_MEMORY_RATIO * peer and all(x.is_deleted() for x in jax.tree.leaves(state))
+
+
+def compare_calls() -> bool:
+  """A call that has next to nothing to compute, on a pytree of 200 leaves."""
+  print("| Devices | Leaves | A call (µs) | Over `jax.jit` on even leaves |\n|---|---|---|---|")
+
+  def step(state: Any) -> Any:
+    return jax.tree.map(jnp.negative, state)
+
+  met = True
+  for count in (1, 4):
+    rows = shardings(devices.mesh(count), P("x"))
+    kinds = {"even": 8, "uneven": 7} if count > 1 else {"even": 8}
+    states = [
+      {f"w{n}": smalti.device_put(normal(size, 4), rows) for n in range(200)}
+      for size in kinds.values()
+    ]
+    ours, theirs = smalti.partition(step), jax.jit(step)
+    calls = [functools.partial(ours, state) for state in states]
+    peer, *times = least_seconds([functools.partial(theirs, states[0]), *calls])
+    for kind, seconds in zip(kinds, times):
+      print(f"| {count} | {kind} | {seconds * 1e6:,.0f} | {seconds / peer:.2f} |", flush=True)
+    met &= max(times) <= MAX_CALL_RATIO * peer
+  return met
+
+
 def time_planning() -> bool:
   print("| Ops | `f.plan` (s) | JAX's tracing (s) | µs an op, less tracing |\n|---|---|---|---|")
   mesh = jax.sharding.AbstractMesh((32, 32), ("x", "y"))
@@ -207,7 +255,13 @@ def time_planning() -> bool:
 
 
 def main(names: Sequence[str]) -> int:
-  sections = {"steps": compare_steps, "memory": compare_memory, "planning": time_planning}
+  sections = {
+    "steps": compare_steps,
+    "memory": compare_memory,
+    "donation": compare_donation,
+    "calls": compare_calls,
+    "planning": time_planning,
+  }
   missed = []
   for name in names or sections:
     missed += [] if sections[name]() else [name]

@@ -13,36 +13,60 @@ import warnings
 import jax
 import numpy as np
 
+import smalti
+from smalti import partitioning
 from smalti.tests.spmd import random_programs
 from smalti.xla_spmd import api
 from smalti.xla_spmd import partition_test_util as devices
 
 
 def check(seed: int) -> None:
-  program = random_programs.generate(seed)
+  with smalti.enabled(random_programs.chip_of(seed)):
+    program = random_programs.generate(seed)
+    try:
+      _check(program, seed)
+    except Exception as e:
+      e.add_note(
+        f"seed {seed}: mesh {program.mesh}, shapes {[x.shape for x in program.args]}, "
+        f"in_specs {program.in_specs}, {program.steps}, out_specs {program.out_specs}"
+      )
+      raise
+
+
+def _check(program: random_programs.Program, seed: int) -> None:
   mesh = devices.mesh(*program.mesh, explicit=seed % 4 == 0)
-  story = (
-    f"seed {seed}: mesh {program.mesh}, shapes {[x.shape for x in program.args]}, "
-    f"in_specs {program.in_specs}, {program.steps}, out_specs {program.out_specs}"
+  options = {"mesh": mesh, "in_specs": program.in_specs}
+  args = program.args
+  if seed % 5 == 0:  # As under `jax.jit`: the arguments bring their shardings, and are donated.
+    options = {"donate_argnums": range(len(args))}
+    args = [
+      smalti.device_put(x, jax.NamedSharding(mesh, s)) for x, s in zip(args, program.in_specs)
+    ]
+  f = api.Partitioned(
+    program.function,
+    out_specs=program.out_specs,
+    analyze_kernel=partitioning.analyze_kernel,
+    poison=True,
+    **options,
   )
-  try:
-    f = api.Partitioned(program.function, mesh, program.in_specs, program.out_specs, poison=True)
-    with warnings.catch_warnings():
-      warnings.filterwarnings("error", ".* is replicated")
-      results = f(*program.args)
-    f.plan(*program.args)
-    expected = jax.jit(program.function)(*program.args)
-    for got, want, spec in zip(results, expected, program.out_specs, strict=True):
-      assert spec is None or got.sharding.spec == spec, got.sharding
-      assert (got.shape, got.dtype) == (want.shape, want.dtype), got
-      for shard in got.addressable_shards:  # Every replica, not just the first.
-        # An uneven shard's `data` would compile a slice for each device.
-        held = np.asarray(shard._padded if hasattr(shard, "_padded") else shard.data)
-        part = np.asarray(want)[shard.index]
-        np.testing.assert_array_equal(held[tuple(map(slice, part.shape))], part)
-  except Exception as e:
-    e.add_note(story)
-    raise
+  with warnings.catch_warnings():
+    warnings.filterwarnings("error", ".* is replicated")
+    warnings.filterwarnings("ignore", ".* is replicated .* in the kernel|Some donated buffers")
+    f.plan(*args)
+    results = f(*args)
+  expected = jax.jit(program.function)(*program.args)
+  for got, want, spec in zip(results, expected, program.out_specs, strict=True):
+    assert spec is None or got.sharding.spec == spec, got.sharding
+    _assert_equal(got, want)
+
+
+def _assert_equal(got, want) -> None:
+  assert (got.shape, got.dtype) == (want.shape, want.dtype), got
+  for shard in got.addressable_shards:  # Every replica, not just the first.
+    # An uneven shard's `data` would compile a slice for each device.
+    held = np.asarray(shard._padded if hasattr(shard, "_padded") else shard.data)
+    part = np.asarray(want)[shard.index]
+    np.testing.assert_array_equal(held[tuple(map(slice, part.shape))], part)
 
 
 def main() -> int:

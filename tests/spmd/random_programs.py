@@ -14,6 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+
+from smalti.tests.spmd import random_kernels
 
 Function = Callable[..., Any]
 
@@ -32,6 +35,11 @@ class Program:
   steps: Sequence[str]
 
 
+def chip_of(seed: int) -> str | None:
+  """The virtual chip under which a program must be generated and run."""
+  return (None, "tpu-v5e", "h100")[seed % 3]
+
+
 def small(x: jax.Array) -> jax.Array:
   """Wraps into [-6, 6]. The offset keeps the remainder from being a negative zero."""
   return lax.rem(x + 13 * 2**15, np.array(13, x.dtype)) - 6
@@ -43,6 +51,7 @@ class Builder:
   def __init__(self, seed: int):
     self.rng = random.Random(seed)
     self.numbers = np.random.default_rng(seed)
+    self.chip = chip_of(seed)
     self.mesh = self.rng.choice(MESHES)
     self.dtype = self.rng.choice((np.float32, np.float32, np.int32))
     self.args: list[np.ndarray] = []
@@ -315,6 +324,76 @@ class Builder:
 
     return add_noise
 
+  def op_kernel(self, shape):
+    kernel, batched = random_kernels.draw(self.rng, self.chip), len(shape) == 3
+    if 0 in shape or max(shape) > 64:
+      raise ValueError("a grid must have steps, and not too many")
+    return jax.vmap(kernel) if batched else lambda x: kernel(x.reshape(len(x), -1))
+
+  def op_fourier(self, shape):
+    """A circular convolution, which is whole numbers again."""
+    axes = sorted(self.rng.sample(range(len(shape)), self.rng.randint(1, min(3, len(shape)))))
+    sizes, other = [shape[d] for d in axes], self.argument(shape, -1, 2)
+    forward, back = self.rng.choice(
+      [(jnp.fft.fftn, jnp.fft.ifftn), (jnp.fft.rfftn, jnp.fft.irfftn)]
+    )
+    if 0 in shape:
+      raise ValueError("there is nothing to transform")
+    return lambda x: jnp.round(
+      back(forward(x, sizes, axes) * forward(other(), sizes, axes), sizes, axes).real
+    )
+
+  def op_narrow_dot(self, shape):
+    """Its sums are exact in f32, and too long for bf16."""
+    other = self.argument((shape[-1], self.rng.choice(SIZES)), -60, 61)
+
+    def product(x):
+      y = (x * 9).astype(jnp.bfloat16) @ other().astype(jnp.bfloat16)
+      return lax.reduce_precision(y.astype(np.float32), 8, 7)  # XLA may skip a mere conversion.
+
+    return product
+
+  def op_infinite_window(self, shape):
+    """A window that is longer than the result, and may meet infinities."""
+    taps = self.argument((1, 1, self.rng.randint(shape[-1] // 2 + 1, shape[-1])), 1, 4)
+
+    def convolve(x):
+      rows = jnp.where(x == 6, jnp.inf, x).astype(np.float32).reshape(-1, 1, shape[-1])
+      y = lax.conv(rows, taps().astype(np.float32), (1,), "VALID")
+      return jnp.nan_to_num(y[:, 0], nan=1, posinf=2)
+
+    return convolve
+
+  def op_custom_partitioning(self, shape):
+    """Its callback wants the last dimension whole, or else communicates along it."""
+    communicates = self.rng.random() < 0.5
+    op = custom_partitioning(lambda x: x - x.max(-1, keepdims=True))
+
+    def partition(mesh, args, _):
+      *batch, last = args[0].sharding.spec
+      last = last if communicates else None
+      sharding = jax.NamedSharding(mesh, jax.P(*batch, last))
+      return (
+        mesh,
+        lambda x: x - lax.pmax(x.max(-1, keepdims=True), last or ()),
+        sharding,
+        (sharding,),
+      )
+
+    op.def_partition(partition, sharding_rule="... i -> ... i")
+    return lambda x: op(x)
+
+  def op_ref(self, shape):
+    row, at = self.argument(shape[1:]), self.rng.randrange(shape[0])
+
+    def update(x):
+      ref = jax.new_ref(x)
+      ref[at] += row()
+      lax.fori_loop(0, 2, lambda i, _: ref.__setitem__(..., ref[...][::-1] + i), None)
+      return jax.freeze(ref)
+
+    return update
+
   def op_constraint(self, shape):
     spec = self.spec(len(shape))
     return lambda x: (
@@ -382,6 +461,7 @@ class Builder:
 
 
 _OPS = [name for name in vars(Builder) if name.startswith("op_")] + ["op_gradient"] * 3
+_OPS += ["op_kernel"]
 
 
 def generate(seed: int) -> Program:
