@@ -61,7 +61,8 @@ void Execution::Barrier(const Site& site, int64_t ordinal, Done done) {
 }
 
 void Execution::RunCollective(const Site& site, const Kernel& kernel,
-                              int64_t device, Operands operands, Done done) {
+                              int64_t device, Operands operands, Done done,
+                              HelperThreads* helpers) {
   const int64_t ordinal = operands.ordinal;
   Arrivals all = Arrive(
       site, {ordinal, std::move(done), nullptr, device, std::move(operands)});
@@ -71,7 +72,7 @@ void Execution::RunCollective(const Site& site, const Kernel& kernel,
     for (const Arrival& arrival : all) {
       devices[arrival.device] = &arrival.operands;
     }
-    if (Outcome failure = LaunchCollective(kernel, devices)) {
+    if (Outcome failure = LaunchCollective(kernel, devices, helpers)) {
       for (size_t id = 0; id < devices.size(); ++id) {
         if (devices[id]) continue;
         failure->message += "\n  device " + std::to_string(id) +

@@ -76,7 +76,8 @@ class Execution {
   // Runs `kernel` once, for all the devices that reach `site`. `device` is the
   // logical id. The kernel fails if it needs a device that took another way.
   void RunCollective(const Site& site, const Kernel& kernel, int64_t device,
-                     Operands operands, Done done);
+                     Operands operands, Done done,
+                     HelperThreads* helpers = nullptr);
 
   // Has the last device to reach `site` call `run` with its operands, and
   // copies its last `results` buffers to the others. All must bring the same.

@@ -169,12 +169,20 @@ class Handoff {
   std::atomic<bool> ready_;
 };
 
-Outcome RunAlone(const Kernel& kernel, CallSite& site, ffi::ThreadPool& pool,
-                 const Operands& operands, Cancellation cancellation) {
-  const int64_t threads = std::min(max_threads.load(), pool.num_threads());
-  const Schedule schedule = [&](std::function<void()> work) {
+int64_t UsableThreads(const ffi::ThreadPool& pool) {
+  return std::min(max_threads.load(), pool.num_threads());
+}
+
+Schedule ScheduleOn(ffi::ThreadPool& pool) {
+  return [&pool](std::function<void()> work) {
     pool.Schedule(Handoff(std::move(work)));
   };
+}
+
+Outcome RunAlone(const Kernel& kernel, CallSite& site, ffi::ThreadPool& pool,
+                 const Operands& operands, Cancellation cancellation) {
+  const int64_t threads = UsableThreads(pool);
+  const Schedule schedule = ScheduleOn(pool);
   // Helpers spin between loops, so they get no core that another device needs.
   const int64_t spare = threads / site.devices() - 1;
   HelperThreads helpers(spare, schedule);
@@ -266,7 +274,8 @@ ffi::Future RunSharded(CallSite* site, ffi::RunId run, int32_t ordinal,
 }
 
 ffi::Future RunCollective(CallSite* site, ffi::RunId run, int32_t ordinal,
-                          ffi::RemainingArgs args, ffi::RemainingRets rets) {
+                          ffi::RemainingArgs args, ffi::RemainingRets rets,
+                          ffi::ThreadPool pool) {
   const Kernel* kernel = site->kernel();
   if (!kernel) return Failed(site->NotLoaded());
   if (!site->in_lockstep()) return Failed(NotInLockstep());
@@ -276,12 +285,16 @@ ffi::Future RunCollective(CallSite* site, ffi::RunId run, int32_t ordinal,
     return Failed(ffi::Error::InvalidArgument("kernel " + kernel->name +
                                               " got no valid device id"));
   }
+  // The last device to arrive runs them all, while the others hold no thread.
+  const int64_t spare = UsableThreads(pool) - 1;
+  const Schedule schedule = ScheduleOn(pool);
+  HelperThreads helpers(spare, schedule);
   return Await([&](auto done) {
     Execution::Get(site->ExecutionId(run, ordinal))
         ->RunCollective(
             *site, *kernel, *device->typed_data(),
             Collect(*site, args, arg_count, rets, ordinal, /*with_sizes=*/true),
-            PoisonOnError(rets, done));
+            PoisonOnError(rets, done), spare > 0 ? &helpers : nullptr);
   });
 }
 
@@ -371,7 +384,8 @@ XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
                        ffi::Ffi::BindInstantiate().Attrs());
 XLA_FFI_DEFINE_HANDLER(kKernel, RunKernel, Binding().Ctx<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kSharded, RunSharded, Binding().Ctx<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kCollective, RunCollective, Binding());
+XLA_FFI_DEFINE_HANDLER(kCollective, RunCollective,
+                       Binding().Ctx<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kConditional, Branch<Execution::Control::kConditional>,
                        Binding());
 XLA_FFI_DEFINE_HANDLER(kLoop, Branch<Execution::Control::kLoop>, Binding());

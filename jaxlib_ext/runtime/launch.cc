@@ -132,7 +132,8 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
 }
 
 Outcome LaunchCollective(const Kernel& kernel,
-                         const std::vector<const Operands*>& operands) {
+                         const std::vector<const Operands*>& operands,
+                         HelperThreads* helpers) {
   std::vector<Device> devices(operands.size());
   std::deque<Arena> arenas;
   for (size_t id = 0; id < devices.size(); ++id) {
@@ -145,9 +146,11 @@ Outcome LaunchCollective(const Kernel& kernel,
   }
   Call call(kernel, {});
   Worker worker(call, devices.data(), devices.size());
+  worker.helpers = helpers;
   worker.scheduler.Fork(devices.size(), [&](int64_t id) {
     if (operands[id]) RunMain(worker, devices[id], devices[id].arena);
   });
+  if (helpers) helpers->FinishCopies();
   worker.Finish();
   return call.TakeOutcome();
 }

@@ -66,9 +66,12 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
                Cancellation cancellation = {});
 
 // Runs every device as a member on the calling thread. `devices` is indexed by
-// logical id, and is null for a device that takes no part.
+// logical id, and is null for a device that takes no part. Their loops and
+// copies may be shared with `helpers`, which changes neither the order of the
+// devices nor any result.
 Outcome LaunchCollective(const Kernel& kernel,
-                         const std::vector<const Operands*>& devices);
+                         const std::vector<const Operands*>& devices,
+                         HelperThreads* helpers = nullptr);
 
 }  // namespace smalti::runtime
 

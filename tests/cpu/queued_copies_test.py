@@ -11,6 +11,8 @@ from smalti.jaxlib_ext import call as runtime
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, like, ramp
 
+jax.config.update("jax_num_cpu_devices", 3)
+
 _ROWS, _WIDTH, _STEPS = 64, 512, 400
 _INPUT, _OUTPUT, _SCRATCH, _SCOPED = range(4)
 
@@ -72,6 +74,32 @@ class QueuedCopiesTest(harness.TpuTestCase):
   def test_random_programs_match_numpy(self, seed):
     arguments = *_program(seed), ramp(_ROWS, _WIDTH, dtype=np.int32)
     assert_equal(_in_a_kernel(*arguments), _in_numpy(*arguments))
+
+  def test_a_ring_of_devices_passes_on_what_each_has_changed(self):
+    x, laps = ramp(3, 256, 512, dtype=np.int32), 20
+
+    def kernel(x_ref, o_ref, slots, sent, received):
+      me = jax.lax.axis_index("x")
+      slots[0] = x_ref[...]
+
+      @pl.loop(0, laps)
+      def _(i):
+        pltpu.async_remote_copy(
+          slots.at[i], slots.at[i + 1], sent, received.at[i], ((me + 1) % 3,)
+        ).wait()
+        slots[i + 1] = slots[i + 1] * 3 + me
+        slots[i] = jnp.zeros_like(x_ref)
+
+      o_ref[...] = slots[laps]
+
+    dma, shard = pltpu.SemaphoreType.DMA, like(x[:1])
+    scratch = [pltpu.VMEM((laps + 1, *shard.shape), x.dtype), dma, dma((laps,))]
+    mesh, spec = jax.sharding.Mesh(jax.devices(), ("x",)), jax.P("x")
+    call = pl.pallas_call(kernel, shard, scratch_shapes=scratch)
+    got = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))(x)
+    for _ in range(laps):
+      x = np.roll(x, 1, 0) * 3 + ramp(3, 1, 1, dtype=np.int32)
+    assert_equal(got, x)
 
   def test_a_kernel_may_end_or_fail_with_copies_in_flight(self):
     x = ramp(64, 32, 1024)

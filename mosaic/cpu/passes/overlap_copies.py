@@ -21,9 +21,13 @@ _WORTHWHILE_BYTES = 2 << 10
 
 def run(kernel: ir.Kernel) -> None:
   walk = list(kernel.body.walk())
-  has_spare_threads = kernel.max_workers == 1 and not kernel.collective
-  if not has_spare_threads or any(isinstance(op, (ops.Peer, ops.Probe)) for op in walk):
+  if kernel.max_workers > 1 or any(isinstance(op, ops.Probe) for op in walk):
     return
+  # All members and devices share a thread, and so a queue. Only a ref's own strides tell which of
+  # a peer's bytes to wait for.
+  if any(isinstance(op, ops.Peer) for op in walk):
+    if any(None in memory.strides(ref) for op in walk for ref in _refs(op)):
+      return
   # Waiting for copies costs more than a scalar access does.
   by_scalars = _roots(op for op in walk if isinstance(op, (ops.Load, ops.Store, ops.SemaphoreOp)))
   copies = [op for op in walk if isinstance(op, ops.Copy) and op.asynchronous]

@@ -59,6 +59,13 @@ class OverlapCopiesTest(absltest.TestCase):
     events = [op.mnemonic for op in b.kernel.body.ops if op.mnemonic in ("alloc", "copy", "call")]
     self.assertEqual(events, ["alloc", "copy", "copy", "call"] * 3)
 
+  def test_a_remote_copy_is_queued_and_its_target_is_awaited_on_each_device(self):
+    b = self.b
+    there = b.value(ops.RemoteRef(self.slots, b.unknown(), message="a copy"), self.slots.type)
+    _start(b, b.at(there, 0), self.x)
+    b.store(self.o, b.load(b.at(self.slots, 0)))
+    self.assertEqual(_events(b)[-4:], ["queued", 4096, "nest", 8192])
+
   def test_a_buffer_of_scalars_is_copied_at_once(self):
     b = self.b
     _start(b, b.at(self.slots, 0), self.x)
