@@ -443,6 +443,25 @@ class HopperTest(_RaceTestCase):
 
     self.check(make, gpu.product(a, a), ["a tensor core's read of `smem`", "# wgmma"], a)
 
+  def test_only_a_wgmma_into_the_same_accumulator_ends_the_last(self):
+    a = gpu.small(0, 64, 64)
+
+    def make(broken):
+      def body(a, out, first, second, acc, other, barrier):
+        gpu.fetch(a, first, barrier)
+        gpu.fetch(a, second, barrier)
+        plgpu.wgmma(acc, first, first)  # earlier
+        plgpu.wgmma(other, second, second)
+        if not broken:
+          plgpu.wgmma(acc, second, second)
+        gpu.fetch(a, first, barrier)
+        plgpu.store(out, acc[...] + other[...], optimized=False)
+
+      scratch = *[gpu.swizzled(64, 64)] * 2, *[plgpu.ACC((64, 64), np.float32)] * 2
+      return gpu.kernel(body, gpu.product(a, a), *scratch, plgpu.Barrier())
+
+    self.check(make, 3 * gpu.product(a, a), ["a tensor core's read of `first`", "# earlier"], a)
+
   def test_members_of_a_union_share_their_bytes(self):
     x = ramp(2, 128)
 

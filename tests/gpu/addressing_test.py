@@ -164,6 +164,31 @@ class UnionTest(harness.GpuTestCase):
     union = plgpu.RefUnion(halves, swizzled(32, 64, dtype=np.uint32))
     agrees(kernel(body, (want, x[0]), union, plgpu.Barrier()), (want, x[0]), x)
 
+  @parameterized.parameters(False, True)
+  @harness.virtual_only
+  def test_a_member_whose_swizzle_jax_infers_shows_no_others_bits(self, same):
+    def body(x, out, union):
+      union[0][...] = plgpu.load(x, layout=plgpu.Layout.WGMMA, optimized=False)
+      put(union[0] if same else union[1], out)
+
+    x = ramp(64, 32)
+    f = kernel(body, x, plgpu.RefUnion(*[plgpu.SMEM.like(x)] * 2), semantics=WARPGROUP)
+    if same:
+      return agrees(f, x, x)
+    with self.assertRaisesRegex(smalti.UnsupportedError, "member that nothing writes.*transforms"):
+      f(x)
+
+  @harness.virtual_only
+  def test_nor_does_a_member_of_tmem_that_is_kept_apart(self):
+    def body(x, out, union):
+      plgpu.async_store_tmem(union[0], x[...])
+      out[...] = plgpu.async_load_tmem(union[1])
+
+    x = ramp(128, 32)
+    union = plgpu.RefUnion(plgpu.TMEM.like(x), plgpu.TMEM((64, 64), x.dtype))
+    with self.assertRaisesRegex(smalti.UnsupportedError, "member that nothing writes"):
+      kernel(body, ramp(64, 64), union)(x)
+
 
 class InterpreterTest(harness.GpuTestCase):
   @harness.virtual_only

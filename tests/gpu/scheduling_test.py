@@ -156,6 +156,18 @@ class MosaicSpinTest(harness.GpuTestCase):
     got = self.chain(poll, plgpu.SMEM((128,), np.int32), plgpu.Barrier())
     assert_same(got, np.int32([5, 4, 3, 2, 1]))
 
+  def test_by_reading_a_semaphore(self):
+    def body(needed, out):
+      arrived = pl.get_global(plgpu.SemaphoreType.REGULAR(()))
+      pl.semaphore_signal(arrived)
+      read = lambda _: pl.semaphore_read(arrived)  # noqa: E731
+      out[lax.axis_index("x")] = lax.while_loop(lambda n: n < needed[0], read, 0)
+
+    f = kernel(body, np.int32([0, 0, 0]), grid={"x": 3})
+    assert_same(f(np.int32([3])), np.int32([3, 3, 3]))
+    with self.assertRaisesRegex(Exception, "deadlock"):
+      np.asarray(f(np.int32([4])))
+
   def test_warpgroups_spin_on_smem(self):
     lines = []
 

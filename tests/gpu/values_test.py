@@ -25,7 +25,7 @@ def under_triton(function, **options):
   return in_kernel(function, compiler_params=plt.CompilerParams(), **options)
 
 
-def computes(backend, function, want, *args):
+def computes(backend, function, want, *args, portable=True):
   """Each list of values is repeated until it fills a warpgroup's registers."""
   want, *args = (np.resize(x, 1024) for x in (want, *args))
   if backend == TRITON:
@@ -35,8 +35,6 @@ def computes(backend, function, want, *args):
   def body(*refs):
     refs[-1][...] = function(*(ref[...] for ref in refs[:-1]))
 
-  # Without a GPU, JAX lowers for Hopper, which has neither of these types.
-  portable = not {x.dtype for x in (want, *args)} & {np.dtype(E8M0), np.dtype(jnp.float4_e2m1fn)}
   agrees(kernel(body, want, semantics=backend), want, *args, portable=portable)
 
 
@@ -79,22 +77,30 @@ class ConversionTest(harness.GpuTestCase):
 
 
 class BlackwellConversionTest(harness.GpuTestCase):
+  """Without a GPU, JAX lowers for Hopper, which has none of these types."""
+
   chip = "b200"
 
   @parameterized.parameters(np.float32, jnp.bfloat16)
   def test_a_scale_rounds_up(self, dtype):
     x = np.array([1, 1.01, 0.3, -3, 0, 1e-38, 3e38, INF, NAN], dtype)
     want = np.exp2([0, 1, -1, 2, -127, -126, 127, 127, NAN]).astype(E8M0)
-    computes(LANE, lambda x: x.astype(E8M0), want, x)
+    computes(LANE, lambda x: x.astype(E8M0), want, x, portable=False)
 
   @harness.virtual_only
   def test_the_reciprocal_of_a_scale_is_exact(self):
     x = np.exp2([0, 3, -127, 127, NAN])
-    computes(LANE, lambda x: 1 / x, (1 / x).astype(E8M0), x.astype(E8M0))
+    computes(LANE, lambda x: 1 / x, (1 / x).astype(E8M0), x.astype(E8M0), portable=False)
+
+  @parameterized.parameters(np.float32, jnp.bfloat16)
+  def test_zeros_divided_by_their_scale_are_zeros(self, dtype):
+    x, want = np.array([0, 3, -0.75], dtype), np.array([0, 0.75, -0.75], dtype)
+    quantize = lambda x: x / x.astype(E8M0).astype(dtype)  # noqa: E731
+    computes(LANE, quantize, want, x, portable=False)
 
   def test_float4_saturates(self):
     x, want = np.float32([7, -INF, NAN, 1.4]), np.array([6, -6, 6, 1.5], jnp.float4_e2m1fn)
-    computes(LANE, lambda x: x.astype(want.dtype), want, x)
+    computes(LANE, lambda x: x.astype(want.dtype), want, x, portable=False)
 
 
 class ArithmeticTest(harness.GpuTestCase):

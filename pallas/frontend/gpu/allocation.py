@@ -13,7 +13,7 @@ from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.pallas.compat import mosaic_gpu, unions
 from smalti.pallas.frontend import avals, names, peers, refs
-from smalti.pallas.frontend.gpu import barriers, queues, storage
+from smalti.pallas.frontend.gpu import barriers, queues, ref_unions, storage
 from smalti.pallas.frontend.gpu.threads import THREADS, Launch, Thread, rule
 from smalti.pallas.frontend.lowering import Context, Lowered
 from smalti.pallas.frontend.scratch import allocate, free_scope
@@ -66,14 +66,13 @@ def _shared(ctx: Context, declared: avals.Aval, name: str, transforms: Any, key:
     return storage.PerBlock(b, whole, thread, transforms)
 
   memory.buffer(whole).strides = memory.dense_strides(whole.shape)
-  union = storage.Union(b, whole, thread)
-  union.members, union.apart = members, {}
+  apart = {}
   for i, member in enumerate(members.values()):
-    if member.layout is not None and not storage.is_plain_tmem(member):
+    if member.layout is not None and not ref_unions.is_plain_tmem(member):
       dtype = avals.element_type(member.dtype)
       own = functools.partial(storage.allocate, thread, member.shape, dtype, name, space, 0)
-      union.apart[member] = storage.PerBlock(b, launch.once((key, i), own), thread)
-  return union
+      apart[member] = storage.PerBlock(b, launch.once((key, i), own), thread)
+  return ref_unions.Union(b, whole, thread, members, apart)
 
 
 def _in_registers(ctx: Context, aval: avals.Aval, name: str, x: ir.Value | None) -> refs.Ref:

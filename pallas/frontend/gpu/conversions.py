@@ -9,6 +9,7 @@ from smalti.mosaic.ir.builder import Builder
 E8M0 = dtypes.ALL["float8_e8m0fnu"]
 _SATURATING = [dtypes.ALL[name] for name in ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")]
 _FRACTION_BITS = 23
+LEAST_SCALE = 1 << _FRACTION_BITS - 1  # The bits of 2^-127 as an f32.
 _INFINITY = 0xFF << _FRACTION_BITS
 
 
@@ -30,7 +31,7 @@ def _next_power_of_two(b: Builder, x: ir.Value) -> ir.Value:
   magnitude = b.apply("and", b.bitcast(x, dtypes.U32), 0x7FFFFFFF)
   exponent = b.apply("shr_logical", b.add(magnitude, (1 << _FRACTION_BITS) - 1), _FRACTION_BITS)
   is_least, is_nan = (
-    b.apply("le", magnitude, 1 << _FRACTION_BITS - 1),
+    b.apply("le", magnitude, LEAST_SCALE),
     b.apply("gt", magnitude, _INFINITY),
   )
   code = b.select(is_nan, 0xFF, b.select(is_least, 0, b.apply("min", exponent, 0xFE)))

@@ -46,6 +46,8 @@ def launch(call: launchers.Call) -> None:
       b.region.ops[:0] = shared.per_warpgroup.region.ops
     allocation.end_blocks(call.ctx, shared)
   step.ops[:0] = shared.per_cluster.region.ops
+  for union in shared.unions if call.ctx.semantics.on_chip else ():
+    union.require_known_orders(shared, step)
   grid = Builder(ir.Region(), b.loc).op(ops.Grid([*map(b.index, mesh.grid)], step, unordered=True))
   blocks = scheduling.resident_blocks(
     call.ctx.semantics.chip, shared.warpgroups * THREADS, shared.peak_smem_bytes

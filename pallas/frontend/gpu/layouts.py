@@ -14,7 +14,7 @@ from smalti.mosaic.ir import ops
 from smalti.mosaic.layout import Layout, constraints
 from smalti.pallas.compat import mosaic_gpu
 from smalti.pallas.frontend import refs
-from smalti.pallas.frontend.gpu import storage
+from smalti.pallas.frontend.gpu import ref_unions, storage
 from smalti.pallas.frontend.gpu.threads import THREADS, Launch, Thread, rule
 from smalti.pallas.frontend.lowering import Context
 
@@ -144,7 +144,7 @@ def _describe_ref(ctx: Context, ref: refs.Ref, applied: Sequence[Any]) -> str:
   """TMEM's layout, or the transforms that SMEM was allocated with."""
   aval, transforms = ctx.in_avals[0], storage.transforms_of(ref, applied)
   theirs = getattr(aval, "layout", None) if str(aval.memory_space) == "tmem" else None
-  if isinstance(ref, storage.Union) and applied:
+  if isinstance(ref, ref_unions.Union) and applied:
     theirs = ref.members[applied[0]].layout
   if theirs is None:
     return f"({', '.join(map(str, transforms))})"

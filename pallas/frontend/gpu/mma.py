@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import precision, refs
@@ -41,8 +42,7 @@ def _wgmma(ctx: Context, *args: Any, **trees: Any) -> list[Any]:
       for x, transforms in zip(args[1:3], applied[1:])
     )
     acc.store(b, _multiply_add(ctx, acc.load(b), lhs, rhs, "wgmma"))
-  # PTX does not promise it, but JAX's own kernels count on each one's pushing out the last.
-  queues.drain(ctx, "wgmma", 1)
+  queues.follow(ctx, "wgmma", memory.buffer(args[0].value))
   return []
 
 

@@ -5,10 +5,11 @@ Each takes effect when it is issued, and a plain run drops the marks. A warpgrou
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes, ops
+from smalti.mosaic.ir.builder import Index
 from smalti.pallas.frontend.gpu import barriers
 from smalti.pallas.frontend.gpu.threads import Thread
 from smalti.pallas.frontend.lowering import Context
@@ -29,5 +30,21 @@ def issued(ctx: Context, unit: str, arrives_at: Sequence[ir.Value] = ()) -> Iter
   b.op(ops.Async(amount, accesses, written=arrives_at, queue=queue))
 
 
-def drain(ctx: Context, unit: str, in_flight: int) -> None:
+def drain(ctx: Context, unit: str, in_flight: Index) -> None:
   ctx.b.op(ops.Drain(_queue(ctx, unit), ctx.b.index(in_flight)))
+
+
+def follow(ctx: Context, unit: str, accumulator: Hashable) -> None:
+  """The instruction just issued needs the result of the last one into the same accumulator.
+
+  So of each accumulator's chain, only the newest counts as in flight.
+  """
+  b, thread = ctx.b, Thread.of(ctx)
+  issues, last = (
+    thread.launch.once(("issues", key), lambda: barriers.private(thread, ()))
+    for key in (unit, accumulator)
+  )
+  number = b.add(b.load(issues), 1)
+  drain(ctx, unit, b.sub(number, b.load(last)))
+  b.store(issues, number)
+  b.store(last, number)

@@ -22,7 +22,7 @@ from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import semaphores
 
 # A loop with any other side effect may end another's wait, or get another answer the next time.
-_PRIVATE_EFFECTS = (ops.While, ops.Check, ops.Print, ops.Discard, ops.Free)
+_PRIVATE_EFFECTS = (ops.While, ops.Check, ops.Print, ops.Discard, ops.Free, ops.SemaphoreRead)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +107,9 @@ def instrument(step: ir.Region, spins: Sequence[Spin], writes: ir.Value, hint: s
   sleepers = {spin.loop: spin for spin in spins if is_alone and _may_sleep(spin.loop)}
 
   def writes_watched(op: ir.Op) -> bool:
-    accesses = op.accesses.walk() if isinstance(op, ops.Async) else [op]
+    if isinstance(op, ops.SemaphoreRead):
+      return False
+    accesses = [op, *op.accesses.walk()] if isinstance(op, ops.Async) else [op]
     return any(not watched.isdisjoint(_arrays(ref)) for each in accesses for ref in each.writes)
 
   def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:

@@ -8,9 +8,8 @@ and swizzle, unless a `RefUnion` has arrays in the same bytes that the chip orde
 from __future__ import annotations
 
 import copy
-import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 from smalti.mosaic import ir
@@ -22,7 +21,7 @@ from smalti.pallas.frontend import arguments, avals, lowering, refs
 from smalti.pallas.frontend.gpu import devices, tiling
 from smalti.pallas.frontend.gpu.threads import DIALECT, Thread
 from smalti.pallas.frontend.lowering import Context
-from smalti.pallas.frontend.refs import packed_refs, transforms
+from smalti.pallas.frontend.refs import transforms
 
 
 def allocate(
@@ -41,19 +40,13 @@ def allocate(
   return launch.per_cluster.value(alloc, ir.Ref((*blocks, *shape), dtype))
 
 
-def is_plain_tmem(member: mosaic_gpu.UnionMember) -> bool:
-  """Whether a member of a union has a row in each lane, and whole bytes for its elements."""
-  default = mosaic_gpu.tmem_default_layout(member.layout.vector_length)
-  return member.layout == default and avals.element_type(member.dtype).bits >= 8
-
-
 class PerBlock(refs.Strided):
   """One block's part of `whole`, which has a leading dimension if the cluster has several."""
 
   def __init__(
     self, b: Builder, whole: ir.Value, thread: Thread, transforms: Sequence[Any] = ()
   ) -> None:
-    self.transforms = transforms  # Its tiling and swizzle.
+    self._transforms = transforms  # Its tiling and swizzle.
     self.whole, self._stacked = whole, thread.launch.cluster_size > 1
     super().__init__(b.at(whole, thread.block) if self._stacked else whole)
 
@@ -62,96 +55,21 @@ class PerBlock(refs.Strided):
     other.value = b.at(self.whole, block) if self._stacked else self.whole
     return other
 
-
-class Union(PerBlock):
-  """The bytes of a `RefUnion`: one row for SMEM, and a row for each lane of TMEM.
-
-  `apart` has the TMEM members whose layout no strides describe. They alias nothing, which a kernel
-  that reads data through the ref that wrote it cannot tell.
-  """
-
-  members: dict[Any, mosaic_gpu.UnionMember]  # By selector.
-  apart: dict[mosaic_gpu.UnionMember, PerBlock]
+  def transforms_of(self, applied: Sequence[Any]) -> Sequence[Any]:
+    """Those with which it, or the member of it that `applied` picks, was allocated."""
+    return self._transforms
 
   def member(self, b: Builder, selector: Any, block: ir.Value | None) -> refs.Ref:
-    which = self.members[selector]
-    dtype, shape = avals.element_type(which.dtype), which.shape
-    if which in self.apart:
-      return self.apart[which] if block is None else self.apart[which].in_block(b, block)
-    if which.layout is None:
-      return self._in_smem(b, which)
-    # Leading dimensions lie side by side along the columns, each of which is four bytes wide.
-    *batch, _, width = shape
-    step = 4 // (which.layout.vector_length * dtype.itemsize)
-    sideways = [math.prod(batch[d + 1 :]) * width * step for d in range(len(batch))]
-    size = math.prod(batch) * width * step * dtype.itemsize
-    window = b.slice_dim(self.value, 1, which.offset * 4, size)
-    strides = (*sideways, self.shape[1] // dtype.itemsize, step)
-    return refs.Strided(b.value(ops.Reinterpret(window, strides), ir.Ref(shape, dtype)))
-
-  def _order(self, member: Any) -> tiling.Order:
-    bits = avals.element_type(member.dtype).bits
-    return tiling.Order(member.shape, bits, tiling.Tiling.of(member.transforms))
-
-  def _overlapping(self, member: Any, others: Sequence[Any]) -> list[Any]:
-    def end(each: Any) -> int:
-      return each.offset + self._order(each).size // 8
-
-    return [other for other in others if other.offset < end(member) and member.offset < end(other)]
-
-  @functools.cached_property
-  def _row_major(self) -> list[Any]:
-    """The SMEM members that lie in row-major order: the largest, and all that agree with them."""
-
-    def pattern(member: Any) -> Hashable:
-      return self._order(member).pattern(8 * member.offset)
-
-    chosen: list[Any] = []
-    for member in sorted(self.members.values(), key=lambda m: -self._order(m).size):
-      if all(pattern(other) == pattern(member) for other in self._overlapping(member, chosen)):
-        chosen.append(member)
-    return chosen
-
-  def _elements(self, b: Builder, member: Any, shape: ir.Shape, start: int) -> refs.Ref:
-    dtype = avals.element_type(member.dtype)
-    window = b.slice_dim(self.value, 0, start, math.prod(shape) * dtype.bits // 8)
-    if dtype.bits < 8:
-      return packed_refs.Unpacked(refs.Strided(window), dtype, 0).reshape(b, shape)
-    return refs.Strided(b.value(ops.Reinterpret(window), ir.Ref(shape, dtype)))
-
-  def _in_smem(self, b: Builder, member: Any) -> refs.Ref:
-    """Any other member finds each element where those keep the bits that it has on the chip."""
-    if member in self._row_major:
-      return self._elements(b, member, member.shape, member.offset)
-    order = self._order(member)
-
-    def source(b: Builder, indices: Sequence[ir.Value], _: ir.Shape) -> list[ir.Value]:
-      flat = b.ravel([b.index(i) for i in indices], member.shape)
-      address = on_chip = b.add(order.on_chip(b, b.mul(flat, order.bits)), 8 * member.offset)
-      for host in self._overlapping(member, self._row_major):
-        theirs, within = self._order(host), b.sub(on_chip, 8 * host.offset)
-        shared = b.all([b.apply("ge", within, 0), b.apply("lt", within, theirs.size)])
-        moved = theirs.row_major(b, b.clamp(within, 0, theirs.size - 1))
-        address = b.select(shared, b.add(moved, 8 * host.offset), address)
-      return [b.apply("div", address, order.bits)]
-
-    everything = self._elements(b, member, (8 * self.shape[0] // order.bits,), 0)
-    return refs.Mapped(everything, member.shape, member.shape, source)
+    raise avals.Unsupported(f"{self.name} is no `RefUnion`")
 
 
 def transforms_of(ref: refs.Ref, applied: Sequence[Any]) -> Sequence[Any]:
-  """Those with which `ref`, or the member of it that `applied` picks, was allocated."""
-  if isinstance(ref, Union):
-    return next(
-      (ref.members[t].transforms for t in applied if unions.is_selector(t)),
-      (),
-    )
-  return ref.transforms if isinstance(ref, PerBlock) else ()
+  return ref.transforms_of(applied) if isinstance(ref, PerBlock) else ()
 
 
 def tiling_of(ref: refs.Ref, applied: Sequence[Any]) -> tiling.Tiling:
   """That of `ref` after the transforms that JAX has `applied`."""
-  if isinstance(ref, PerBlock) and memory.buffer(ref.whole).space is ir.Space.TMEM:
+  if not isinstance(ref, PerBlock) or memory.buffer(ref.whole).space is ir.Space.TMEM:
     return tiling.Tiling()
   found = tiling.Tiling.of(transforms_of(ref, applied))
   for transform in applied:
@@ -203,7 +121,7 @@ def resolve(
   if ctx.semantics.on_chip:
     _check_whole_tiles(b, ref, local)
   for transform in local:
-    if unions.is_selector(transform) and isinstance(ref, Union):
+    if unions.is_selector(transform) and isinstance(ref, PerBlock):
       ref = ref.member(b, transform, block)
     elif isinstance(transform, mosaic_gpu.Im2ColTransform):
       ref = _windows(b, ref, transform)

@@ -46,6 +46,7 @@ class Launch:
   infers_tiling: bool = False
   allocations: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
   pending: scheduling.Pending | None = None  # The clusters that its own may cancel, if they do.
+  unions: list[Any] = dataclasses.field(default_factory=list)  # Each `ref_unions.Union`.
   peak_smem_bytes: int = 0  # The most that a block has live at once.
   # Each `print_layout`: its format, and its array or else its answer.
   layouts_asked: list[tuple[str, ir.Value | str]] = dataclasses.field(default_factory=list)

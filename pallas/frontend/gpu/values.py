@@ -6,7 +6,7 @@ Where JAX's lowering refuses an equation, the chip has no answer, and the common
 import functools
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.pallas.frontend import lowering
 from smalti.pallas.frontend.gpu import conversions
 from smalti.pallas.frontend.gpu.threads import Thread
@@ -28,11 +28,26 @@ def shift(ctx: Context, x: ir.Value, count: ir.Value) -> ir.Value:
 @rule("div", "rem")
 def _divide(ctx: Context, x: ir.Value, y: ir.Value) -> ir.Value:
   b, result = ctx.b, arith.divide(ctx, x, y)
-  if x.dtype is not conversions.E8M0 or ctx.eqn.primitive.name == "rem":
+  if ctx.eqn.primitive.name == "rem" or not _is_scale(y):
     return result
-  # The exponent is negated, so the reciprocal is exact even where f32 has only a subnormal.
-  inverse = b.bitcast(b.sub(254, b.bitcast(y, dtypes.U8)), y.dtype)
-  return b.select(b.apply("eq", x, 1), inverse, result)
+  # The least scale is a subnormal f32, which arithmetic takes for zero. Blocks of zeros get it.
+  if y.dtype is conversions.E8M0:
+    inverse = b.bitcast(b.sub(254, b.bitcast(y, dtypes.U8)), y.dtype)
+    return b.select(b.apply("eq", x, 1), inverse, result)
+  is_least = b.apply("eq", b.bitcast(b.convert(y, dtypes.F32), dtypes.U32), conversions.LEAST_SCALE)
+  return b.select(is_least, b.mul(x, 2.0**127), result)
+
+
+def _is_scale(x: ir.Value) -> bool:
+  """Whether the elements of `x` are those of an array of E8M0, in a type that has their range."""
+  while x.dtype in (dtypes.F32, dtypes.BF16):
+    if isinstance(x.op, ops.Derived):
+      x = x.op.source
+    elif conversion := ops.computing(x, "convert"):
+      x = conversion.args[0]
+    else:
+      return False
+  return x.dtype is conversions.E8M0
 
 
 @rule("sign")
