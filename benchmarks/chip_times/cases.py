@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from smalti.benchmarks.chip_times import timings
 from smalti.pallas.profile import simulation, xla
 from smalti.pallas.profile.model import Model
-from smalti.pallas.profile.program import Launch, Program
+from smalti.pallas.profile.program import Program
+from smalti.pallas.profile.sites import Launch
 from smalti.pallas.profile.tasks import Skeleton
 from smalti.pallas.report.profile_report import Accuracy
 

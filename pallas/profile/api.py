@@ -1,5 +1,7 @@
 """`smalti.profile`: the time that a function would take on a chip."""
 
+import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -52,6 +54,8 @@ class Bound:
   ) -> None:
     if not callable(fn):
       raise TypeError(f"A function comes first, and then its arguments, but {fn!r} came first.")
+    with contextlib.suppress(ValueError):  # Some callables have no signature.
+      inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs)
     leaves, tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
     self.arrays = {path: x for path, x in leaves if _is_array(x)}
 

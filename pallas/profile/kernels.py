@@ -1,7 +1,8 @@
 """Lowers a kernel as far as the profiler reads it: to tile IR, as the chip would see it."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -30,6 +31,23 @@ class Kernel:
   devices: int  # How many must be simulated, since they differ or wait for each other.
   positions: Mapping[int, np.ndarray]  # The operands that give each device its place in the mesh.
   single_buffered: frozenset[ops.Block]
+
+
+class Cache:
+  """Gives one kernel for all the calls of it on the same shapes, however often it was traced."""
+
+  def __init__(self, chip: Chip) -> None:
+    self._chip = chip
+    self._lowered: dict[Hashable, list[tuple[Call, Kernel]]] = collections.defaultdict(list)
+
+  def lower(self, call: Call) -> Kernel:
+    # Printing a large kernel for its identity takes long, so most are told apart without that.
+    alike = self._lowered[call.name, call.place, call.devices, *call.in_avals, *call.out_avals]
+    for other, kernel in alike:
+      if other.params == call.params or other.identity == call.identity:
+        return kernel
+    alike.append((call, lower(call, self._chip)))
+    return alike[-1][1]
 
 
 def lower(call: Call, chip: Chip) -> Kernel:

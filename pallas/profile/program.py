@@ -6,12 +6,11 @@ result of a scan over the loop's integers, so all values are computed together a
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,28 +24,19 @@ from smalti.pallas.check import calls, places
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat import jaxprs, programs
 from smalti.pallas.integration import hook
-from smalti.pallas.profile import kernels, values, xla
+from smalti.pallas.profile import kernels, loops, values, xla
+from smalti.pallas.profile.loops import Loop
+from smalti.pallas.profile.sites import Launch, Site, Stacked
 from smalti.pallas.profile.values import Value
 from smalti.pallas.report.diagnostics import Place
 
-MAX_SAMPLES = 32  # Of the iterations of a loop that give a kernel different scalars.
-_MAX_TRIPS = 1 << 22  # Of a `while_loop`.
 _SMALL = 1 << 16  # Control over arrays of no more elements is not worth an assumption.
-_COUNT = jax.ShapeDtypeStruct((), np.int32)
 _IDENTITIES = frozenset(
   """
   copy device_put name optimization_barrier pcast pvary reshard sharding_constraint stop_gradient
   with_memory_space_constraint
   """.split()
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-  kernel: kernels.Kernel
-  count: float
-  scalars: Mapping[int, np.ndarray]  # By operand.
-  unknown: Mapping[int, str]  # What the kernel's other steering operands follow from.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,35 +54,19 @@ def of(jaxpr: Any, arguments: Sequence[Value], chip: Chip) -> Program:
   return walker.finish()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Loop:
-  length: int
-
-
-@dataclasses.dataclass
-class _Site:
-  """A place in the program. Each of its values has a leading axis for each loop it depends on."""
-
-  loops: tuple[_Loop, ...] = ()
-  factors: list[tuple[Value, tuple[_Loop, ...]]] = dataclasses.field(default_factory=list)
-  scalars: dict[int, tuple[Value, tuple[_Loop, ...]]] = dataclasses.field(default_factory=dict)
-  kernel: kernels.Kernel | None = None
-  operations: list[xla.Operation] = dataclasses.field(default_factory=list)
-
-
 @dataclasses.dataclass
 class _Body:
   """What comes of walking a jaxpr."""
 
   results: Sequence[Value] = ()
-  sites: list[_Site] = dataclasses.field(default_factory=lambda: [_Site()])
+  sites: list[Site] = dataclasses.field(default_factory=lambda: [Site()])
   assumptions: list[str] = dataclasses.field(default_factory=list)
 
 
 class _Walker:
   def __init__(self, chip: Chip) -> None:
     self._chip, self._body, self._place = chip, _Body(), Place()
-    self._kernels: dict[Hashable, kernels.Kernel] = {}
+    self._kernels = kernels.Cache(chip)
     self._arrays: dict[Value, xla.Array] = {}
 
   def jaxpr(self, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
@@ -166,33 +140,29 @@ class _Walker:
 
   def _launch(self, eqn: Any, args: list[Value]) -> list[Value]:
     types = tuple(tuple(v.aval for v in side) for side in (eqn.invars, eqn.outvars))
-    key = eqn.primitive, types, eqn.ctx, tuple(sorted(eqn.params.items()))
-    if key not in self._kernels:
-      with eqn.ctx.manager:
-        devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
-      call = calls.Call(eqn.primitive, eqn.params, types[0], types[1], devices, self._place, x64)
-      self._kernels[key] = kernels.lower(call, self._chip)
-    kernel = self._kernels[key]
-    self._body.sites.append(
-      _Site(scalars={i: (args[i], ()) for i in kernel.steering}, kernel=kernel)
-    )
+    with eqn.ctx.manager:
+      devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
+    call = calls.Call(eqn.primitive, eqn.params, types[0], types[1], devices, self._place, x64)
+    kernel = self._kernels.lower(call)
+    self._body.sites.append(Site(kernel, {i: Stacked(args[i]) for i in kernel.steering}))
     made = [values.unknown(aval, f"what kernel `{kernel.name}` gives") for aval in types[1]]
     self.record(xla.KERNEL, args, made, eqn)
     return made
 
   def _shard_map(self, eqn: Any, args: list[Value]) -> list[Value]:
     """Takes the first device's shards."""
-    inner, shards = eqn.params["jaxpr"], []
+    inner, shards = programs.parts(eqn.params["jaxpr"])[0], []
     for x, var in zip(args, [*inner.constvars, *inner.invars]):
       shape = getattr(var.aval, "shape", ())
       corner = functools.partial(lambda x, shape: [x[tuple(map(slice, shape))]], shape=shape)
       shards += [x] if shape == x.shape else values.apply(corner, [x], [var.aval])
     self.keep(args)
     first = len(self._body.sites)
-    results = self.jaxpr(inner, shards)
+    results = self.jaxpr(eqn.params["jaxpr"], shards)
     self.keep(results)
     is_split = any(
-      not s.unknown and s is not x and s.dtype.kind in "biu" for s, x in zip(shards, args)
+      not s.unknown and s is not x and jnp.issubdtype(s.dtype, jnp.integer)
+      for s, x in zip(shards, args)
     )
     if is_split and any(site.scalars for site in self._body.sites[first:]):
       self._assume("every device has the integers of the first")
@@ -216,7 +186,7 @@ class _Walker:
 
   def _adopt(self, body: _Body, factor: Value | None = None) -> None:
     for site in body.sites:
-      site.factors += [(factor, ())] if factor else []
+      site.factors += [Stacked(factor)] if factor else []
     self._body.sites += body.sites
     self._body.assumptions += body.assumptions
 
@@ -233,7 +203,7 @@ class _Walker:
     bodies = [self._walk_apart(branch, args) for branch in branches]
     for number, body in enumerate(bodies):
       is_taken = functools.partial(lambda i, n: [(i == n).astype(np.int32)], n=number)
-      self._adopt(body, *values.apply(is_taken, [index], [_COUNT]))
+      self._adopt(body, *values.apply(is_taken, [index], [loops.COUNT]))
     return [
       values.apply(lambda *xs: [lax.select_n(*xs)], [index, *cases], [aval])[0]
       for aval, *cases in zip(results, *(body.results for body in bodies))
@@ -242,7 +212,7 @@ class _Walker:
   def _iteration(
     self,
     jaxpr: Any,
-    loop: _Loop,
+    loop: Loop,
     consts: Sequence[Value],
     inits: Sequence[Value],
     xs: Sequence[Value] = (),
@@ -254,7 +224,7 @@ class _Walker:
       return values.unknown(like, unknown) if unknown else values.parameter(like, loop)
 
     self.keep([*consts, *inits, *xs])
-    reasons = [x.unknown for x in inits]
+    reasons = [x.unknown or self._too_costly(x) for x in inits]
     while True:  # A carry is known only if it stays so.
       carry = [inside(x, x.shape, reason) for x, reason in zip(inits, reasons)]
       rows = [inside(x, x.shape[1:], x.unknown) for x in xs]
@@ -267,180 +237,62 @@ class _Walker:
       if before == reasons:
         return body, carry, rows
 
+  def _too_costly(self, carry: Value) -> str:
+    """Activations would be computed with the integers beside them, so they are left unknown."""
+    is_data = jnp.issubdtype(carry.dtype, jnp.inexact) and math.prod(carry.shape) > _SMALL
+    return f"floats that the loop at {self._place} carries" * is_data
+
   def _scan(self, eqn: Any, args: list[Value]) -> list[Value]:
     params = jaxprs.respelled(eqn).params
-    consts, inits, xs = _split(args, params["num_consts"], params["num_carry"])
-    loop = _Loop(eqn.params["length"])
+    consts, inits, xs = loops.split(args, params["num_consts"], params["num_carry"])
+    loop = Loop(eqn.params["length"])
     body, carry, rows = self._iteration(eqn.params["jaxpr"], loop, consts, inits, xs)
-    scan = _Scan(loop, inits, carry, body.results[: len(inits)], xs, rows, eqn.params["reverse"])
+    scan = loops.Scan(
+      loop, inits, carry, body.results[: len(inits)], xs, rows, eqn.params["reverse"]
+    )
     self._repeat(body, scan)
     return [*scan.finals(), *(scan.stacked(y) for y in body.results[len(inits) :])]
 
-  def _repeat(self, body: _Body, scan: _Scan) -> None:
-    def lifted(x: Value, axes: tuple[_Loop, ...]) -> tuple[Value, tuple[_Loop, ...]]:
-      return (scan.stacked(x), (scan.loop, *axes)) if scan.loop in x.parameters else (x, axes)
-
+  def _repeat(self, body: _Body, scan: loops.Scan) -> None:
     for site in body.sites:
-      site.loops = (scan.loop, *site.loops)
-      site.factors = [lifted(*factor) for factor in site.factors]
-      site.scalars = {index: lifted(*scalar) for index, scalar in site.scalars.items()}
+      site.leave(scan)
     self._adopt(body)
 
   def _while(self, eqn: Any, args: list[Value]) -> Sequence[Value]:
-    params, loop = eqn.params, _Loop(0)
+    params, loop = eqn.params, Loop(0)
     split, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     consts, inits = args[split:first], args[first:]
     body, carry, _ = self._iteration(params["body_jaxpr"], loop, consts, inits)
     (goes_on,) = self._walk_apart(params["cond_jaxpr"], [*args[:split], *carry]).results
-    trips, finals = _while_results(loop, inits, carry, body.results, goes_on)
+    trips, finals = loops.Scan(loop, inits, carry, body.results).as_while(goes_on)
     if trips.unknown and not _is_small(eqn):
       self._assume("this loop runs once", trips.unknown)
-    held = [x for site in body.sites for x, _ in (*site.factors, *site.scalars.values())]
-    if not any(loop in x.parameters for x in held):
+    if not any(loop in x.value.parameters for site in body.sites for x in site.held):
       self._adopt(body, None if trips.unknown else trips)
     elif trips.parameters:  # Its iterations cannot be stacked, since their number varies.
       reason = f"the iteration of the loop at {self._place}"
       carry = [values.unknown(x, reason) for x in inits]
       self._adopt(self._walk_apart(params["body_jaxpr"], [*consts, *carry]), trips)
     else:
-      loop = _Loop(1 if trips.unknown else int(values.compute([trips])[trips]))
+      loop = Loop(1 if trips.unknown else int(values.compute([trips])[trips]))
       body, carry, _ = self._iteration(params["body_jaxpr"], loop, consts, inits)
-      self._repeat(body, _Scan(loop, inits, carry, body.results))
+      self._repeat(body, loops.Scan(loop, inits, carry, body.results))
     return finals
 
   # The end.
 
   def finish(self) -> Program:
-    sites, assumptions = self._body.sites, self._body.assumptions
-    held = [x for site in sites for x, _ in (*site.factors, *site.scalars.values())]
+    held = [x.value for site in self._body.sites for x in site.held]
     known = values.compute(x for x in held if not x.unknown)
-    launches, operations = [], []
-    for site in sites:
-      loops, counts = _counts(site, known)
+    launches, operations, assumptions = [], [], self._body.assumptions
+    for site in self._body.sites:
+      counts = site.counts(known)
       operations += [dataclasses.replace(op, count=float(counts.sum())) for op in site.operations]
-      if site.kernel and counts.any():
-        launches += _launches(site, site.kernel, loops, counts, known, assumptions)
+      own, assumed = site.launches(counts, known)
+      launches += own
+      assumptions += assumed
     operations.sort(key=lambda op: op.serial)
     return Program(launches, operations, list(dict.fromkeys(assumptions)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scan:
-  """The part of a loop that is known, from which recipes for its results are made."""
-
-  loop: _Loop
-  inits: Sequence[Value]
-  carry: Sequence[Value]
-  updated: Sequence[Value]
-  xs: Sequence[Value] = ()
-  rows: Sequence[Value] = ()
-  reverse: bool = False
-
-  def finals(self) -> list[Value]:
-    made = iter(self._run([]))
-    return [values.unknown(x, x.unknown) if x.unknown else next(made) for x in self.carry]
-
-  def stacked(self, y: Value) -> Value:
-    like = jax.ShapeDtypeStruct((self.loop.length, *y.shape), y.dtype)
-    return values.unknown(like, y.unknown) if y.unknown else self._run([y], [like])[-1]
-
-  def _run(self, ys: Sequence[Value], stacks: Sequence[Any] = ()) -> list[Value]:
-    inits, carry, updated = _known(self.carry, self.inits, self.carry, self.updated)
-    xs, rows = _known(self.rows, self.xs, self.rows)
-    step, captured = values.close(
-      [*updated, *ys], [*carry, *rows], lambda x: self.loop in x.parameters
-    )
-
-    def run(*arrays: Any) -> list[Any]:
-      first, scanned, consts = _split(arrays, len(inits), len(xs))
-
-      def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        return _split(step(*carry, *rows, *consts), len(carry))  # type: ignore[return-value]
-
-      last, outputs = lax.scan(body, first, scanned, self.loop.length, self.reverse)
-      return [*last, *outputs]
-
-    return values.apply(run, [*inits, *xs, *captured], [*carry, *stacks])
-
-
-def _while_results(
-  loop: _Loop,
-  inits: Sequence[Value],
-  carry: Sequence[Value],
-  updated: Sequence[Value],
-  goes_on: Value,
-) -> tuple[Value, list[Value]]:
-  """How many times a `while` runs, and what it gives."""
-  if goes_on.unknown or goes_on.shape:
-    reason = goes_on.unknown or "a loop under `vmap`"
-    return values.unknown(_COUNT, reason), [values.unknown(x, reason) for x in carry]
-  first, known, updated = _known(carry, inits, carry, updated)
-  step, captured = values.close([goes_on, *updated], known, lambda x: loop in x.parameters)
-
-  def run(*arrays: Any) -> list[Any]:
-    state, consts = _split(arrays, len(first))
-    return lax.while_loop(
-      lambda s: jnp.logical_and(step(*s[1:], *consts)[0], s[0] < _MAX_TRIPS),
-      lambda s: [s[0] + 1, *step(*s[1:], *consts)[1:]],
-      [np.int32(0), *state],
-    )
-
-  trips, *made = values.apply(run, [*first, *captured], [_COUNT, *known])
-  return trips, [values.unknown(x, x.unknown) if x.unknown else made.pop(0) for x in carry]
-
-
-def _known(deciding: Sequence[Value], *lists: Sequence[Value]) -> list[list[Value]]:
-  return [[x for x, decides in zip(each, deciding) if not decides.unknown] for each in lists]
-
-
-def _split(items: Sequence[Any], *counts: int) -> list[list[Any]]:
-  ends = np.cumsum([0, *counts, len(items)])
-  return [list(items[start:stop]) for start, stop in zip(ends, ends[1:])]
-
-
-def _counts(site: _Site, known: Mapping[Value, np.ndarray]) -> tuple[list[_Loop], np.ndarray]:
-  """The loops that the site depends on, and how often it is reached in each of their iterations."""
-  held = [(x, axes) for x, axes in (*site.factors, *site.scalars.values()) if not x.unknown]
-  loops = [loop for loop in site.loops if any(loop in axes for _, axes in held)]
-  others = math.prod(loop.length for loop in site.loops if loop not in loops)
-  counts = np.full([loop.length for loop in loops], float(others))
-  for x, axes in site.factors:
-    if not x.unknown:
-      if (known[x] >= _MAX_TRIPS).any():
-        raise ValueError(f"A `while_loop` of the function runs more than {_MAX_TRIPS:,} times.")
-      counts = counts * known[x].reshape([loop.length if loop in axes else 1 for loop in loops])
-  return loops, counts
-
-
-def _launches(
-  site: _Site,
-  kernel: kernels.Kernel,
-  loops: Sequence[_Loop],
-  counts: np.ndarray,
-  known: Mapping[Value, np.ndarray],
-  assumptions: list[str],
-) -> list[Launch]:
-  """One for each of the site's distinct sets of scalars, or for an even sample of them."""
-  unknown = {index: x.unknown for index, (x, _) in site.scalars.items() if x.unknown}
-  iterations = np.argwhere(counts)
-  is_sampled = len(iterations) > MAX_SAMPLES and any(axes for _, axes in site.scalars.values())
-  runs = np.array_split(iterations, min(len(iterations), MAX_SAMPLES))
-  if is_sampled:
-    sample = f"{MAX_SAMPLES} of the {len(iterations):,} calls of `{kernel.name}` stand for all"
-    assumptions.append(f"{kernel.place}: {sample}.")
-  found: dict[Hashable, Launch] = {}
-  totals: dict[Hashable, float] = collections.defaultdict(float)
-  for run in runs:
-    at = dict(zip(loops, run[len(run) // 2]))
-    scalars = {
-      index: np.asarray(known[x][tuple(at[loop] for loop in axes)])
-      for index, (x, axes) in site.scalars.items()
-      if not x.unknown
-    }
-    key = tuple(x.tobytes() for x in scalars.values())
-    totals[key] += float(counts[tuple(run.T)].sum())
-    found[key] = Launch(kernel, totals[key], scalars, unknown)
-  return list(found.values())
 
 
 def _bind(eqn: Any, *arrays: Any) -> Sequence[Any]:

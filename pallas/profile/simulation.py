@@ -6,16 +6,22 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from smalti.pallas.profile import _machine
-from smalti.pallas.profile.tasks import Cost, Guess, Occurrence, Run, Skeleton, Tally, Task, Wait
+from smalti.pallas.profile.tasks import (
+  Cost,
+  Guess,
+  Occurrence,
+  Run,
+  Skeleton,
+  Tally,
+  Task,
+  TooLong,
+  Wait,
+)
 
 _TICK = 1e-12  # Of the machine's clock, in seconds.
 _JUMPS_AT_A_TIME = 1 << 20  # So that an interrupt is heard.
 MAX_JUMPS = 1 << 28
 MAX_EVENTS = 4000
-
-
-class TooLong(Exception):
-  """The skeleton has made `MAX_JUMPS` jumps, and has not ended."""
 
 
 def load(
@@ -52,7 +58,7 @@ def seconds(machine: _machine.Machine, jumps: int = MAX_JUMPS) -> float:
 def run(skeleton: Skeleton, cost: Callable[[Task], Cost], scalars: Mapping[int, np.ndarray]) -> Run:
   machine = load(skeleton, cost, scalars, MAX_EVENTS)
   if not any(machine.advance(_JUMPS_AT_A_TIME) for _ in range(MAX_JUMPS // _JUMPS_AT_A_TIME)):
-    raise TooLong
+    raise TooLong(f"has not ended after {MAX_JUMPS:,} steps and iterations")
 
   def tally(count: int, quantity: float, time: float) -> Tally:
     return Tally(*(x / skeleton.devices for x in (count, quantity, time * _TICK)))

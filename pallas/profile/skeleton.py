@@ -15,19 +15,21 @@ import abc
 import collections
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import intervals, ops
 from smalti.mosaic.ir.errors import Location
-from smalti.pallas.profile import slicing
+from smalti.pallas.profile import extents, slicing, transfers
 from smalti.pallas.profile.assembly import Assembler, Operand, Register
 from smalti.pallas.profile.integers import Integers, Team
-from smalti.pallas.profile.tasks import Guess, Skeleton, Task, Wait
+from smalti.pallas.profile.tasks import Guess, Skeleton, Task, TooLong, Wait
 
 # A bound above this says more about an integer's type than about the kernel.
 _PLAUSIBLE = 1 << 20
+MAX_STEPS = 1 << 26  # Of a grid.
 _QUEUE_DEPTH = 16  # How many of a queue's last operations have their ends remembered.
 _TIMED = (ops.Grid, ops.Fork, ops.Async, ops.Drain, ops.RuntimeOp, ops.For, ops.While)
 
@@ -45,6 +47,12 @@ class Compiler(abc.ABC):
     self._tasks: dict[Task, int] = {}
     self._sites: list[Wait | Guess] = []
     self._forks: dict[int, str] = {}
+    self._agents = 1
+    self._signallers: dict[ir.Value, list[transfers.Transfer]] = collections.defaultdict(list)
+    for op in kernel.body.walk():
+      if isinstance(op, ops.Async):
+        for root in {root for cell in op.signalled for root in memory.roots(cell)}:
+          self._signallers[root].append(transfers.of(op))
     self._straight: list[ir.Op] = []  # Those since the last task.
     self._is_timed = True
     self._queues: dict[ir.Value, list[Register]] = collections.defaultdict(list)
@@ -97,10 +105,16 @@ class Compiler(abc.ABC):
     """A count. If it is unknown it is the most that it can be, or else `default`."""
     most = intervals.of(x)[1]
     assumed = most if most <= _PLAUSIBLE else default
-    return self.guess(self.integers[x], assumed, f"{subject} is {assumed}", place, [x])
+    return self.guess(self.integers[x], assumed, f"{subject} is {assumed:,}", place, [x])
 
   def sizes(self, op: ops.Grid) -> list[Operand]:
-    return [self.bound(n, 1, f"the size of grid axis {i}", op.loc) for i, n in enumerate(op.sizes)]
+    if math.prod(n.known or 1 for n in op.sizes) > MAX_STEPS:
+      raise TooLong(f"has more than {MAX_STEPS:,} steps")
+    found = []
+    for axis, (size, index) in enumerate(zip(op.sizes, op.step.args)):
+      default = size.known or extents.steps_that_fit(index, op.step) or 1
+      found.append(self.bound(size, default, f"the size of grid axis {axis}", op.loc))
+    return found
 
   @contextlib.contextmanager
   def fork(self, count: int, name: str, *, is_kernels: bool = False) -> Iterator[Operand]:
@@ -112,6 +126,7 @@ class Compiler(abc.ABC):
     outer, code = self.integers.team, self.code
     with code.fork(count) as member:
       self._forks[code.position] = name
+      self._agents = max(self._agents, outer.count * count)
       index = code.apply("Add", code.apply("Mul", outer.index, count), member)
       changes = {"index": index, "count": outer.count * count, "is_kernels": is_kernels}
       self.integers.team = dataclasses.replace(outer, **changes)  # type: ignore[arg-type]
@@ -164,6 +179,7 @@ class Compiler(abc.ABC):
       shared=self.shared,
       forks=self._forks,
       devices=self.devices,
+      workers=self._agents // self.devices,
     )
 
   def _traced_sites(self) -> list[Wait | Guess]:
@@ -225,13 +241,22 @@ class Compiler(abc.ABC):
       case ops.SemaphoreSignal():
         code.emit("Signal", self.signal_time(op), integers.address(op.cell), integers[op.amount])
       case ops.SemaphoreWait():
-        site = self._site(Wait(f"`{_name(op.cell)}`", op.loc))
-        cell = integers.address(op.cell)
+        site, cell = self._site(self._wait(op)), integers.address(op.cell)
         code.emit("Wait", integers[op.decrement], cell, integers[op.at_least], site)
       case ops.SemaphoreRead():
         integers.compile(op)
       case ops.Yield():
         code.emit("Yield")
+
+  def _wait(self, op: ops.SemaphoreWait) -> Wait:
+    """Names it for the copies that signal its semaphore, if any do."""
+    roots = sorted(memory.roots(op.cell), key=lambda root: root.serial)
+    copies = [copy for root in roots for copy in self._signallers[root]]
+    if any(copy.device for copy in copies):
+      return Wait("a copy between devices", op.loc)
+    if traffic := tuple(dict.fromkeys(copy.traffic for copy in copies if copy.traffic)):
+      return Wait("the " + " or ".join(dict.fromkeys(t.label for t in traffic)), op.loc, traffic)
+    return Wait(" or ".join(f"`{memory.buffer(root).name}`" for root in roots), op.loc)
 
   def _carry(
     self, results: Sequence[ir.Value], inits: Sequence[ir.Value] | None = None
@@ -272,19 +297,20 @@ class Compiler(abc.ABC):
 
   def _for(self, op: ops.For) -> None:
     start = self.guess(self.integers[op.start], 0, "this loop starts at 0", op.loc, [op.start])
-    stop = self.bound(op.stop, 1, "the end of this loop", op.loc)
+    default = op.stop.known or extents.steps_that_fit(op.counter, op.body) or 1
+    stop = self.bound(op.stop, default, "the end of this loop", op.loc)
     carry = self._carry(op.results, op.inits)
     with self.code.loop(start, stop) as index:
       self._pass(op.body, carry, [index])
 
   def _while(self, op: ops.While) -> None:
     carry, trips = self._carry(op.results, op.inits), self.code.variable(0)
-    assumed = 1
+    assumed = extents.trips_that_fit(op) or 1
 
     def test() -> Operand:
       self.integers.scalars.update({op.test.args[i]: x for i, x in carry.items()})
       (goes_on,) = self.region(op.test)
-      assumption = f"this loop runs {'once' if assumed == 1 else f'{assumed} times'}"
+      assumption = f"this loop runs {'once' if assumed == 1 else f'{assumed:,} times'}"
       otherwise = self.code.apply("Lt", trips, assumed)
       return self.guess(goes_on, otherwise, assumption, op.loc, op.test.yields)
 
@@ -332,7 +358,3 @@ def _size(op: ir.Op) -> int:
 def _weight(region: ir.Region) -> int:
   """A rough measure of time, to compare the two sides of a branch."""
   return sum(_PLAUSIBLE if isinstance(op, _TIMED) else _size(op) for op in region.walk())
-
-
-def _name(cell: ir.Value) -> str:
-  return " or ".join(sorted(memory.buffer(root).name for root in memory.roots(cell)))

@@ -3,13 +3,15 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from smalti.mosaic.ir.errors import Location
-from smalti.pallas.profile import simulation, xla
+from smalti.pallas.profile import simulation, sites, xla
+from smalti.pallas.profile.kernels import Kernel
 from smalti.pallas.profile.model import Model
-from smalti.pallas.profile.program import Launch, Program
-from smalti.pallas.profile.tasks import Guess, Run, Skeleton, Task
+from smalti.pallas.profile.program import Program
+from smalti.pallas.profile.sites import Launch
+from smalti.pallas.profile.tasks import Guess, Run, Skeleton, Task, TooLong
 from smalti.pallas.report import profile_report as report
 from smalti.pallas.report.diagnostics import Place
 from smalti.pallas.report.words import size_text
@@ -26,16 +28,12 @@ class _Timed:
 
 def of(program: Program, model: Model) -> report.Profile:
   skeletons = functools.cache(model.skeleton)
-  runs: dict[Hashable, Run] = {}
   by_kernel: dict[Hashable, list[_Timed]] = collections.defaultdict(list)
   assumptions = list(program.assumptions)
-  for launch in program.launches:
-    kernel, skeleton = launch.kernel, skeletons(launch.kernel)
-    key = kernel, *((i, x.tobytes()) for i, x in launch.scalars.items())
-    if key not in runs:
-      runs[key] = _run(launch, skeleton, model)
-    assumptions += [_assumption(guess, launch) for guess in runs[key].guesses]
-    by_kernel[kernel].append(_Timed(launch, skeleton, runs[key]))
+  for launch in sites.merged(program.launches):
+    timed = _time(launch, skeletons, model)
+    assumptions += [_assumption(guess, launch) for guess in timed.run.guesses]
+    by_kernel[launch.kernel].append(timed)
   return report.Profile(
     model.chip.name,
     [_kernel(timed, model) for timed in by_kernel.values()],
@@ -46,22 +44,21 @@ def of(program: Program, model: Model) -> report.Profile:
   )
 
 
-def _run(launch: Launch, skeleton: Skeleton, model: Model) -> Run:
+def _time(launch: Launch, skeletons: Callable[[Kernel], Skeleton], model: Model) -> _Timed:
   kernel = launch.kernel
   try:
+    skeleton = skeletons(kernel)
     run = simulation.run(skeleton, model.cost, {**launch.scalars, **kernel.positions})
-  except simulation.TooLong:
-    raise ValueError(
-      f"Kernel `{kernel.name}` at {kernel.place} has not ended after {simulation.MAX_JUMPS:,} "
-      "steps and iterations, which is the most that a profile follows."
-    ) from None
+  except TooLong as reason:
+    message = f"Kernel `{kernel.name}` at {kernel.place} {reason}, the most that a profile follows."
+    raise ValueError(message) from None
   if run.hangs and not run.guesses:
     wait = run.hangs[0]
     raise ValueError(
-      f"Kernel `{kernel.name}` would never end: nothing signals {wait.what}, for which "
-      f"{wait.place} waits. Running it under `smalti.enabled` gives the grid position."
+      f"Kernel `{kernel.name}` would never end: {wait.place} waits for {wait.what}, which never "
+      "comes. Running it under `smalti.enabled` gives the grid position."
     )
-  return run
+  return _Timed(launch, skeleton, run)
 
 
 def _assumption(guess: Guess, launch: Launch) -> str:
@@ -113,7 +110,23 @@ def _kernel(timed: Sequence[_Timed], model: Model) -> report.Kernel:
     sorted(losses.values(), key=lambda loss: -loss.seconds),
     list(_timeline(skeleton, timed[0].run)),
     model.caveat(kernel),
+    _traffic(timed),
   )
+
+
+def _traffic(timed: Sequence[_Timed]) -> list[report.Traffic]:
+  moved: dict[tuple[str, bool, int], float] = collections.defaultdict(float)
+  for each in timed:
+    for task, tally in each.run.tasks.items():
+      if array := task.traffic:
+        count = each.launch.count * tally.quantity * task.hbm_bytes
+        moved[array.name, array.is_write, array.array_bytes] += count
+  calls = sum(each.launch.count for each in timed)
+  found = [
+    report.Traffic(name, is_write, round(count), count / calls / max(1, whole))
+    for (name, is_write, whole), count in moved.items()
+  ]
+  return sorted(found, key=lambda traffic: -traffic.bytes)
 
 
 def _parts(run: Run, model: Model) -> Iterator[tuple[Location, str, float]]:

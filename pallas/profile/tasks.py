@@ -13,6 +13,10 @@ import numpy as np
 from smalti.mosaic.ir.errors import Location
 
 
+class TooLong(Exception):
+  """Says in what way a kernel is more than a profile follows."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Charge:
   """What one line of a kernel asks of the chip. The chip's model gives the resource its price."""
@@ -29,9 +33,20 @@ class Traffic:
   """The array in HBM that a copy reads or writes."""
 
   name: str
-  array_bytes: int
+  elements: int
+  element_bytes: float  # With their share of any padding.
   is_write: bool
-  block: tuple[int, ...] = ()
+  block: tuple[int, ...] = ()  # The most that one copy takes.
+  extent: tuple[int, ...] = ()  # The array's size along each dimension of the block.
+  repeated_axes: tuple[int, ...] = ()  # Of the grid: each step of these copies it all again.
+
+  @property
+  def array_bytes(self) -> int:
+    return round(self.elements * self.element_bytes)
+
+  @property
+  def label(self) -> str:
+    return f"{'write' if self.is_write else 'fetch'} of `{self.name}`"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,6 +77,8 @@ class Task:
 class Wait:
   what: str
   place: Location
+  copies: tuple[Traffic, ...] = ()  # If those are what it waits for.
+  is_single: bool = False  # Whether they have one buffer.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,6 +120,7 @@ class Skeleton:
   shared: Mapping[str, int]  # How many there are of each unit that agents queue for.
   forks: Mapping[int, str]  # What the agents are called, by the first instruction that they run.
   devices: int
+  workers: int  # The most agents that one device has at a time.
 
 
 class Tally(NamedTuple):

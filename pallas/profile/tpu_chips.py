@@ -23,6 +23,8 @@ _CLOCKS_AND_LINKS = {
   "8t": (1.9, 180),
 }
 
+XLA_MATMUL_EFFICIENCY = 0.9  # No timing has a large product outside a kernel to fit this to.
+
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
@@ -38,7 +40,9 @@ class Hardware:
   flops: dict[str, float]  # By the kind of operand: "bf16", and those of "fp8", "int8", "int4".
   hbm_bytes: float
   link_bytes: float
-  sparse_core: object
+  subcore_lanes: int  # Of a SparseCore.
+  # From the start of a copy to its first byte. Tuned kernels hide it, so it cannot be fitted.
+  copy_latency: float = 500e-9
 
 
 def hardware(chip: Chip) -> Hardware:
@@ -62,7 +66,7 @@ def hardware(chip: Chip) -> Hardware:
     {kind: float(peak) for kind, peak in peaks.items() if peak},
     float(info.mem_bw_bytes_per_second),
     link * 1e9,
-    info.sparse_core,
+    getattr(info.sparse_core, "num_lanes", 8),
   )
 
 
@@ -71,9 +75,7 @@ class Constants:
   """A chip that has no timings keeps the defaults."""
 
   hbm_efficiency: float = fitted(0.88, 0.5, 1, "the fraction of HBM's peak that copies reach")
-  copy_latency: float = fitted(
-    500e-9, 200e-9, 2e-6, "seconds from a copy's start to its first byte"
-  )
+  mxu_efficiency: float = fitted(0.97, 0.6, 1, "the fraction of the MXUs' peak that is sustained")
   step_cycles: float = fitted(120, 20, 1500, "cycles of the block pipeline's own work in a step")
   launch_seconds: float = fitted(1e-6, 2e-7, 1e-5, "what any kernel or fusion takes")
   latch_rows: float = fitted(
@@ -85,4 +87,4 @@ class Constants:
   xlu_cycles: float = fitted(2, 0.5, 16, "cycles to move one register across lanes")
   store_cycles: float = fitted(1, 0.25, 3, "cycles to store one register, or to load three")
   exposed: float = fitted(0.15, 0.01, 1, "the fraction of other units' work that is not hidden")
-  xla_efficiency: float = fitted(0.7, 0.2, 1, "the fraction of the peaks that XLA's fusions reach")
+  xla_efficiency: float = fitted(0.7, 0.2, 1, "the fraction of HBM's peak that XLA reaches")

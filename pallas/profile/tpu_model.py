@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 
 from smalti.pallas.check import tiles
 from smalti.pallas.chips import Chip
-from smalti.pallas.profile import kernels, model, tpu_chips, tpu_skeleton, xla
+from smalti.pallas.profile import kernels, model, tpu_chips, tpu_losses, tpu_skeleton, xla
 from smalti.pallas.profile.model import Rate
 from smalti.pallas.profile.tasks import Cost, Hold, Run, Skeleton, Task
 from smalti.pallas.report.profile_report import Loss, Peaks
 
 _SCALAR_SLOTS = 2
 _LOAD_SLOTS = 3
+_VMEM_COPY_BYTES = 4096  # In a cycle.
 _HOP_SECONDS = 1e-6  # From one device to the next.
 
 
@@ -29,22 +30,20 @@ class Model(model.Model):
   @functools.cached_property
   def rates(self) -> Mapping[str, Rate]:
     c, hardware, cycle = self.constants, self.hardware, 1 / self.hardware.clock
-    row = 2 * hardware.mxu_size**2 / hardware.flops["bf16"]
-    hbm_byte = 1 / (self.peaks.hbm_bytes * c.hbm_efficiency)
+    row = 2 * hardware.mxu_size**2 / hardware.flops["bf16"] / c.mxu_efficiency
     return {
       "stream": Rate("mxu", row),
       "latch": Rate("mxu", row * c.latch_rows),
       "vpu": Rate("vpu", cycle * c.vpu_cycles),
-      "pack": Rate("vpu", cycle * c.vpu_cycles / 2),
       "eup": Rate("eup", cycle * c.eup_cycles),
       "xlu": Rate("xlu", cycle * c.xlu_cycles),
       "load": Rate("load", cycle * c.store_cycles / _LOAD_SLOTS),
       "store": Rate("store", cycle * c.store_cycles),
       "scalar": Rate("scalar", cycle / _SCALAR_SLOTS),
       "step": Rate("scalar", cycle * c.step_cycles),
-      "hbm": Rate("hbm", hbm_byte),
-      "remote hbm": Rate("hbm", hbm_byte),
-      "vmem copy": Rate("load", cycle / 4096),
+      "subcore": Rate("subcore", cycle),
+      "hbm": Rate("hbm", 1 / (self.peaks.hbm_bytes * c.hbm_efficiency)),
+      "vmem copy": Rate("load", cycle / _VMEM_COPY_BYTES),
       "ici": Rate("ici", 1 / hardware.link_bytes),
     }
 
@@ -58,19 +57,18 @@ class Model(model.Model):
   def cost(self, task: Task) -> Cost:
     c, busy = self.constants, self.busy(task)
     if task.track == "ici":
-      return Cost(0, c.copy_latency + _HOP_SECONDS, [Hold("ici", 0, busy["ici"])])
+      holds = [Hold("ici", 0, busy["ici"])] if busy else []
+      return Cost(0, self.hardware.copy_latency + _HOP_SECONDS, holds)
     if "hbm" in busy:
-      return Cost(0, c.copy_latency, [Hold("hbm", 0, busy["hbm"])])
+      return Cost(0, self.hardware.copy_latency, [Hold("hbm", 0, busy["hbm"])])
     if task.track:
-      return Cost(busy["load"], c.copy_latency / 2)
+      return Cost(busy["load"], self.hardware.copy_latency / 2)
     longest = max(busy.values())
     drain = c.drain_cycles / self.hardware.clock if "mxu" in busy else 0
     return Cost(longest + c.exposed * (sum(busy.values()) - longest) + drain)
 
   def width(self, unit: str, skeleton: Skeleton) -> float:
-    if unit in ("hbm", "ici"):
-      return 1 + (unit == "ici")
-    return self.hardware.cores if "core" in skeleton.forks.values() else 1
+    return {"hbm": 1, "ici": tpu_skeleton.LINKS}.get(unit, skeleton.workers)
 
   @property
   def launch_seconds(self) -> float:
@@ -81,11 +79,18 @@ class Model(model.Model):
     hardware = self.hardware
     return Peaks(hardware.flops["bf16"] * hardware.cores, hardware.hbm_bytes * hardware.cores)
 
-  @property
+  @functools.cached_property
   def roofline(self) -> xla.Roofline:
-    flops, hbm_bytes = (peak * self.constants.xla_efficiency for peak in vars(self.peaks).values())
-    links = 2 * self.hardware.link_bytes
-    return xla.Roofline(flops, hbm_bytes, links, self.launch_seconds, tiles.LANES)
+    c, peaks, links = self.constants, self.peaks, tpu_skeleton.LINKS * self.hardware.link_bytes
+    flops = peaks.flops * c.mxu_efficiency * tpu_chips.XLA_MATMUL_EFFICIENCY
+    return xla.Roofline(
+      flops, peaks.hbm_bytes * c.xla_efficiency, links, c.launch_seconds, tiles.LANES
+    )
 
   def losses(self, kernel: kernels.Kernel, skeleton: Skeleton, run: Run) -> Iterable[Loss]:
-    return ()
+    return tpu_losses.of(self, kernel, skeleton, run)
+
+  def caveat(self, kernel: kernels.Kernel) -> str:
+    if kernel.on_sparse_core:
+      return "no timing of a SparseCore kernel has validated the model"
+    return super().caveat(kernel)

@@ -241,7 +241,7 @@ class Counter:
         if not (x.dtype.is_float and self._multiplies(x.dtype)):
           yield self._vector(op, "vpu", self._conversion(x.dtype, dtypes.BF16), x, 32)
       elif x.dtype.bits == 32:
-        yield self._vector(op, "pack", 1, x)
+        yield self._vector(op, "vpu", 0.5, x)
 
   def _reduce(self, op: ops.Reduce) -> Iterator[Charge]:
     x, result, form = op.source, op.result, self._form(op.source)
@@ -324,6 +324,19 @@ class Counter:
       yield self._vector(op, "vpu", 1, part)
     elif form.sublanes is not None and offsets[form.sublanes] % self._hardware.sublanes:
       yield self._vector(op, "vpu", 2, part)
+
+
+class SparseCoreCounter(Counter):
+  """A subcore issues one operation on a short vector in each cycle."""
+
+  def _charges(self, op: ir.Op) -> Iterator[Charge]:
+    tiles = [x for x in (*op.operands, *op.results) if not x.is_ref]
+    if isinstance(op, (ops.Elementwise, ops.Access, ops.Reduce, ops.Iota)) and tiles:
+      words = max(x.size * _bits(x.dtype) / 32 for x in tiles)
+      yield Charge(op.loc, "subcore", math.ceil(words / self._hardware.subcore_lanes))
+
+  def _spills(self, op: ir.Op) -> Iterator[Charge]:
+    yield from ()
 
 
 def _bits(dtype: dtypes.DType) -> int:

@@ -5,7 +5,8 @@ import dataclasses
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import ops
-from smalti.pallas.profile.tasks import Traffic
+from smalti.mosaic.ir.errors import Location
+from smalti.pallas.profile.tasks import Charge, Task, Traffic
 
 _OFF_CHIP = (ir.Space.ANY, ir.Space.DEVICE, ir.Space.HBM, ir.Space.HOST, ir.Space.GMEM)
 
@@ -25,10 +26,22 @@ def of(op: ops.Async) -> Transfer:
   traffic = None
   if ref := written or read:
     array = min(memory.roots(ref), key=lambda root: root.serial)
-    traffic = Traffic(memory.buffer(array).name, _bytes(array), written is not None, ref.shape)
+    base, where = memory.locate(ref)
+    extent = tuple(1 if dim is None else base.shape[dim] for dim, _ in where.axes)
+    name, each = memory.buffer(array).name, array.dtype.bits / 8
+    traffic = Traffic(name, array.size, each, written is not None, ref.shape, extent)
   most = max(map(_bytes, sides[1]), default=0)
   device = next(filter(None, map(device_of, sides[1])), None)
   return Transfer(traffic, (read is not None) + (written is not None), most, device)
+
+
+def task(place: Location, traffic: Traffic | None, hbm_bytes: float, padding: float = 1) -> Task:
+  """A copy within one device. `hbm_bytes` is for one of its quantity."""
+  if traffic is None:
+    return Task("copy", place, [Charge(place, "vmem copy", 1)], track="dma")
+  note = f"The block {list(traffic.block)} of `{traffic.name}`" * (padding > 1)
+  charge = Charge(place, "hbm", hbm_bytes, 1 - 1 / padding, note)
+  return Task(traffic.label, place, [charge], 0, hbm_bytes, traffic, track="dma")
 
 
 def is_in_hbm(ref: ir.Value) -> bool:

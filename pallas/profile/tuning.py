@@ -43,8 +43,8 @@ def tune(
     ValueError: if there is no candidate, or all are refused.
   """
   model = api.model_of(chip)
-  listed = [candidates] if isinstance(candidates, (Mapping, str)) else list(candidates)
-  if isinstance(candidates, Mapping) or not all(isinstance(each, Mapping) for each in listed):
+  listed = list(candidates) if isinstance(candidates, Iterable) else [candidates]
+  if not all(isinstance(each, Mapping) for each in listed):
     raise TypeError(
       "`tune` takes a function, then a list of dictionaries of its keyword arguments, such as "
       "`[{'block': 128}, {'block': 256}]`, and then its other arguments."

@@ -28,6 +28,7 @@ def _placed(thing: Any, *names: str) -> dict[str, Any]:
 def _kernel(kernel: Kernel) -> dict[str, Any]:
   return {
     **_placed(kernel, "name", "calls", "seconds", "flops", "hbm_bytes", "bound", "shares"),
+    "traffic": list(map(dataclasses.asdict, kernel.traffic)),
     "caveat": kernel.caveat or None,
     "lines": [
       _placed(line, "seconds", "unit") | {"source": line.place.source} for line in kernel.lines

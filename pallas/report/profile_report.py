@@ -54,6 +54,16 @@ class Loss:
 
 
 @dataclasses.dataclass(frozen=True)
+class Traffic:
+  """What a kernel reads from one array in HBM, or writes to it."""
+
+  name: str
+  is_write: bool
+  bytes: int
+  times: float  # How many times over one call moves the whole array.
+
+
+@dataclasses.dataclass(frozen=True)
 class Event:
   """A stretch of one call, from its start. Copies in flight together overlap on their track."""
 
@@ -80,6 +90,7 @@ class Kernel:
   losses: Sequence[Loss]  # The largest first.
   timeline: Sequence[Event] = dataclasses.field(repr=False)  # The beginning of its first call.
   caveat: str = ""  # Why the measured error says nothing of it, if it does not.
+  traffic: Sequence[Traffic] = ()  # The largest first.
 
   @property
   def bound(self) -> str:

@@ -47,6 +47,8 @@ class _Writer(terminal.Writer):
     yield f"  {scaled_text(kernel.flops, 'FLOP')} at {flops}; {moved}"
     shares = [f"{unit} {share:.0%}" for unit, share in kernel.shares.items() if share >= 0.005]
     yield self.labelled("busy", "note", ", ".join(shares) or "no unit, for any time to speak of")
+    if again := [f"`{t.name}` {t.times:.3g} times" for t in kernel.traffic if t.times >= 1.5]:
+      yield self.labelled("copied again", "note", ", ".join(again[:_MOST_ROWS]))
     rows = [
       (
         f"{line.seconds / kernel.seconds:4.0%}",

@@ -1,0 +1,43 @@
+"""Guesses how far an index goes, when its end is unknown, from the refs that it indexes."""
+
+from smalti.mosaic import ir
+from smalti.mosaic.ir import ops
+
+_DEPTH = 12  # Of the arithmetic that is seen through.
+
+
+def steps_that_fit(index: ir.Value, region: ir.Region) -> int | None:
+  """How many values from 0 keep inside their arrays all the windows that move with `index`."""
+  counts = [
+    -(-size // slope)
+    for op in region.walk()
+    if isinstance(op, (ops.View, ops.Block))
+    for start, size in zip(op.starts, op.source.shape)
+    if (slope := _slope(start, index)) > 0
+  ]
+  return min(counts, default=None)
+
+
+def trips_that_fit(loop: ops.While) -> int | None:
+  """The same, for any counter that the loop carries."""
+  counts = []
+  for before, after in zip(loop.body.args, loop.body.yields):
+    step = ops.computing(after, "add")
+    if step and step.args[0] is before and (increment := step.args[1].known or 0) > 0:
+      if (count := steps_that_fit(before, loop.body)) is not None:
+        counts.append(-(-count // increment))
+  return min(counts, default=None)
+
+
+def _slope(x: ir.Value, index: ir.Value, depth: int = _DEPTH) -> int:
+  """What `x` gains when `index` gains one, or 0 if that is not plain."""
+  op = ops.computing(x, "add", "sub", "mul", "convert") or x.made_by(ops.Annotate)
+  if x is index or op is None or not depth:
+    return int(x is index)
+  first, *rest = (_slope(operand, index, depth - 1) for operand in op.operands)
+  match getattr(op, "kind", ""):
+    case "mul":
+      return first * (op.operands[1].known or 0) + rest[0] * (op.operands[0].known or 0)
+    case "sub":
+      return first - rest[0]
+  return first + sum(rest)
