@@ -11,6 +11,7 @@ smalti_package(
         "//pallas/compat",
         "//pallas/integration",
         "//pallas/integration:switches",
+        "//pallas/profile",
         "//pallas/report",
     ],
 )

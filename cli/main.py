@@ -13,6 +13,7 @@ COMMANDS = {
   "run": "run a script with its Pallas kernels compiled for this CPU",
   "check": "tell whether a chip would take each kernel that a script calls",
   "explain": "show the layouts, grid and memory of each kernel that a script calls",
+  "profile": "predict the time on a chip of each kernel that a script calls",
   "bench": "time shipped kernels beside plain XLA, JAX's interpreters and other libraries",
   "info": "print versions, CPU features and chips",
 }
@@ -21,7 +22,7 @@ COMMANDS = {
 def _parser() -> argparse.ArgumentParser:
   parser = argparse.ArgumentParser(
     prog="smalti",
-    description="Run, check and explain Pallas kernels for TPUs and GPUs, on a CPU.",
+    description="Run, check, explain and profile Pallas kernels for TPUs and GPUs, on a CPU.",
     epilog="`smalti COMMAND --help` describes each command.",
   )
   parser.add_argument("--version", action="version", version=f"smalti {smalti.__version__}")

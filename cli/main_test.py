@@ -28,6 +28,26 @@ print(y.sum(), jax.devices()[-1].device_kind, jax.device_count(), sys.argv[2:], 
 sys.exit(int(os.environ.get("STATUS", 0)))
 """
 
+CALLS = """\
+import jax, jax.numpy as jnp, smalti
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+def square(n, x):
+  def kernel(n_ref, x_ref, o_ref):
+    o_ref[...] = jax.lax.fori_loop(0, n_ref[0], lambda _, x: x @ x, x_ref[...])
+  specs = [pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec()]
+  return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), in_specs=specs)(n, x)
+
+smalti.enable("tpu-v6e")
+x = jax.lax.scan(lambda x, n: (square(n[None], x), None), jnp.eye(128), jnp.arange(1, 4))[0]
+print(square(10 * x[0, :1].astype(int), x))
+mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+spread = jax.shard_map(square, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("x"), check_vma=False)
+jax.jit(spread)(jnp.array([7]), x)
+jax.eval_shape(lambda x: square(jnp.array([1]), x), jax.ShapeDtypeStruct((4096, 4096), "float32"))
+"""
+
 
 class CommandTest(parameterized.TestCase):
   def setUp(self):
@@ -74,6 +94,21 @@ class CommandTest(parameterized.TestCase):
     with open(os.path.join(self.folder, "report.html"), encoding="utf-8") as page:
       self.assertRegex(page.read(), r"(?s)^<!doctype html>.*1 kernel on tpu-v4: ok.*<svg")
 
+  def test_profile_times_each_call_with_its_own_scalars(self):
+    self.folder.create_file("calls.py", CALLS)
+    done = self.smalti("profile", "--json", "--devices", "2", "calls.py")
+    self.assertEqual(done.returncode, 0, done.stderr)
+    profile = json.loads(done.stdout)
+    self.assertEqual(profile["chip"], "tpu-v6e")
+    counts = [(kernel["calls"], kernel["flops"] // (2 * 128**3)) for kernel in profile["kernels"]]
+    self.assertEqual(counts, [(4, 1 + 2 + 3 + 10), (1, 7), (1, 32**3)])
+
+  def test_profile_without_a_kernel_is_no_success(self):
+    self.folder.create_file("empty.py")
+    done = self.smalti("profile", "empty.py")
+    self.assertIn("No Pallas kernel", done.stderr)
+    self.assertEqual(done.returncode, 1)
+
   def test_explain_has_colour_on_a_terminal(self):
     ours, theirs = pty.openpty()
     self.addCleanup(os.close, ours)
@@ -96,6 +131,7 @@ class CommandTest(parameterized.TestCase):
     (["check", "-m", "absent"], "no module named 'absent'"),
     (["check", "--chip", "tpu-v5ee", "job.py"], "Did you mean 'tpu-v5e'"),
     (["check", "--chip", "host", "job.py"], "needs a chip"),
+    (["profile", "--chip", "host", "job.py"], "needs a chip"),
     (["explain", "-o", "absent/page.html", "job.py"], "cannot write"),
     (["explain", "-o", "job.py/page.html", "job.py"], "cannot write"),
     (["run", "-m", "..job"], "no module named '..job'"),

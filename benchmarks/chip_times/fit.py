@@ -18,7 +18,7 @@ from smalti.benchmarks.chip_times import cases, timings
 from smalti.pallas.profile import api
 
 _OUTLIER = 0.1  # A larger error counts linearly.
-_PULL = 0.05  # A constant that is e times its default costs as much as this error on one timing.
+_PULL = 0.1  # A constant that is e times its default costs as much as this error on one timing.
 _ROUNDS, _STEPS = 2, 5
 # The solver runs only the beginning of each skeleton, and scales that to the whole as it last was.
 _JUMPS = 1500

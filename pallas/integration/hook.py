@@ -74,6 +74,8 @@ def _lower(
   exported = ctx.module_context.lowering_parameters.for_export
   if current is None or fallback.interpreting.get() or (exported and params["interpret"] is True):
     return original(ctx, *operands, **params)
+  for observe in observers.OF_CALLS:
+    observe(ctx, operands, params)
   # Like calls in a module share one kernel, whether or not JAX's cache stands in front of this.
   sources = tuple(map(broadcast_operands.source_shape, operands))
   compiled = ctx.module_context.cached_primitive_lowerings

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from smalti.pallas.compat import jaxprs, patches, programs
@@ -11,6 +11,8 @@ _Observer = TypeVar("_Observer")
 
 # Each gets the context and the parameters of a kernel's lowering rule, for whatever platform.
 OF_KERNELS: list[Callable[[Any, Mapping[str, Any]], None]] = []
+# Each gets the context, operands and parameters of every call that is compiled, and may add to it.
+OF_CALLS: list[Callable[[Any, Sequence[Any], Mapping[str, Any]], None]] = []
 # Each gets a `jax.stages.Traced` whose results' types were asked for, as `jax.eval_shape` does.
 OF_SHAPES: list[Callable[[Any], None]] = []
 

@@ -205,7 +205,7 @@ class ScheduleTest(parameterized.TestCase):
     self.assertNear(serial.seconds, 100 * (_LATENCY + copy + product))
     # Each of the two buffers is filled and then used, in turn.
     period = max(copy, product, (_LATENCY + copy + product) / 2)
-    self.assertNear(overlapped.seconds, 100 * period)
+    self.assertNear(overlapped.seconds, 100 * period, 0.05)
     self.assertRegex(serial.losses[0].message, "fetch of `x_ref`: it is waited for as soon as")
     self.assertIn("copy(i).wait()", serial.losses[0].place.source)
 

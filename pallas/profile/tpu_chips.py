@@ -74,7 +74,7 @@ def hardware(chip: Chip) -> Hardware:
 class Constants:
   """A chip that has no timings keeps the defaults."""
 
-  hbm_efficiency: float = fitted(0.88, 0.5, 1, "the fraction of HBM's peak that copies reach")
+  hbm_efficiency: float = fitted(0.88, 0.5, 0.95, "the fraction of HBM's peak that copies reach")
   mxu_efficiency: float = fitted(0.97, 0.6, 1, "the fraction of the MXUs' peak that is sustained")
   step_cycles: float = fitted(120, 20, 1500, "cycles of the block pipeline's own work in a step")
   launch_seconds: float = fitted(1e-6, 2e-7, 1e-5, "what any kernel or fusion takes")

@@ -225,7 +225,7 @@ class _Finder:
           spent[charge.place, unit] += charge.amount * seconds * self._exposed(task, unit)
     if spent:
       place, unit = max(spent, key=spent.__getitem__)
-      message = f"The MXU waits for other units. This line asks the most, of the {unit} unit."
+      message = f"The MXU waits for other units, most of all for `{unit}` on this line."
       yield Loss("vector", sum(spent.values()), Place.of(place), message, _BESIDE_THE_MXU[unit])
 
 

@@ -173,8 +173,10 @@ class Counter:
   def _spills(self, op: ir.Op) -> Iterator[Charge]:
     """A large value is used as it comes, or kept in VMEM for users that wait for a reduction."""
     for x in op.results:
-      if x.is_array and (count := self._registers(x)) > _REGISTER_FILE:
+      if x.is_array and (count := float(self._registers(x))) > _REGISTER_FILE:
         later = {self._phases[user] for user in self._users[x]} - {self._phases[op]}
+        # The MXUs give so many columns at a time. A row that is no longer stays in registers.
+        count *= max(0, 1 - self._hardware.mxus * self._hardware.mxu_size / x.shape[-1])
         if later and isinstance(op, (ops.Elementwise, ops.Dot)):
           yield Charge(op.loc, "store", count)
           yield Charge(op.loc, "load", count * len(later))

@@ -65,7 +65,7 @@ class PublicInterfaceTest(parameterized.TestCase):
   def test_chips_and_commands(self):
     names = "tpu-v4 tpu-v5e tpu-v5p tpu-v6e tpu-7x h100 b200".split()
     self.assertContainsSubset(names, chips.CHIPS)
-    self.assertContainsSubset("run check explain bench info".split(), main.COMMANDS)
+    self.assertContainsSubset("run check explain profile bench info".split(), main.COMMANDS)
 
 
 if __name__ == "__main__":

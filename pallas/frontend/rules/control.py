@@ -17,6 +17,8 @@ _OF_CALLS = """
   num_consts symbolic_zeros jvp_jaxpr_fun fwd_jaxpr_thunk bwd out_trees rule in_tree out_tree
 """
 
+_MAX_UNROLLED = 32
+
 
 @rule(*calls.PRIMITIVES, takes=" ".join(calls.BODY_PARAMETERS), ignores=_OF_CALLS)
 def _call(ctx: Context, *args: Lowered, **params: Any) -> Sequence[Lowered]:
@@ -111,9 +113,16 @@ def _increments(jaxpr: Any, first: int, count: int) -> dict[int, int]:
   return {i: step for i, step in increments.items() if not jaxpr.outvars[i].aval.shape}
 
 
-@rule("scan", ignores="unroll")
+@rule("scan")
 def _scan(
-  ctx: Context, *args: Any, jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int
+  ctx: Context,
+  *args: Any,
+  jaxpr: Any,
+  length: int,
+  reverse: bool,
+  num_consts: int,
+  num_carry: int,
+  unroll: int,
 ) -> Sequence[ir.Value]:
   b, first, count = ctx.b, num_consts, num_carry
   consts, inits, xs = args[:first], _carried(args[first : first + count]), args[first + count :]
@@ -137,6 +146,11 @@ def _scan(
     return [v for i, v in enumerate(results[:count]) if i not in counters]
 
   finals: Sequence[ir.Value] = [v for i, v in enumerate(inits) if i not in counters]
-  if length:
-    finals = body(b.index(0), *finals) if length == 1 else b.for_(0, length, finals, body)
+  # A chip overlaps the iterations of a loop that it unrolls. Here unrolling would only cost time.
+  is_unrolled = ctx.semantics.for_time and not 0 < unroll < length and length <= _MAX_UNROLLED
+  if length < 2 or is_unrolled:
+    for trip in range(length):
+      finals = body(b.index(trip), *finals)
+  else:
+    finals = b.for_(0, length, finals, body)
   return [*with_counters(b.index(length), finals), *map(b.load, stacks)]
