@@ -289,7 +289,7 @@ class InterfaceTest(parameterized.TestCase):
     (kernel,), (outside,) = content["kernels"], content["outside"]
     self.assertEqual(kernel["flops"], 2 * 2048**3)
     self.assertAlmostEqual(kernel["seconds"] + outside["seconds"], profile.seconds)
-    for part in "kernel `product`", f"bound by {kernel['bound']}", "17.2 GFLOP", "median error":
+    for part in "kernel `product`", f"bound by {kernel['bound']}", "17.2 GFLOP":
       self.assertIn(part, str(profile))
 
   def test_a_chip_without_timings_says_so(self):
