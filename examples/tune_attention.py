@@ -22,13 +22,13 @@ def main() -> None:
   candidates = [{"block_q": q, "block_k": k} for q, k in itertools.product(SIZES, SIZES)]
   ranking = smalti.tune(attention, candidates, *QKV, chip=CHIP)
   print(f"Causal attention on bf16{list(QKV[0].shape)}, on a {CHIP}\n\nblock_q  block_k      time")
+  doubtful = [candidate for candidate, _ in ranking.doubtful]
   for candidate, seconds in ranking:
-    print(f"{candidate['block_q']:7}  {candidate['block_k']:7}  {seconds * 1e3:5.1f} ms")
+    note = "  may not fit in VMEM" * (candidate in doubtful)
+    print(f"{candidate['block_q']:7}  {candidate['block_k']:7}  {seconds * 1e3:5.1f} ms{note}")
   for candidate, reason in ranking.refused:
-    print(
-      f"{candidate['block_q']:7}  {candidate['block_k']:7}  refused: {reason.split(': ', 1)[1]}"
-    )
-  best, _ = ranking[0]
+    print(f"{candidate['block_q']:7}  {candidate['block_k']:7}  {reason}")
+  best = next(candidate for candidate, _ in ranking if candidate not in doubtful)
   print(
     f"\nWhere the best still loses time:\n\n{smalti.profile(attention, *QKV, chip=CHIP, **best)}"
   )

@@ -147,7 +147,7 @@ def trace(timing: Timing, rival: Any = None) -> Traced:
   try:
     fn, arrays = function(timing, rival)
     bound = api.Bound(fn, [arrays], {})
-    if not (error := tuning.refusal(bound, chip) if rival else ""):
+    if not (error := tuning.objections(bound, chip)[0] if rival else ""):
       traced = bound.program(chip)
   except Exception as failure:  # Some entries are older than their kernel's source.
     error = f"{type(failure).__name__}: {failure}"

@@ -211,8 +211,8 @@ class _Finder:
         ),
         self._kernel.place,
         f"It runs on one of the {model.hardware.cores} cores.",
-        'Declare a grid axis "parallel" in `pltpu.CompilerParams(dimension_semantics=...)`, or give '
-        "`emit_pipeline` a `core_axis`.",
+        'Declare a grid axis "parallel" in `pltpu.CompilerParams(dimension_semantics=...)`, or '
+        "give `emit_pipeline` a `core_axis`.",
       )
     if not any(task.flops for task in self._work):
       return

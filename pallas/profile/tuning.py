@@ -16,9 +16,10 @@ Candidate = Mapping[str, Any]
 
 
 class Ranking(list[tuple[Candidate, float]]):
-  """Candidates with their seconds, the fastest first. `refused` has the others, with the reason."""
+  """Candidates with their seconds, the fastest first."""
 
-  refused: list[tuple[Candidate, str]]
+  refused: list[tuple[Candidate, str]]  # The others, each with its first error.
+  doubtful: list[tuple[Candidate, str]]  # Those in the list that the chip may yet refuse, and why.
 
 
 def tune(
@@ -37,7 +38,8 @@ def tune(
 
   Returns:
     A list of `(candidate, seconds)`, the fastest first. Those that do not trace, or that the chip
-    would refuse, are in its attribute `refused` instead, as `(candidate, reason)`.
+    would refuse, are in its attribute `refused` instead, as `(candidate, reason)`. `doubtful`
+    has, in that form, those in the list on which `check` has a warning.
 
   Raises:
     ValueError: if there is no candidate, or all are refused.
@@ -51,27 +53,29 @@ def tune(
     )
   if not listed:
     raise ValueError("`tune` has been given no candidate.")
-  timed, refused = [], []
+  timed, refused, doubtful = [], [], []
   for candidate in _with_progress(listed, f"tuning for {model.chip}"):
     bound = api.Bound(fn, args, candidate)
-    if reason := refusal(bound, model.chip):
-      refused.append((candidate, reason))
+    error, warning = objections(bound, model.chip)
+    if error:
+      refused.append((candidate, error))
     else:
       timed.append((candidate, summary.of(bound.program(model.chip), model).seconds))
+      doubtful += [(candidate, warning)] * bool(warning)
   if not timed:
     reasons = "".join(f"\n  {each}: {reason}" for each, reason in refused[:_MOST_REASONS])
     more = f"\n  and {len(refused) - _MOST_REASONS} more" * (len(refused) > _MOST_REASONS)
     raise ValueError(f"{model.chip} would refuse every candidate:{reasons}{more}")
   ranking = Ranking(sorted(timed, key=lambda pair: pair[1]))
-  ranking.refused = refused
+  ranking.refused, ranking.doubtful = refused, doubtful
   return ranking
 
 
-def refusal(bound: api.Bound, chip: Chip) -> str:
-  """The first error that `check` finds, if any."""
-  report = check.check(bound.function, *bound.arrays.values(), chip=chip.name)
-  errors = (d for d in report.diagnostics if d.severity == "error")
-  return next((f"{d.place}: {d.code}: {d.message}" for d in errors), "")
+def objections(bound: api.Bound, chip: Chip) -> tuple[str, str]:
+  """The first error and the first warning that `check` finds, if it finds any."""
+  found = check.check(bound.function, *bound.arrays.values(), chip=chip.name).diagnostics
+  first = {d.severity: f"{d.code} at {d.place}: {d.message}" for d in reversed(found)}
+  return first.get("error", ""), first.get("warning", "")
 
 
 def _with_progress(items: Sequence[_T], label: str) -> Iterator[_T]:

@@ -3,11 +3,12 @@ import io
 import os
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 from absl.testing import absltest, parameterized
 
 import smalti
-from smalti.pallas.profile.profile_test_util import abstract, matmul
+from smalti.pallas.profile.profile_test_util import abstract, matmul, rowwise
 
 _X = abstract(4096, 4096, dtype=jnp.bfloat16)
 _SMALL, _GOOD, _HUGE, _RAGGED = ({"block": (n, n, n)} for n in (128, 512, 4096, 100))
@@ -33,6 +34,15 @@ class TuneTest(parameterized.TestCase):
     for (_, reason), code in zip(ranking.refused, ("vmem-limit", "block-shape", "trace")):
       self.assertIn(code, reason)
     self.assertEmpty(shown.getvalue())
+
+  def test_it_says_which_the_chip_may_refuse(self):
+    def attend(x, *, rows):
+      return rowwise(lambda x: jax.nn.softmax(x @ x.T) @ x, x, rows)
+
+    ranking = smalti.tune(attend, [{"rows": 256}, {"rows": 4096}], abstract(8192, 128))
+    ((candidate, reason),) = [*ranking.doubtful, *ranking.refused]
+    self.assertEqual(candidate, {"rows": 4096})
+    self.assertStartsWith(reason, "spills")
 
   def test_all_refused(self):
     with self.assertRaisesRegex(ValueError, r"refuse every candidate:\n.*4096.*vmem-limit"):
