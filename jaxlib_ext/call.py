@@ -15,6 +15,11 @@ from jaxlib.mlir.dialects import stablehlo
 from smalti.jaxlib_ext import host, interrupts, jit
 from smalti.jaxlib_ext.runtime import _runtime
 
+# The targets that a kernel's call may have. Under any of them, the attribute `smalti` marks it.
+OWN, MOSAIC_TPU, MOSAIC_GPU = "smalti_kernel", "tpu_custom_call", "mosaic_gpu_v2"
+TRITON = "__gpu$xla.gpu.triton"
+TARGETS = OWN, MOSAIC_TPU, MOSAIC_GPU, TRITON
+
 _WORD = jax.core.ShapedArray((), np.dtype(np.uint32))
 
 _registration_lock = threading.Lock()
@@ -28,6 +33,8 @@ def lower(
   aliases: Mapping[int, int] | None = None,
   has_side_effect: bool = False,
   callbacks: host.Table | None = None,
+  target: str = OWN,
+  metadata: str | None = None,
 ) -> Sequence[Any]:
   """Calls `kernel` from a lowering rule, on row-major `ctx.avals_in` and `ctx.avals_out`.
 
@@ -39,6 +46,8 @@ def lower(
     has_side_effect: whether XLA must neither drop the call nor merge it with one like it. A
       collective kernel always has one, since it may write to other devices.
     callbacks: if the kernel prints or calls Python. `jax.effects_barrier` then waits for the call.
+    target: one of `TARGETS`, which all run alike.
+    metadata: JSON for those who read the module.
 
   On several devices, the finished module must go through `lockstep.rewrite.run`.
   """
@@ -47,7 +56,7 @@ def lower(
   axes: Any = ctx.module_context.axis_context
   devices = device_count(axes)
   manual = getattr(axes, "manual_axes", ())
-  target = "smalti_kernel" if devices == 1 else "smalti_sharded_kernel"
+  kind = "kernel" if devices == 1 else "sharded_kernel"
   if devices > 1 and kernel.handle.collective:
     if not manual or manual != set(axes.mesh.axis_names):
       raise ValueError(
@@ -55,13 +64,25 @@ def lower(
         "over all the axes of the mesh."
       )
     _check_one_process(kernel, devices)
-    target, has_side_effect = "smalti_collective_kernel", True
+    kind, has_side_effect = "collective_kernel", True
     operands = [*operands, stablehlo.partition_id()]
     ctx = ctx.replace(avals_in=[*ctx.avals_in, _WORD])
+  labels: dict[str, ir.Attribute] = {"kernel_name": ir.StringAttr.get(kernel.handle.name)}
+  if metadata:
+    entries: dict[str, ir.Attribute] = {"kernel_metadata": ir.StringAttr.get(metadata)}
+    labels["mhlo.frontend_attributes"] = ir.DictAttr.get(entries)
+  if target == MOSAIC_TPU:
+    # For its cache's key, JAX parses the Mosaic module out of each call whose target equals this
+    # string, and there is none. With a type the string reads the same, and is not equal.
+    labels["call_target_name"] = ir.StringAttr.get_typed(ir.IntegerType.get_signless(8), target)
   rule = jax.ffi.ffi_lowering(
-    target, operand_output_aliases=dict(aliases or {}), has_side_effect=has_side_effect
+    target,
+    operand_output_aliases=dict(aliases or {}),
+    has_side_effect=has_side_effect,
+    extra_attributes=labels,
   )
-  attributes = {"name": kernel.handle.name, "key": kernel.key, "devices": np.int64(devices)}
+  attributes: dict[str, Any] = {"smalti": kind, "name": kernel.handle.name, "key": kernel.key}
+  attributes["devices"] = np.int64(devices)
   if manual:
     attributes["per_device"] = True
   if callbacks:
@@ -106,7 +127,8 @@ def _register() -> None:
   jax.ffi.register_ffi_type(
     "smalti_site", {"type_id": capsules["type_id"], "type_info": capsules["type_info"]}
   )
-  for target, execute in capsules["execute"].items():
+  executors = capsules["execute"] | dict.fromkeys(TARGETS, capsules["execute"][OWN])
+  for target, execute in executors.items():
     jax.ffi.register_ffi_target(
       target, {"instantiate": capsules["instantiate"], "execute": execute}
     )

@@ -5,20 +5,24 @@ import difflib
 import re
 from typing import Literal
 
-_KIB, _MIB = 1 << 10, 1 << 20
+_KIB, _MIB, _GB = 1 << 10, 1 << 20, 10**9
 
 HOST = "host"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Chip:
-  """One JAX device of an accelerator. Memory sizes are per core; 0 means that it has none."""
+  """One JAX device of an accelerator. On-chip memory is per core; 0 means that it has none."""
 
   name: str
   platform: Literal["tpu", "gpu"]
   device_kind: str  # As the real device reports it: libraries parse this string.
   generation: int  # For a GPU, the major compute capability.
+  minor: int = 0  # Of a GPU's compute capability.
   cores: int  # TensorCores of a TPU, streaming multiprocessors of a GPU.
+  devices_per_chip: int = 1  # Two, where each of a TPU's cores is a device of its own.
+  sublanes: int = 8  # The rows of a TPU's vector register, and of a tile of its memory.
+  hbm_bytes: int
   smem_bytes: int  # Scalar memory of a TPU, shared memory of one GPU block.
   vmem_bytes: int = 0
   tmem_bytes: int = 0
@@ -27,40 +31,65 @@ class Chip:
     return self.name
 
 
-def _tpu(name: str, kind: str, generation: int, *, cores: int, vmem_mib: int) -> Chip:
+def _tpu(
+  name: str,
+  kind: str,
+  generation: int,
+  *,
+  vmem_mib: int,
+  hbm_gb: float,
+  cores: int = 1,
+  **rest: int,
+) -> Chip:
   return Chip(
     name=name,
     platform="tpu",
     device_kind=kind,
     generation=generation,
     cores=cores,
-    smem_bytes=_MIB,
+    hbm_bytes=round(hbm_gb * _GB),
+    smem_bytes=_MIB if generation >= 4 else 16 * _KIB,
     vmem_bytes=vmem_mib * _MIB,
+    **rest,
   )
 
 
-def _gpu(name: str, kind: str, generation: int, *, cores: int, tmem_kib: int) -> Chip:
+def _gpu(name: str, kind: str, capability: tuple[int, int], *, cores: int, hbm_gb: int) -> Chip:
+  generation, minor = capability
   return Chip(
     name=name,
     platform="gpu",
     device_kind=kind,
     generation=generation,
+    minor=minor,
     cores=cores,
-    smem_bytes=227 * _KIB,
-    tmem_bytes=tmem_kib * _KIB,
+    hbm_bytes=hbm_gb * _GB,
+    smem_bytes=(227 if generation >= 9 else 163) * _KIB,
+    tmem_bytes=256 * _KIB if generation >= 10 else 0,
   )
 
 
+# The TPUs' figures are those of `pltpu.get_tpu_info`, and a test holds them to it. They are copied
+# here because the command line and the pytest plugin list the chips before JAX may be imported.
 CHIPS: dict[str, Chip] = {
   chip.name: chip
   for chip in (
-    _tpu("tpu-v4", "TPU v4", 4, cores=2, vmem_mib=16),
-    _tpu("tpu-v5e", "TPU v5 lite", 5, cores=1, vmem_mib=128),
-    _tpu("tpu-v5p", "TPU v5", 5, cores=2, vmem_mib=64),
-    _tpu("tpu-v6e", "TPU v6 lite", 6, cores=1, vmem_mib=128),
-    _tpu("tpu-7x", "TPU7x", 7, cores=1, vmem_mib=64),
-    _gpu("h100", "NVIDIA H100 80GB HBM3", 9, cores=132, tmem_kib=0),
-    _gpu("b200", "NVIDIA B200", 10, cores=148, tmem_kib=256),
+    _tpu("tpu-v2", "TPU v2", 2, vmem_mib=16, hbm_gb=8, devices_per_chip=2),
+    _tpu("tpu-v3", "TPU v3", 3, vmem_mib=16, hbm_gb=17.2, devices_per_chip=2),
+    _tpu("tpu-v4i", "TPU v4 lite", 4, vmem_mib=16, hbm_gb=8.59),
+    _tpu("tpu-v4", "TPU v4", 4, vmem_mib=16, hbm_gb=34.4, cores=2),
+    _tpu("tpu-v5e", "TPU v5 lite", 5, vmem_mib=128, hbm_gb=17.2),
+    _tpu("tpu-v5p", "TPU v5", 5, vmem_mib=64, hbm_gb=103, cores=2),
+    _tpu("tpu-v6e", "TPU v6 lite", 6, vmem_mib=128, hbm_gb=34.4),
+    _tpu("tpu-7", "TPU7", 7, vmem_mib=64, hbm_gb=103, devices_per_chip=2),
+    _tpu("tpu-7x", "TPU7x", 7, vmem_mib=64, hbm_gb=103, devices_per_chip=2),
+    _tpu("tpu-8i", "TPU8i", 8, vmem_mib=192, hbm_gb=154.5, devices_per_chip=2),
+    _tpu("tpu-8t", "TPU8t", 8, vmem_mib=128, hbm_gb=231, sublanes=16),
+    _gpu("a100", "NVIDIA A100-SXM4-80GB", (8, 0), cores=108, hbm_gb=80),
+    _gpu("h100", "NVIDIA H100 80GB HBM3", (9, 0), cores=132, hbm_gb=80),
+    _gpu("h200", "NVIDIA H200", (9, 0), cores=132, hbm_gb=141),
+    _gpu("b200", "NVIDIA B200", (10, 0), cores=148, hbm_gb=180),
+    _gpu("b300", "NVIDIA B300 SXM6 AC", (10, 3), cores=148, hbm_gb=270),
   )
 }
 

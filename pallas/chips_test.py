@@ -16,6 +16,7 @@ class ChipsTest(parameterized.TestCase):
     ("TPU v4", "tpu-v4"),
     ("tpu7x", "tpu-7x"),
     ("v7x", "tpu-7x"),
+    ("tpu8i", "tpu-8i"),
     ("H100", "h100"),
     ("nvidia-b200", "b200"),
   )
@@ -26,7 +27,7 @@ class ChipsTest(parameterized.TestCase):
   def test_host(self, name):
     self.assertIsNone(chips.lookup(name))
 
-  @parameterized.parameters("tpu-v9", "tpu", "", "v5", "a100")
+  @parameterized.parameters("tpu-v9", "tpu", "", "v5", "v100")
   def test_unknown_chip_lists_the_choices(self, name):
     with self.assertRaisesRegex(ValueError, f"Unknown chip {name!r}.*tpu-v4, tpu-v5e.*b200.*host"):
       chips.lookup(name)
@@ -39,16 +40,18 @@ class ChipsTest(parameterized.TestCase):
     with self.assertRaisesRegex(TypeError, "string, not True"):
       chips.lookup(True)
 
-  @parameterized.parameters(n for n, c in chips.CHIPS.items() if c.platform == "tpu")
-  def test_tpu_agrees_with_jax(self, name):
-    chip = chips.CHIPS[name]
-    with smalti.enabled(name):
+  @parameterized.parameters(*((version,) for version in pltpu.ChipVersion))
+  def test_tpu_agrees_with_jax(self, version):
+    chip = chips.CHIPS[f"tpu-{version}"]
+    with smalti.enabled(chip.name):
       info = pltpu.get_tpu_info()
-    self.assertEqual(f"tpu-{info.chip_version}", name)
-    self.assertEqual(info.generation, chip.generation)
-    self.assertEqual(chip.cores, 2 if info.chip_version.supports_megacore else 1)
+    self.assertEqual(info.chip_version, version)
+    self.assertEqual((info.generation, info.num_sublanes), (chip.generation, chip.sublanes))
+    self.assertEqual(chip.cores, 2 if version.supports_megacore else 1)
+    self.assertEqual(chip.cores * chip.devices_per_chip, version.num_physical_tensor_cores_per_chip)
     self.assertEqual(info.vmem_capacity_bytes, chip.vmem_bytes)
     self.assertEqual(info.smem_capacity_bytes, chip.smem_bytes)
+    self.assertEqual(info.hbm_capacity_bytes * chip.cores, chip.hbm_bytes)
 
 
 if __name__ == "__main__":

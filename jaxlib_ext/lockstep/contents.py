@@ -5,7 +5,8 @@ import dataclasses
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
-KERNELS = ("smalti_sharded_kernel", "smalti_collective_kernel")
+from smalti.jaxlib_ext import call
+
 CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
 # The attribute that names each kind of call's function.
 CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
@@ -60,7 +61,7 @@ class Analysis:
         grouped = "replica_groups" in op.attributes and name != "stablehlo.collective_broadcast"
         found.groups[op.attributes["replica_groups"] if grouped else None] = None
       elif called := target(op):
-        found.kernels |= called in (*KERNELS, "CustomSPMDPartitioning")
+        found.kernels |= is_kernel(op) or called == "CustomSPMDPartitioning"
         found.callbacks |= called in CALLBACKS
         if called.endswith(_ASYNC_STARTS):
           found.groups[None] = None
@@ -80,6 +81,13 @@ def target(op: ir.Operation) -> str | None:
   if op.name != "stablehlo.custom_call":
     return None
   return ir.StringAttr(op.attributes["call_target_name"]).value
+
+
+def is_kernel(op: ir.Operation) -> bool:
+  """Whether it calls one of ours, and not one that is lowered for a real chip."""
+  if target(op) not in call.TARGETS or "mhlo.backend_config" not in op.attributes:
+    return False
+  return "smalti" in ir.DictAttr(op.attributes["mhlo.backend_config"])
 
 
 def loop_bound(loop: ir.Operation) -> int | None:

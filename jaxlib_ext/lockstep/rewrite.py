@@ -104,7 +104,7 @@ class _Rewriter:
       if op.name in contents.CALLEES:
         name = self.function(contents.callee(op), place)
         op.attributes[contents.CALLEES[op.name]] = ir.FlatSymbolRefAttr.get(name)
-      elif target in contents.KERNELS:
+      elif contents.is_kernel(op):
         _kernel(op, place)
       elif target in contents.CALLBACKS:
         with ir.InsertionPoint(op), op.location:

@@ -394,6 +394,15 @@ XLA_FFI_DEFINE_HANDLER(kStatus, WriteStatus, Binding());
 XLA_FFI_DEFINE_HANDLER(kMergeStatus, MergeStatus, Binding());
 XLA_FFI_DEFINE_HANDLER(kFinish, Finish, Binding());
 
+// A chip has one target for all its kernels, so an attribute tells their kinds
+// apart. XLA's query for a handler's metadata has no attributes.
+XLA_FFI_Error* AnyKernel(XLA_FFI_CallFrame* frame) {
+  const auto kind =
+      ffi::Dictionary(&frame->attrs).get<std::string_view>("smalti");
+  if (!kind || *kind == "kernel") return kKernel(frame);
+  return *kind == "sharded_kernel" ? kSharded(frame) : kCollective(frame);
+}
+
 }  // namespace
 
 Handlers GetHandlers() {
@@ -404,9 +413,7 @@ Handlers GetHandlers() {
   return {&CallSite::id,
           &site_type_info,
           untyped(kInstantiate),
-          {{"smalti_kernel", untyped(kKernel)},
-           {"smalti_sharded_kernel", untyped(kSharded)},
-           {"smalti_collective_kernel", untyped(kCollective)},
+          {{"smalti_kernel", untyped(AnyKernel)},
            {"smalti_conditional", untyped(kConditional)},
            {"smalti_loop", untyped(kLoop)},
            {"smalti_execution_id", untyped(kExecutionId)},

@@ -16,12 +16,13 @@ namespace smalti::runtime {
 // devices each also has `scopes` (see execution.h) and `one_process`. The
 // targets:
 //
-// smalti_kernel: a kernel in a program on one device.
-// smalti_sharded_kernel: one that each of several devices runs by itself. The
-//   attribute `per_device` says that their operands may differ. Without it, one
-//   with `callbacks` runs once for all.
-// smalti_collective_kernel: one that they run together. Its last operand, which
-//   the kernel does not see, is the logical device id.
+// smalti_kernel: a kernel, of the kind that the attribute `smalti` names.
+//   kernel: in a program on one device.
+//   sharded_kernel: each of several devices runs it by itself. The attribute
+//     `per_device` says that their operands may differ. Without it, one with
+//     `callbacks` runs once for all.
+//   collective_kernel: they run it together. Its last operand, which the kernel
+//     does not see, is the logical device id.
 // smalti_conditional, smalti_loop (s32 choice) -> s32: Execution::Branch.
 // smalti_execution_id () -> u8[]: the bytes of the Execution::Id.
 // smalti_status (anything) -> u8[]: zeros, or else a byte for the kind of the

@@ -46,6 +46,8 @@ def complaint(lowered: Any, chip: Chip, devices: int) -> str | None:
     raise NotAsked("it is switched off")
   if not _is_installed():
     raise NotAsked("it is not installed; the extra `smalti[tpu]` has it")
+  if chip.name not in _TOPOLOGIES:
+    raise NotAsked(f"Smalti does not know its name for {chip}")
   name, config, rank = _TOPOLOGIES[chip.name]
   sizes = [2, 2, 1][:rank]
   for doubling in range(max(0, (devices - 1).bit_length() - 2)):

@@ -68,7 +68,7 @@ def _kernel(
     deep = Diagnostic("error", "nesting", error.reason, Place.of(error.loc), nesting.HINT)
     return Kernel(call.name, call.place, [], [deep], None, Explanation)
   if call.platform not in (None, chip.platform):
-    fitting = next(c for c in chips.CHIPS.values() if c.platform == call.platform)
+    fitting = chips.CHIPS["tpu-v5e" if call.platform == "tpu" else "h100"]
     message = f"This is a {fitting.platform.upper()} kernel, and {chip} is not one of those."
     hint = f"Check it for a chip such as `{fitting}`."
     wrong = Diagnostic("error", "platform", message, call.place, hint)

@@ -22,7 +22,7 @@ from jax._src import (
   xla_bridge,
 )
 from jax._src.debugger import core as debugger
-from jax._src.interpreters import mlir
+from jax._src.interpreters import mlir, pxla
 from jax._src.pallas import core as pallas_core
 from jax._src.state import discharge
 from jax._src.state import primitives as state_primitives
@@ -152,7 +152,8 @@ def _forget_backends() -> None:
 _LAUNCHES = GRID_CALL, MESH_CALL
 _ON_CPU = mlir._platform_specific_lowerings["cpu"]
 _ANSWERS = {
-  jax.Device: "platform device_kind num_cores core_count coords core_on_chip compute_capability",
+  jax.Device: """platform device_kind num_cores core_count coords core_on_chip compute_capability
+    shared_memory_per_block_optin memory_stats""",
   # Inside `shard_map` or `set_mesh`, Pallas asks the mesh's abstract device instead.
   jax.sharding.AbstractDevice: "platform device_kind num_cores",
   lib.xla_client.Client: "platform",
@@ -209,6 +210,16 @@ MODULE_LOWERING = Patch(
   "`lower_jaxpr_to_module`",
   "A lowering rule sees one call, and neither the module's platforms nor the finished module.",
   lambda: [Attribute(mlir, "lower_jaxpr_to_module")],
+)
+PROGRAM_LOWERING = Patch(
+  "`lower_sharding_computation`",
+  "A lowering rule does not see the `compiler_options` of its `jit`, which set the limit of VMEM.",
+  lambda: [Attribute(pxla, "lower_sharding_computation")],
+)
+PROGRAM_COMPILATION = Patch(
+  "`UnloadedMeshExecutable.from_hlo`",
+  "The CPU's compiler would refuse a TPU's `compiler_options`.",
+  lambda: [Attribute(pxla.UnloadedMeshExecutable, "from_hlo")],
 )
 UNCACHED_PRIMITIVES = Patch(
   "The set of primitives that are lowered without a cache",

@@ -76,6 +76,8 @@ PROGRAMS = {
   "KERNEL_DISCHARGE": [mesh_call_on_a_ref],
   "INTERPRETER_EFFECTS": [grid_call],
   "MODULE_LOWERING": [grid_call],
+  "PROGRAM_LOWERING": [grid_call],
+  "PROGRAM_COMPILATION": [grid_call],
   "EAGER_CUSTOM_VMAP": [lambda: custom_batching.sequential_vmap(lambda x: x)(X)],
   "NAN_SEARCH": [invalid_value],
   "DEBUGGER_FRAMES": [lambda: jax.make_jaxpr(jax.debug.breakpoint)()],

@@ -1,7 +1,8 @@
 """Calls a compiled kernel from a JAX lowering rule, giving it arrays in the form it expects."""
 
 import contextvars
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,15 @@ from smalti.jaxlib_ext import call, host
 from smalti.pallas.compat import abstract_values
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.interface import Interface
+from smalti.pallas.frontend.semantics import Target
 from smalti.pallas.integration import compiler
+
+# Libraries find their kernels in a lowered program by the target that they have on the chip.
+_TARGETS = {
+  Target.MOSAIC_TPU: call.MOSAIC_TPU,
+  Target.MOSAIC_GPU: call.MOSAIC_GPU,
+  Target.TRITON: call.TRITON,
+}
 
 # Of the call that is being lowered. `_call_p` itself is bound in this file.
 _location: contextvars.ContextVar[ir.Location] = contextvars.ContextVar("location")
@@ -26,12 +35,12 @@ _call_p.def_abstract_eval(lambda *_, out_avals, **__: out_avals)
 
 
 def _lower_call(
-  ctx: Any, *operands: Any, load: Any, aliases: Any, has_side_effect: bool, **_: Any
+  ctx: Any, *operands: Any, load: Any, aliases: Any, out_avals: Any, **options: Any
 ) -> Sequence[Any]:
+  del out_avals
   kernel, callbacks = load()
-  options = {"aliases": dict(aliases), "has_side_effect": has_side_effect, "callbacks": callbacks}
   with _location.get():
-    return call.lower(ctx, kernel, operands, **options)
+    return call.lower(ctx, kernel, operands, aliases=dict(aliases), callbacks=callbacks, **options)
 
 
 mlir.register_lowering(_call_p, _lower_call, cacheable=False)
@@ -84,7 +93,7 @@ def _from_stored(x: jax.Array, aval: avals.Aval) -> jax.Array:
   return x.astype(dtype.numpy)
 
 
-def rule(interface: Interface) -> Callable[..., Sequence[Any]]:
+def rule(interface: Interface, metadata: Mapping[str, str] | None) -> Callable[..., Sequence[Any]]:
   """Compiles the kernel. The result takes a context and operands, and emits one call of it."""
   aliases, results = interface.aliases | interface.prefilled, list(interface.out_avals)
   # The caller's arrays never change: aliasing one to an unused result makes XLA copy it.
@@ -97,6 +106,8 @@ def rule(interface: Interface) -> Callable[..., Sequence[Any]]:
     "out_avals": tuple(map(_stored_aval, results)),
     "aliases": tuple(aliases.items()),
     "has_side_effect": interface.has_side_effect,
+    "target": _TARGETS.get(interface.semantics.target, call.OWN),
+    "metadata": metadata and json.dumps(dict(metadata), sort_keys=True, separators=(",", ":")),
     "load": lambda: (kernel, callbacks),  # JAX caches parameters, but holds a function weakly.
   }
 

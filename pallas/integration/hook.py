@@ -13,6 +13,7 @@ from smalti.pallas.integration import (
   accelerators,
   breakpoints,
   broadcast_operands,
+  compiler_options,
   custom_call,
   dot_rounding,
   fallback,
@@ -47,6 +48,7 @@ def install() -> None:
   fallback.install(FRONTENDS)
   accelerators.install()
   breakpoints.install()
+  compiler_options.install()
   dot_rounding.install()
   inline_calls.install()
   nan_checks.install()
@@ -103,5 +105,5 @@ def _lower(
   sanitizing.configure(interface, current)
   nan_checks.configure(interface)
   broadcast_operands.narrow(interface, sources)
-  compiled[key] = custom_call.rule(interface)
+  compiled[key] = custom_call.rule(interface, params.get("metadata"))
   return compiled[key](ctx, *operands)

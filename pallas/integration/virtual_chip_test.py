@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax.experimental import layout, mesh_utils
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend import backend
 from jax.sharding import PartitionSpec as P
@@ -77,6 +79,90 @@ class AnswersTest(parameterized.TestCase):
     mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=target)
     with smalti.enabled("tpu-v6e"), jax.sharding.use_abstract_mesh(mesh):
       self.assertEqual(pltpu.get_tpu_info().generation, 4)
+
+  @parameterized.parameters(
+    ("tpu-7x", [0, 1, 0, 1], [0, 0, 1, 1]), ("tpu-v5p", [0] * 4, [0, 1, 2, 3])
+  )
+  def test_cores_pair_up(self, name, cores, chips_along_x):
+    with smalti.enabled(name):
+      self.assertEqual([d.core_on_chip for d in jax.devices()[:4]], cores)
+      self.assertEqual([d.coords[0] for d in jax.devices()[:4]], chips_along_x)
+
+  @parameterized.parameters(("a100", "8.0"), ("h200", "9.0"), ("b300", "10.3"))
+  def test_compute_capability(self, name, capability):
+    with smalti.enabled(name):
+      self.assertEqual(jax.devices()[0].compute_capability, capability)
+
+  def test_memory_stats(self):
+    device = jax.devices()[3]
+    with smalti.enabled("tpu-v6e"):
+      before = device.memory_stats()
+      rows = jax.NamedSharding(jax.make_mesh((8,), ("x",)), P("x"))
+      x = jax.device_put(np.zeros((8, 1000), np.float32), rows)
+      self.assertEqual(device.memory_stats()["bytes_in_use"], before["bytes_in_use"] + 4000)
+      x.delete()
+      after = device.memory_stats()
+      self.assertEqual(after["bytes_limit"], pltpu.get_tpu_info().hbm_capacity_bytes)
+    self.assertEqual(after["bytes_in_use"], before["bytes_in_use"])
+    self.assertGreaterEqual(after["peak_bytes_in_use"], before["bytes_in_use"] + 4000)
+    self.assertIsNone(device.memory_stats())
+
+
+def _double(x_ref, o_ref):
+  o_ref[...] = 2 * x_ref[...]
+
+
+_X = np.ones((8, 128), np.float32)
+_LIKE_X = jax.ShapeDtypeStruct(_X.shape, _X.dtype)
+
+
+class AroundKernelsTest(parameterized.TestCase):
+  @parameterized.parameters(
+    ("tpu-v5e", pl.pallas_call, {}, "tpu_custom_call"),
+    ("h100", plgpu.kernel, {}, "mosaic_gpu_v2"),
+    ("a100", pl.pallas_call, {}, "__gpu$xla.gpu.triton"),
+    ("tpu-v5e", pl.pallas_call, {"interpret": True}, "smalti_kernel"),
+    (None, pl.pallas_call, {}, "smalti_kernel"),
+  )
+  def test_target(self, chip, make, options, target):
+    result = {"out_type" if make is plgpu.kernel else "out_shape": _LIKE_X}
+    with smalti.enabled(chip):
+      lowered = jax.jit(make(_double, **result, **options)).lower(_X)
+    compiled = lowered.compile()
+    (line,) = (line for line in compiled.as_text().splitlines() if " custom-call(" in line)
+    self.assertIn(f'custom_call_target="{target}"', line)
+    self.assertIn('smalti = "kernel"', line)
+    np.testing.assert_array_equal(compiled(_X), 2)
+
+  def test_name_and_metadata_on_several_devices(self):
+    call = pl.pallas_call(_double, _LIKE_X, name="twice", metadata={"version": "3"})
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    f = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=P(), out_specs=P("x"), check_vma=False))
+    with smalti.enabled("tpu-v5e"):
+      (line,) = (line for line in f.lower(_X).as_text().splitlines() if "@tpu_custom_call" in line)
+      np.testing.assert_array_equal(f(_X), np.full((16, 128), 2))
+    self.assertIn('kernel_name = "twice"', line)
+    self.assertRegex(line, "kernel_metadata = .*version.*3")
+
+  @parameterized.parameters(
+    ("tpu-v6e", {"xla_tpu_scoped_vmem_limit_kib": "65536", "xla_jf_spmd_threshold_for_x": 1}),
+    ("tpu-v6e", {"xla_enable_async_all_gather": True, "xla_cpu_enable_fast_math": False}),
+    ("h100", {"xla_gpu_enable_latency_hiding_scheduler": True, "xla_gpu_autotune_level": 0}),
+  )
+  def test_compiler_options(self, chip, options):
+    with smalti.enabled(chip):
+      np.testing.assert_array_equal(jax.jit(lambda x: x + 1, compiler_options=options)(_X), 2)
+      np.testing.assert_array_equal(jax.jit(lambda x: x + 1).lower(_X).compile(options)(_X), 2)
+
+  @parameterized.parameters(
+    ("tpu-v6e", {"xla_cpu_no_such_thing": 1}),
+    ("tpu-v6e", {"xla_tpu_scoped_vmem_limit_kib": "64M"}),
+    ("h100", {"xla_tpu_scoped_vmem_limit_kib": 1}),
+    (None, {"xla_tpu_scoped_vmem_limit_kib": 1}),
+  )
+  def test_options_that_the_chip_would_refuse(self, chip, options):
+    with smalti.enabled(chip), self.assertRaisesRegex(Exception, *options):
+      jax.jit(lambda x: x + 1, compiler_options=options)(_X)
 
 
 class JaxStillSeesACpuTest(parameterized.TestCase):

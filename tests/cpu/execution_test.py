@@ -25,7 +25,7 @@ def _doubler(**options):
 
 
 def _is_compiled(call):
-  return 'custom_call_target="smalti' in call.lower(_X).compile().as_text()
+  return 'smalti = "kernel"' in call.lower(_X).compile().as_text()
 
 
 class SettingsTest(parameterized.TestCase):

@@ -78,7 +78,9 @@ class BroadcastOperandsTest(harness.TpuTestCase):
   def check(self, call, source, shape, passed):
     run = jax.jit(lambda x: call(jnp.broadcast_to(x, shape)))
     assert_equal(run(source), call(jnp.broadcast_to(source, shape)))
-    (shown,) = re.findall(r"@smalti\w+\(.*: \(tensor<([\dx]+)x", run.lower(source).as_text())
+    (shown,) = re.findall(
+      r"custom_call.*smalti = .*: \(tensor<([\dx]+)x", run.lower(source).as_text()
+    )
     self.assertEqual(shown, "x".join(map(str, passed)))
 
   @parameterized.named_parameters(

@@ -38,7 +38,7 @@ class TokamaxTest(harness.TpuTestCase):
     """`tolerance` is a share of each result's greatest magnitude."""
     compiled = jax.jit(kernel).lower(*args).compile()
     targets = re.findall(r'custom_call_target="([^"]*)"', compiled.as_text())
-    self.assertGreaterEqual(sum(target.startswith("smalti") for target in targets), kernels)
+    self.assertGreaterEqual(compiled.as_text().count('smalti = "kernel"'), kernels)
     self.assertEmpty([target for target in targets if "callback" in target])
     got, want = (jax.tree.leaves(f(*args)) for f in (compiled, jax.jit(reference)))
     for x, y in zip(got, want, strict=True):

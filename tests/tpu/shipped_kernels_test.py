@@ -15,7 +15,7 @@ class ShippedKernelsTest(harness.TpuTestCase):
       compiled = jax.jit(job.kernel).lower(*job.args).compile()
       want = jax.jit(job.plain)(*job.args)
     if not harness.ON_HARDWARE:
-      self.assertIn('custom_call_target="smalti', compiled.as_text())
+      self.assertIn('smalti = "kernel"', compiled.as_text())
     self.assertLessEqual(workload.error(compiled(*job.args), want), job.tolerance)
 
   @parameterized.parameters(*_NAMES)

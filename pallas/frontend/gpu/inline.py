@@ -43,8 +43,8 @@ _BARRIER = re.compile(
 def _new_module(chip: Chip | None) -> Any:
   """Mosaic GPU's helpers ask the module around them for the architecture."""
   module = mlir_ir.Module.create()
-  major = chip.generation if chip else 9
-  for part, number in ("major", major), ("minor", 0):
+  major, minor = (chip.generation, chip.minor) if chip else (9, 0)
+  for part, number in ("major", major), ("minor", minor):
     attribute = mlir_ir.IntegerAttr.get(mlir_ir.IntegerType.get_signless(32), number)
     module.operation.attributes[f"mosaic_gpu.arch_{part}"] = attribute
   return module
