@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.tree_util import PyTreeDef
 
@@ -230,19 +231,27 @@ class Partitioned:
     signature = self._signature(leaves, tree)
     tracers = [t for t, x in zip(signature.leaves, leaves) if isinstance(x, jax.core.Tracer)]
     mesh = signature.mesh
+    stored = [uneven.storage(x) for x in _arrays(leaves)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in stored)]
+    explicit = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
     # Only the outer `jit` or `partition` knows how automatic axes shard its tracers.
     if mesh is None or any(getattr(array, "spec", None) is None for array in tracers):
-      return self._call_inline(signature, leaves)
-    trace, target = self._trace(signature, with_constraints=True), self._target(mesh)
+      return self._call_inline(signature, leaves, explicit)
+    # The call's axes are automatic. Refs cannot change theirs, and `fn` may need explicit ones.
+    if explicit and any(array.ref is not None for array in signature.array_types):
+      return self._call_inline(signature, leaves, explicit)
+    try:
+      trace, target = self._trace(signature, with_constraints=True), self._target(mesh)
+    except ValueError:
+      if explicit is None:
+        raise
+      return self._call_inline(signature, leaves, explicit)
     flax_nnx.refuse_shared(given, trace.updated)
 
     def call(*stored: Any) -> list[jax.Array]:
       whole = map(_unpadded, stored, (array.shape for array in signature.array_types))
       return transforms.call(trace.jaxpr, target, list(whole))
 
-    stored = [uneven.storage(x) for x in _arrays(leaves)]
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in stored)]
-    explicit = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
     if explicit is None:
       return trace.out_tree.unflatten(call(*stored))
 
@@ -260,12 +269,18 @@ class Partitioned:
       results = jax.sharding.auto_axes(call, out_sharding=out_specs)(*stored)
     return trace.out_tree.unflatten(results)
 
-  def _call_inline(self, signature: Signature, leaves: Sequence[Any]) -> Any:
+  def _call_inline(
+    self, signature: Signature, leaves: Sequence[Any], explicit: AbstractMesh | None
+  ) -> Any:
     """Makes the function a part of the outer program, with its specs as constraints."""
 
     def constrain(x: Any, spec: jax.P | None) -> Any:
       if spec is None or signature.mesh is None or isinstance(x, jax.Ref):
         return x
+      if explicit:
+        known = jax.P(*(geometry.axis_names(entry) or None for entry in spec))
+        even = specs.dividing(known, np.shape(x), explicit)
+        return jax.sharding.reshard(x, NamedSharding(explicit, even))
       sharding = NamedSharding(geometry.with_auto_axes(signature.mesh), spec)
       return jax.lax.with_sharding_constraint(x, sharding)
 

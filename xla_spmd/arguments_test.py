@@ -94,6 +94,21 @@ class ShardingTest(QuietTestCase):
       got = jax.grad(f)(x, scale=2), jax.jit(f)(x), Partitioned(lambda x: f(x[1:]))(x)
     assert_same(got, (jax.grad(fn)(ramp(8), 2), fn(ramp(8)), fn(ramp(8)[1:])))
 
+  def test_a_function_for_explicit_axes(self):
+    def fn(ref, a):
+      ref[...] += jnp.matmul(a.T, a, out_sharding=X)
+      return jnp.matmul(a.T, a, out_sharding=X).sum()
+
+    a = put(ramp(8, 4), explicit=True)
+    with jax.set_mesh(a.sharding.mesh):
+      ref = jax.new_ref(jnp.zeros((4, 4), out_sharding=X))
+      jax.jit(Partitioned(fn))(ref, a)
+      assert_same(ref[...], ramp(8, 4).T @ ramp(8, 4))
+      gram = lambda a: jnp.matmul(a.T, a, out_sharding=X)
+      self.assertEqual(jax.typeof(Partitioned(gram)(a)), jax.typeof(jax.jit(gram)(a)))
+      loss = lambda a: gram(a).sum()
+      assert_same(jax.grad(Partitioned(loss))(a), jax.grad(loss)(a))
+
   @parameterized.parameters(False, True)
   def test_eval_shape(self, explicit):
     f, x = (

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr
+from jax.sharding import AxisType
 from jax.tree_util import PyTreeDef
 
 from smalti.jaxlib_ext.arrays import geometry
@@ -86,6 +87,9 @@ def _trace(
     results = fn(*args, **kwargs)
     updates = watcher.updates(results, {key for key, array in by_id.items() if array.donated})
     outs = result_specs(results, mesh, out_specs)
+    if AxisType.Explicit in ambient.axis_types:
+      typed = (_typed_spec(y, types, ambient) for y in jax.tree.leaves(results))
+      outs = [own if spec is None else spec for spec, own in zip(outs, typed)]
     for n in sorted(updates):  # A variable keeps its sharding.
       old = {array.shape: array.spec for x in watcher.values[n] if (array := by_id.get(id(x)))}
       outs += [old.get(np.shape(x)) for x in jax.tree.leaves(updates[n])]
@@ -98,6 +102,18 @@ def _trace(
   with jax_internals.ambient_mesh(ambient):
     jaxpr = jax_internals.trace(flat, avals, jax_internals.debug_info(fn, args, kwargs))
   return Trace(jaxpr, *outcome[-1])
+
+
+def _typed_spec(y: Any, arguments: Sequence[ArrayType], mesh: jax.sharding.AbstractMesh) -> jax.P:
+  """The sharding in a result's type. That leaves out automatic axes and uneven splits."""
+  spec = jax.typeof(y).sharding.spec
+  is_even = all(
+    geometry.padded_shape(a.shape, jax.NamedSharding(mesh, a.spec or jax.P())) == a.shape
+    for a in arguments
+  )
+  if is_even and set(mesh.axis_types) == {AxisType.Explicit}:
+    return spec
+  return jax.P(*(entry or jax.P.UNCONSTRAINED for entry in spec))
 
 
 def _aval(array: ArrayType, mesh: jax.sharding.AbstractMesh) -> Any:

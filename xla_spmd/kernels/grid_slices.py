@@ -183,4 +183,8 @@ def _call(
 
   dtypes = [aval.dtype for aval in types]
   reduction = accumulators.reduction if accumulators else Reduction.SUM
-  return edges.without_padding(site, [run.split for run in ragged], call, dtypes, reduction)
+  cases = [
+    (part.group, [None if n > part.last else n == part.last for n in range(part.group.size)])
+    for part in (run.split for run in ragged)
+  ]
+  return edges.specialize(site, cases, call, dtypes, reduction)

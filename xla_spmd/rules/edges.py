@@ -1,46 +1,48 @@
-"""Gives the last shard a program of its own, for ops to which no value of padding is neutral.
+"""Gives the shards at an array's edges programs of their own, where no padding is neutral.
 
 Zero is not, where it is multiplied by an infinity, and a kernel can tell where its array ends.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from smalti.xla_spmd.device import elements
+from smalti.xla_spmd.device.collectives import Group
 from smalti.xla_spmd.planner._planner import Reduction
-from smalti.xla_spmd.rules.rule import Site, Split
+from smalti.xla_spmd.rules.rule import Site
 
 
-def without_padding(
+def specialize(
   site: Site,
-  splits: Sequence[Split],
-  run: Callable[[Sequence[bool]], list[Any]],
+  cases: Sequence[tuple[Group, Sequence[Hashable]]],
+  run: Callable[[Sequence[Any]], list[Any]],
   dtypes: Sequence[Any],
   reduction: Reduction = Reduction.SUM,
 ) -> list[Any]:
-  """Branches to `run(is_last)`, which is told for each split whether this shard is its last.
+  """Branches to `run(own)`, where `own` has this device's case in each group.
 
-  The results have `dtypes`. A device that holds no step of some split runs nothing, and its results
-  are the identity of `reduction`.
+  Args:
+    cases: Groups, each with the case of every member. A device for which any is None runs nothing,
+      and its results are the identity of `reduction`.
+    dtypes: Those of the results.
   """
-  if not splits:
-    return run(())
 
   def idle() -> list[Any]:
     fills = [elements.fill_value(elements.IDENTITY[reduction], dtype) for dtype in dtypes]
     return list(map(jnp.full, site.shapes, fills))
 
-  choices = [(False, True) if split.last else (True,) for split in splits]
-  branches = [lambda is_last=is_last: run(is_last) for is_last in itertools.product(*choices)]
+  distinct = [list(dict.fromkeys(c for c in own if c is not None)) for _, own in cases]
+  branches = [lambda own=own: run(own) for own in itertools.product(*distinct)]
   number: Any = 0
-  for split in splits:
-    if split.last:
-      number = 2 * number + (split.group.index() == split.last).astype(jnp.int32)
-  for split in splits:
-    number = jnp.where(split.group.index() > split.last, len(branches), number)
-  has_idle = any(split.last + 1 < split.group.size for split in splits)
-  return lax.switch(number, branches + [idle] * has_idle)
+  is_idle: Any = False
+  for (group, own), known in zip(cases, distinct):
+    found = group.lookup([-1 if case is None else known.index(case) for case in own])
+    number, is_idle = number * len(known) + found, is_idle | (found < 0)
+  if any(None in own for _, own in cases):
+    number = jnp.where(is_idle, len(branches), number)
+    branches.append(idle)  # type: ignore[arg-type]
+  return lax.switch(number, branches) if branches[1:] else branches[0]()

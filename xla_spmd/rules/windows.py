@@ -1,9 +1,8 @@
 """Ops that slide a window: convolutions and pooling. Neighbours exchange halos."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -84,6 +83,14 @@ def _local_padding(
   )
 
 
+class _Cuts(NamedTuple):
+  """How many elements one shard cuts from each end of its operand, and from its window's end."""
+
+  before: int
+  after: int
+  taps: int
+
+
 @register("conv_general_dilated")
 def _convolution(op: Operation) -> Rule:
   params = op.params
@@ -130,23 +137,33 @@ def _convolution(op: Operation) -> Rule:
     dtype = site.partial_dtype(n for n, f in enumerate(factors) if f.reduction == Reduction.SUM)
     if dtype != op.results[0].dtype:  # A GPU has no narrow convolution with a wide result.
       x, w, changes["preferred_element_type"] = x.astype(dtype), w.astype(dtype), dtype
-    # Taps past the end of the window are cut off. As zeros they would turn an infinity into NaN.
-    uneven = [
-      n
-      for n in summed_taps
-      if w.shape[rhs_space[n]] * site.splits[n].group.size > rhs[rhs_space[n]]
-    ]
+    # Zeros would turn an infinity into NaN. So taps past the end of the window are cut off. XLA
+    # multiplies none of a transposed convolution's own padding, so what stands for that goes too.
+    is_transposed = set(params["window_strides"]) == {1} != set(params["lhs_dilation"])
+    sharded = [n for n in range(len(slides)) if site.splits[n].sharded]
 
-    def convolve(is_last: Sequence[bool]) -> list[Any]:
-      taps, padding = w, list(_local_padding(slides, site.splits, params["padding"]))
-      for n in itertools.compress(uneven, is_last):
-        dim, (low, high) = rhs_space[n], padding[n]
-        count = rhs[dim] - site.splits[n].last * w.shape[dim]
-        taps = lax.slice_in_dim(taps, 0, count, axis=dim)
-        padding[n] = low, high - (w.shape[dim] - count) * slides[n].stride
-      return site.bind(x, taps, padding=tuple(padding), **changes)
+    def cuts(n: int, shard: int) -> _Cuts | None:
+      first, held, taps = shard * site.splits[n].chunk, x.shape[lhs_space[n]], w.shape[rhs_space[n]]
+      start = first * slides[n].stride + slides[n].offset
+      outside = (
+        [max(0, -start), max(0, start + held - lhs[lhs_space[n]])] if is_transposed else [0, 0]
+      )
+      extra = max(0, (shard + 1) * taps - rhs[rhs_space[n]]) if n in summed_taps else 0
+      return _Cuts(outside[0], outside[1], extra) if sum(outside) < held and extra < taps else None
 
-    return edges.without_padding(site, [site.splits[n] for n in uneven], convolve, [dtype])
+    def convolve(own: Sequence[_Cuts]) -> list[Any]:
+      part, taps, padding = x, w, list(_local_padding(slides, site.splits, params["padding"]))
+      for n, cut in zip(sharded, own):
+        l, r, (low, high), slide = lhs_space[n], rhs_space[n], padding[n], slides[n]
+        part = lax.slice_in_dim(part, cut.before, x.shape[l] - cut.after, axis=l)
+        taps = lax.slice_in_dim(taps, 0, w.shape[r] - cut.taps, axis=r)
+        high += cut.after * slide.dilation - cut.taps * slide.stride
+        padding[n] = low + cut.before * slide.dilation, high
+      return site.bind(part, taps, padding=tuple(padding), **changes)
+
+    groups_of = [site.splits[n].group for n in sharded]
+    cases = [(g, [cuts(n, shard) for shard in range(g.size)]) for n, g in zip(sharded, groups_of)]
+    return edges.specialize(site, cases, convolve, [dtype])
 
   return Rule(factors, tensors, lower, Priority.CONTRACTION)
 

@@ -43,6 +43,17 @@ class InfinityTest(parameterized.TestCase):
     f = check(gradients, (4, 2), args, (plane, P(), plane))
     self.assertTrue(np.isinf(f(*args)[1]).any())
 
+  def test_an_infinite_filter_with_a_stride(self):
+    def gradient(x, w):
+      return jax.grad(lambda x: lax.conv(x, w, (2, 2), "SAME").sum())(x)
+
+    args, plane = (
+      (ramp(1, 2, 13, 9), with_infinity(ramp(3, 2, 3, 3), [0, 0])),
+      P(None, None, "x", "y"),
+    )
+    f = check(gradient, (4, 2), args, (plane, P()), plane)
+    self.assertFalse(np.isnan(f(*args)).any())
+
 
 if __name__ == "__main__":
   absltest.main()
