@@ -7,7 +7,7 @@ Differentiating the partitioned program would instead send cotangents through th
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax.extend.core import Jaxpr
 from jax.interpreters import mlir
 
 from smalti.jaxlib_ext.arrays import geometry, uneven
+from smalti.jaxlib_ext.jaxprs import calls
 from smalti.xla_spmd.importer import handler
 from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.lowering import interpreter, program, report
@@ -40,9 +41,8 @@ def _resize(x: jax.Array, shape: geometry.Shape, sharding: jax.NamedSharding) ->
   return jax.lax.with_sharding_constraint(resized, sharding)
 
 
-def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, target: Target) -> Any:
+def _expand(platform: str, *, call_jaxpr: Jaxpr, target: Target) -> Callable[..., list[jax.Array]]:
   mesh = target.mesh
-  platform = (ctx.platforms or ctx.module_context.platforms)[0]
 
   def partitioned(*args: jax.Array) -> list[jax.Array]:
     planned = program.make(
@@ -59,9 +59,15 @@ def _lower(ctx: Any, *operands: Any, call_jaxpr: Jaxpr, target: Target) -> Any:
     with jax_internals.ambient_mesh(mesh.abstract_mesh):
       padded = [_resize(x, geometry.padded_shape(x.shape, s), s) for x, s in zip(args, ins)]
       results = interpreter.as_shard_map(planned, mesh, ins, outs)(*padded)
-      return [_resize(y, aval.shape, s) for y, aval, s in zip(results, ctx.avals_out, outs)]
+      return [_resize(y, v.aval.shape, s) for y, v, s in zip(results, call_jaxpr.outvars, outs)]
 
-  return mlir.lower_fun(partitioned)(ctx, *operands)
+  return partitioned
+
+
+def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+  platform = (ctx.platforms or ctx.module_context.platforms)[0]
+  return mlir.lower_fun(_expand(platform, **params))(ctx, *operands)
 
 
 mlir.register_lowering(_call_p, _lower)
+calls.EXPANSIONS[_call_p] = _expand

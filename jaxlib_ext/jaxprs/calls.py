@@ -4,7 +4,7 @@ Derivatives and batching rules have been applied by the time that Smalti sees a 
 with custom ones is an ordinary call.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax.extend.core import Jaxpr
@@ -15,6 +15,10 @@ PRIMITIVES = frozenset(
   xla_metadata_call
   """.split()
 )
+
+# For primitives that become other code only when they are lowered. Each takes the platform and an
+# equation's parameters, and gives the JAX function that stands for the equation there.
+EXPANSIONS: dict[Any, Callable[..., Callable[..., Any]]] = {}
 
 # Which of these holds the body depends on the primitive, and on the release of JAX.
 BODY_PARAMETERS = ("jaxpr", "call_jaxpr", "call")

@@ -151,6 +151,18 @@ class CountsTest(parameterized.TestCase):
     (assumption,) = profile.assumptions
     self.assertRegex(assumption, r"api_test.py:\d+: .*7 times.*`length_ref`.*argument `args\[0\]`")
 
+  def test_an_unknown_bound_ends_with_its_row_of_a_flat_table(self):
+    def kernel(table_ref, x_ref, o_ref):
+      row = pl.program_id(0) * 5
+
+      @pl.loop(0, table_ref[0])
+      def _(i):
+        o_ref[...] = x_ref[table_ref[row + i]] @ o_ref[...]
+
+    call = pl.pallas_call(kernel, abstract(128, 128), grid=(3,), in_specs=[SMEM, pl.BlockSpec()])
+    kernel = _kernel(call, abstract(15, dtype=jnp.int32), abstract(99, 128, 128))
+    self.assertEqual(kernel.flops, 15 * SQUARING)
+
   def test_a_branch_on_data_takes_its_longer_side(self):
     def kernel(x_ref, o_ref):
       x = x_ref[...]

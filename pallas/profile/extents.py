@@ -1,6 +1,7 @@
 """Guesses how far an index goes, when its end is unknown, from the refs that it indexes."""
 
 from smalti.mosaic import ir
+from smalti.mosaic.analysis import ranges
 from smalti.mosaic.ir import ops
 
 _DEPTH = 12  # Of the arithmetic that is seen through.
@@ -8,8 +9,15 @@ _DEPTH = 12  # Of the arithmetic that is seen through.
 
 def steps_that_fit(index: ir.Value, region: ir.Region) -> int | None:
   """How many values from 0 keep inside their arrays all the windows that move with `index`."""
+  at_first = ranges.Ranges({index: (0, 0)})
+
+  def room(start: ir.Value, size: int) -> int:
+    """A flat table has a row for each value of another index, and the last row ends with it."""
+    furthest = at_first(start)[1]
+    return size - furthest if 0 <= furthest < size else size
+
   counts = [
-    -(-size // slope)
+    -(-room(start, size) // slope)
     for op in region.walk()
     if isinstance(op, (ops.View, ops.Block))
     for start, size in zip(op.starts, op.source.shape)

@@ -95,6 +95,11 @@ class _Walker:
       return self._launch(eqn, args)
     if name in call_primitives.PRIMITIVES or name == "custom_partitioning":
       return self.jaxpr(call_primitives.body(eqn.params), args)
+    if expand := call_primitives.EXPANSIONS.get(eqn.primitive):
+      with eqn.ctx.manager:
+        function = expand(calls.lowering_platform(self._chip), **eqn.params)
+        expanded = jax.make_jaxpr(function)(*(v.aval for v in eqn.invars))
+      return self.jaxpr(expanded, args)
     if name in _IDENTITIES:
       return args
     match name:
@@ -107,8 +112,7 @@ class _Walker:
       case "shard_map":
         return self._shard_map(eqn, args)
       case "axis_index":
-        self._assume("the device at index 0 is the slowest")
-        return [values.given(np.int32(0), results[0])]
+        return [self._of_first_device(values.given(np.int32(0), results[0]))]
       case "platform_index":
         index = programs.platform_index(eqn, calls.lowering_platform(self._chip))
         return [values.given(np.int32(index), results[0])]
@@ -155,20 +159,24 @@ class _Walker:
     for x, var in zip(args, [*inner.constvars, *inner.invars]):
       shape = getattr(var.aval, "shape", ())
       corner = functools.partial(lambda x, shape: [x[tuple(map(slice, shape))]], shape=shape)
-      shards += [x] if shape == x.shape else values.apply(corner, [x], [var.aval])
+      shards += (
+        [x]
+        if shape == x.shape
+        else map(self._of_first_device, values.apply(corner, [x], [var.aval]))
+      )
     self.keep(args)
-    first = len(self._body.sites)
     results = self.jaxpr(eqn.params["jaxpr"], shards)
     self.keep(results)
-    is_split = any(
-      not s.unknown and s is not x and jnp.issubdtype(s.dtype, jnp.integer)
-      for s, x in zip(shards, args)
-    )
-    if is_split and any(site.scalars for site in self._body.sites[first:]):
-      self._assume("every device has the integers of the first")
     reason = f"the other devices of the `shard_map` at {self._place}"
     pairs = zip(results, (v.aval for v in eqn.outvars))
     return [x if x.shape == aval.shape else values.unknown(aval, reason) for x, aval in pairs]
+
+  def _of_first_device(self, x: Value) -> Value:
+    return values.assuming(x, f"{self._place}: every device has the integers of the first.")
+
+  def _compute(self, wanted: Sequence[Value]) -> dict[Value, np.ndarray]:
+    self._body.assumptions += sorted({assumption for x in wanted for assumption in x.assumed})
+    return values.compute(wanted)
 
   # Control.
 
@@ -198,7 +206,7 @@ class _Walker:
       self._adopt(self._walk_apart(max(branches, key=_weight), args))
       return [values.unknown(aval, index.unknown) for aval in results]
     if not index.parameters:
-      return self.jaxpr(branches[int(values.compute([index])[index])], args)
+      return self.jaxpr(branches[int(self._compute([index])[index])], args)
     self.keep(args)
     bodies = [self._walk_apart(branch, args) for branch in branches]
     for number, body in enumerate(bodies):
@@ -274,7 +282,7 @@ class _Walker:
       carry = [values.unknown(x, reason) for x in inits]
       self._adopt(self._walk_apart(params["body_jaxpr"], [*consts, *carry]), trips)
     else:
-      loop = Loop(1 if trips.unknown else int(values.compute([trips])[trips]))
+      loop = Loop(1 if trips.unknown else int(self._compute([trips])[trips]))
       body, carry, _ = self._iteration(params["body_jaxpr"], loop, consts, inits)
       self._repeat(body, loops.Scan(loop, inits, carry, body.results))
     return finals
@@ -283,7 +291,7 @@ class _Walker:
 
   def finish(self) -> Program:
     held = [x.value for site in self._body.sites for x in site.held]
-    known = values.compute(x for x in held if not x.unknown)
+    known = self._compute([x for x in held if not x.unknown])
     launches, operations, assumptions = [], [], self._body.assumptions
     for site in self._body.sites:
       counts = site.counts(known)

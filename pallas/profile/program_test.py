@@ -151,6 +151,19 @@ class DevicesTest(parameterized.TestCase):
     profile = smalti.profile(function, abstract(4 * 512, 128), abstract(3, 128, 128), sizes)
     self.assertEqual((profile.kernels[0].flops, profile.assumptions), ((1 + 3) * SQUARING, []))
 
+  def test_integers_that_differ_between_devices_are_the_first_ones(self):
+    function = self.sharded(lambda n, x: square(n + lax.axis_index("x"), x), jax.P("x"), jax.P())
+    profile = smalti.profile(function, np.int32([3, 4, 5, 6]), _X)
+    self.assertEqual(profile.kernels[0].flops, 3 * SQUARING)
+    self.assertIn("the integers of the first", profile.assumptions[0])
+
+  def test_a_partitioned_function_is_timed_on_its_shards(self):
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    function = smalti.partition(functools.partial(rowwise, jnp.exp), mesh=mesh, in_specs=jax.P("x"))
+    for profiled in function, lambda x: function(x + 1):
+      profile = smalti.profile(profiled, abstract(4096, 1024))
+      self.assertEqual((profile.kernels[0].hbm_bytes, profile.assumptions), (2 * 4 * _MIB, []))
+
   def test_a_ring_goes_at_the_speed_of_a_link(self):
     def gather(x_ref, o_ref, sent, arrived):
       me = lax.axis_index("x")

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from smalti.mosaic.ir.errors import Location
-from smalti.pallas.profile import kernels
+from smalti.pallas.profile import kernels, tpu_skeleton
 from smalti.pallas.profile.tasks import Charge, Run, Skeleton, Task, Traffic, Wait
 from smalti.pallas.report.diagnostics import Place
 from smalti.pallas.report.profile_report import Loss
-from smalti.pallas.report.words import counted, size_text, time_text
+from smalti.pallas.report.words import size_text, time_text
 
 if TYPE_CHECKING:
   from smalti.pallas.profile.tpu_model import Model
@@ -69,9 +69,11 @@ class _Finder:
       yield Loss("wait", self._stall(waits) - for_bytes, Place.of(wait.place), message, rewrite)
     if others := [wait for wait in self._run.stalls if not wait.copies]:
       wait = self._longest(others)
+      sent = sum(n.quantity * t.amounts.get("ici", 0) for t, n in self._run.tasks.items())
+      for_links = sent * self._model.rates["ici"].seconds / tpu_skeleton.LINKS - self._computing
       yield Loss(
         "wait",
-        self._stall(others),
+        self._stall(others) - max(0, for_links),
         Place.of(wait.place),
         f"Nothing overlaps the wait for {wait.what}.",
         "Send in pieces, and compute on each piece while the next is on its way.",
@@ -113,9 +115,9 @@ class _Finder:
         f"{message}, which has one buffer.",
         f"Drop `pl.Buffered(1)` from the spec of `{name}`.",
       )
-    if self._steps <= 8 and count <= 8 * self._workers:
+    if stall.times <= 2 * self._workers:
       return (
-        f"{message} at the start or the end, in a kernel of {counted(round(self._steps), 'step')}.",
+        f"{message} at the start or the end of the kernel.",
         "Use smaller blocks, in 16 steps or more, to shorten the first fetch and last write.",
       )
     if stall.seconds > 0.8 * in_flight:
@@ -124,7 +126,7 @@ class _Finder:
         "Keep two buffers, and start the next copy before computing on this one, as "
         "`pltpu.emit_pipeline` does.",
       )
-    if in_flight < _GOOD_STEP * count:
+    if self._run.seconds < _GOOD_STEP * self._steps and count > self._steps / 2:
       latency = time_text(self._model.hardware.copy_latency)
       return (
         f"The steps are too short to hide the {latency} latency of {wait.what}.",
@@ -138,7 +140,14 @@ class _Finder:
 
   def _larger(self) -> str:
     """Blocks that make a step long enough, by doubling their last two sizes while they fit."""
-    blocks = {t.name: t for t in self._moved if t.block and len(t.extent) == len(t.block)}
+    each_step = self._steps * self._workers
+    counts = [(task.traffic, tally.times) for task, tally in self._copies.items() if task.traffic]
+    if any(
+      sum(n for t, n in counts if t.name == name) > 2 * each_step
+      for name in {t.name for t, _ in counts}
+    ):
+      return "Copy more for each step, so that there are fewer steps, and in longer pieces."
+    blocks = {t.name: t for t, _ in counts if t.block and len(t.extent) == len(t.block)}
 
     def grown(traffic: Traffic, factor: int) -> list[int]:
       sizes = list(traffic.block)
@@ -226,7 +235,14 @@ class _Finder:
     if spent:
       place, unit = max(spent, key=spent.__getitem__)
       message = f"The MXU waits for other units, most of all for `{unit}` on this line."
-      yield Loss("vector", sum(spent.values()), Place.of(place), message, _BESIDE_THE_MXU[unit])
+      idle = (n.seconds - n.quantity * model.busy(t).get("mxu", 0) for t, n in self._work.items())
+      yield Loss(
+        "vector",
+        min(sum(spent.values()), sum(idle) / self._workers),
+        Place.of(place),
+        message,
+        _BESIDE_THE_MXU[unit],
+      )
 
 
 def _padding_words(charge: Charge, mxu_size: int) -> tuple[str, str]:

@@ -38,6 +38,7 @@ class Value:
   source: tuple[_Recipe, int] | None = None
   unknown: str = ""  # What it follows from that is not to be had, if anything.
   parameters: frozenset[object] = frozenset()  # The loops whose iteration it depends on.
+  assumed: frozenset[str] = frozenset()  # What the report must say, if the value is used.
 
 
 def _type(like: Any) -> tuple[tuple[int, ...], Any]:
@@ -65,13 +66,15 @@ def apply(function: Function, inputs: Sequence[Value], results: Sequence[Any]) -
   """What the JAX function will give. `results` have the shapes and dtypes of that."""
   if reason := next((x.unknown for x in inputs if x.unknown), ""):
     return [unknown(like, reason) for like in results]
-  recipe, loops = _Recipe(function, inputs), frozenset().union(*(x.parameters for x in inputs))
-  return [
-    unknown(like, _TOO_LARGE)
-    if _is_large(like)
-    else Value(*_type(like), None, (recipe, i), "", loops)
-    for i, like in enumerate(results)
-  ]
+  recipe = _Recipe(function, inputs)
+  loops = frozenset().union(*(x.parameters for x in inputs))
+  assumed = frozenset().union(*(x.assumed for x in inputs))
+  made = [Value(*_type(x), None, (recipe, i), "", loops, assumed) for i, x in enumerate(results)]
+  return [unknown(x, _TOO_LARGE) if _is_large(x) else x for x in made]
+
+
+def assuming(x: Value, assumption: str) -> Value:
+  return dataclasses.replace(x, assumed=x.assumed | {assumption})
 
 
 def close(
