@@ -100,6 +100,12 @@ void smalti_queue_copy(Context* context, char* dst, const char* src,
     helpers->WakeForCopies();
 }
 
+void smalti_log_write(Context* context, const char* address, int64_t length,
+                      int64_t count, int64_t stride) {
+  if (WriteLog* log = context->worker.write_log)
+    log->Add(reinterpret_cast<uintptr_t>(address), length, count, stride);
+}
+
 void smalti_await_copies(Context* context, const char* address, int64_t first,
                          int64_t end) {
   const auto base = reinterpret_cast<uintptr_t>(address);
@@ -251,6 +257,7 @@ std::map<std::string, uintptr_t> AbiSymbols() {
 #define SMALTI_SYMBOL(name) {#name, reinterpret_cast<uintptr_t>(&name)}
   std::map<std::string, uintptr_t> symbols = {
       SMALTI_SYMBOL(smalti_next_task),
+      SMALTI_SYMBOL(smalti_log_write),
       SMALTI_SYMBOL(smalti_fail),
       SMALTI_SYMBOL(smalti_print),
       SMALTI_SYMBOL(smalti_poll),

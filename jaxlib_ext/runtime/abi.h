@@ -38,6 +38,12 @@ extern "C" {
 // 0, 1, 2, ... across the workers; INT64_MAX once failed or interrupted.
 int64_t smalti_next_task(Context* context);
 
+// Notes that a task writes `count` runs of `length` bytes, `stride` apart. If
+// two workers turn out to have written the same byte, the call is run again on
+// one. So nothing that is logged may be read.
+void smalti_log_write(Context* context, const char* address, int64_t length,
+                      int64_t count, int64_t stride);
+
 // Runs pieces 0 to count - 1, on several threads if the call has only one
 // worker and there are cores to spare. A piece cannot fail or wait.
 void smalti_share(Context* context, Piece piece, void* env, int64_t count);

@@ -20,6 +20,7 @@
 #include "jaxlib_ext/runtime/launch.h"
 #include "jaxlib_ext/runtime/origin_log.h"
 #include "jaxlib_ext/runtime/scheduler.h"
+#include "jaxlib_ext/runtime/write_log.h"
 
 namespace smalti::runtime {
 
@@ -94,6 +95,7 @@ struct Worker {
   Scheduler scheduler;
   std::function<void()> before_task;  // Optional.
   HelperThreads* helpers = nullptr;   // Optional.
+  WriteLog* write_log = nullptr;      // If the call has other workers.
   BoundBarriers barriers;
   int64_t barrier_arrivals = 0;  // The semaphore behind smalti_device_barrier.
   // Set by a deadlock: its task, and a line for each wait on a semaphore.

@@ -30,6 +30,7 @@ class Dependence:
   axis: int
   cause: Cause
   reason: str
+  array: ir.Value | None = None  # That two steps may touch the same part of.
 
 
 def dependences(
@@ -42,8 +43,8 @@ def dependences(
   def open_axes() -> list[int]:
     return [axis for axis, size in enumerate(grid.sizes) if size.known != 1 and not found[axis]]
 
-  def note(axis: int, cause: Cause, reason: str) -> None:
-    if not found[axis] and not is_harmless(dependence := Dependence(axis, cause, reason)):
+  def note(axis: int, cause: Cause, reason: str, array: ir.Value | None = None) -> None:
+    if not found[axis] and not is_harmless(dependence := Dependence(axis, cause, reason, array)):
       found[axis] = dependence
 
   for op in walk:
@@ -66,7 +67,8 @@ def dependences(
     apart = _separating_values(_windows(array, walk), array.rank, step)
     for axis in open_axes():
       if step.args[axis] not in apart:
-        note(axis, Cause.ARRAY, f"two of its steps may touch the same part of {_name(array)}")
+        reason = f"two of its steps may touch the same part of {_name(array)}"
+        note(axis, Cause.ARRAY, reason, array)
 
   scratch = written_scratch(step)
   for axis in open_axes() if scratch else ():

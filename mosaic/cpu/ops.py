@@ -153,6 +153,15 @@ class AwaitCopies(ops.RuntimeOp, mnemonic="await_copies"):
   end: int
 
 
+class LogWrite(ops.RuntimeOp, mnemonic="log_write"):
+  """Tells the runtime of `count` runs of `length` bytes, `stride` apart, that start at `ref`."""
+
+  ref: Value
+  length: Value
+  count: Value
+  stride: int
+
+
 class RuntimeCall(ops.Reporting, mnemonic="call"):
   """Calls a function of `runtime/abi.h`, which may do anything to the refs that it is given."""
 

@@ -19,6 +19,7 @@ from smalti.mosaic.cpu.passes import (
   infer_layouts,
   issue_copies,
   join_short_rows,
+  log_writes,
   lower_dots,
   lower_grid,
   narrow_uniform,
@@ -39,6 +40,7 @@ from smalti.mosaic.passes import bound_accesses, fill_memory, schedule_grid, sim
 from smalti.mosaic.sanitize import (
   check_grid_steps,
   check_multiple_of,
+  check_parallel_loops,
   detect_races,
   emulation,
   probes,
@@ -76,6 +78,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
       ("start_sanitizer", probes.start),
       ("simplify", simplify.run),  # A load that nothing uses is no access.
       ("detect_races", detect_races.run),
+      ("check_parallel_loops", check_parallel_loops.run),
     ),
     *_scheduling(),  # Before checks and staging add effects of their own.
     *if_sanitized(
@@ -87,6 +90,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ),
     ("fill_memory", fill_memory.run),  # After the sanitizer, to which a fill is no write.
     ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
+    ("log_writes", log_writes.run),  # After the checks, so that what is logged is in range.
     ("skip_overwritten", skip_overwritten.run),
     ("place_blocks", place_blocks.run),
     ("lower_grid", lower_grid.run),

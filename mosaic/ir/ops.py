@@ -216,6 +216,7 @@ class MemberRef(Peer, mnemonic="member_ref"):
   """`source` in the member that is `distance` further on in the fork that allocates it, if any."""
 
   distance: Value
+  depth: int = 0  # Or else in the fork that lies this many further out.
   frame_bytes: int = 0  # Between neighbouring members, once they are allocated.
 
 
@@ -484,6 +485,7 @@ class For(Op, mnemonic="for"):
   stop: Value
   inits: Sequence[Value]
   body: Region
+  declared_parallel: bool = False  # The kernel claims that no step touches what another writes.
 
   @property
   def counter(self) -> Value:
@@ -520,6 +522,10 @@ class Grid(Op, mnemonic="grid"):
   step: Region
   unordered: bool = False  # The kernel may count on no order.
   declared: tuple[str | None, ...] = ()  # What the kernel claims of each axis, if anything.
+  # Whether steps that may write the same place are worth trying side by side, and running again in
+  # order if they did. `logged` has the arrays for which that is done.
+  replayable: bool = False
+  logged: Sequence[Value] = ()
   # What `schedule_grid` has proved of each axis.
   independent: tuple[bool, ...] = ()
   ordered_because: tuple[str | None, ...] = ()
@@ -538,6 +544,7 @@ class Fork(Op, mnemonic="fork"):
   count: Value
   body: Region
   member: str = "core"  # What messages call one.
+  is_grid_axis: bool = False  # Whether messages give the member as a part of the grid position.
   # In the arena, once the members' frames are allocated.
   offset: int | None = None
   frame_bytes: int = 0

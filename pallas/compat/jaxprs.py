@@ -7,12 +7,15 @@ from typing import Any
 from jax._src import core, source_info_util
 from jax._src.state import types as state_types
 
+from smalti.pallas.compat import sparsecore
+
 _RENAMED = {"core_map": "mpmd_map"}  # Before 0.11, the first stays inside a kernel.
 
 
 def name_of(primitive: Any) -> str:
   """Before 0.12, some names end as the variables that hold their primitives do."""
-  return _RENAMED.get(primitive.name) or primitive.name.removesuffix("_p")
+  renamed = _RENAMED.get(primitive.name) or sparsecore.distinct_name(primitive)
+  return renamed or primitive.name.removesuffix("_p")
 
 
 # A respelling changes an equation's operands and parameters in place, to those that rules name.

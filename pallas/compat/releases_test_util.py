@@ -12,6 +12,7 @@ _MODULES = {
   "lax": "jax.lax",
   "pl": "jax.experimental.pallas",
   "plgpu": "jax.experimental.pallas.mosaic_gpu",
+  "plsc": "jax.experimental.pallas.tpu_sc",
   "pltpu": "jax.experimental.pallas.tpu",
   "pltriton": "jax.experimental.pallas.triton",
 }

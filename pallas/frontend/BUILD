@@ -51,6 +51,7 @@ smalti_library(
         "//pallas/frontend/gpu",
         "//pallas/frontend/refs",
         "//pallas/frontend/rules",
+        "//pallas/frontend/sparsecore",
         "//pallas/frontend/tpu",
         "//pallas/frontend/triton",
     ],

@@ -53,6 +53,17 @@ def masked_load(b: Builder, ref: refs.Ref, mask: ir.Value | None, other: ir.Valu
   return b.select(mask, x, other)
 
 
+@contextlib.contextmanager
+def failing_reads(b: Builder) -> Iterator[None]:
+  """The loads made inside fail the call if they are out of range."""
+  with b.inside(ir.Region()) as loading:
+    yield
+  for op in loading.walk():
+    if isinstance(op, ops.Reading) and not memory.is_temporary(op.ref):
+      op.out_of_range = ops.OutOfRange.FAIL
+  b.region.ops += loading.ops
+
+
 def _least(b: Builder, x: Index, y: Index) -> ir.Value:
   return b.apply("min", b.index(x), b.index(y))
 
@@ -95,12 +106,8 @@ def _transfer(b: Builder, dst: refs.Ref, src: refs.Ref, sizes: Sequence[Index], 
         return None
   for window in _static_windows(b, sizes):
     source = src.index(b, window)
-    with b.inside(ir.Region()) as loading:
+    with failing_reads(b):
       x = source.load(b)
-    for op in loading.walk():
-      if isinstance(op, ops.Reading) and not memory.is_temporary(op.ref):
-        op.out_of_range = ops.OutOfRange.FAIL
-    b.region.ops += loading.ops
     if add:
       accumulate(b, dst.index(b, window), x)
     else:

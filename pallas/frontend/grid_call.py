@@ -63,8 +63,6 @@ def _lower(
   aliases = {first + i: j for i, j in params["input_output_aliases"]}
   interface = Interface(kernel, list(in_avals), out_avals, aliases, semantics)
   interface.configure(params["compiler_params"])
-  reject_sparse_core(getattr(params["mesh"], "core_type", None))
-  reject_sparse_core(getattr(params["compiler_params"], "kernel_type", None))
   b = Builder(kernel.body, kernel.loc)
   arguments = list(zip((v.aval for v in jaxpr.invars), names.of_grid_refs(jaxpr, mapping)))
 
@@ -132,11 +130,6 @@ def _copied(b: Builder, ref: refs.Strided) -> refs.Strided:
   own = b.alloc(ref.shape, ref.dtype, memory.buffer(ref.value).name, ir.Space.SMEM)
   b.copy(own, ref.value, ref.shape)
   return refs.Strided(own)
-
-
-def reject_sparse_core(core_type: Any) -> None:
-  if getattr(core_type, "name", "").startswith("SC_"):
-    raise avals.Unsupported("it is a SparseCore kernel, and SparseCore is out of scope for now")
 
 
 def _declared_semantics(compiler_params: Any, mapping: Any) -> tuple[str | None, ...]:

@@ -5,10 +5,12 @@ from typing import Any
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Builder
+from smalti.pallas.compat import sparsecore
 from smalti.pallas.frontend import avals, call_parameters, grid_call, lowering, names, nesting, refs
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.launchers import Call, launcher, launcher_of
 from smalti.pallas.frontend.semantics import Semantics
+from smalti.pallas.frontend.sparsecore import launch as subcores
 
 
 @launcher("Mesh")
@@ -29,12 +31,9 @@ def lower(
   nesting.admit(params)
   call_parameters.require_known(params, semantics)
   programs = list(zip(params["meshes"], params["jaxprs"]))
-  for mesh, _ in programs:
-    grid_call.reject_sparse_core(getattr(mesh, "core_type", None))
-  if len(programs) > 1:
-    raise avals.Unsupported("it has a body for each of several meshes")
-  ((mesh, jaxpr),) = programs
-  launch = launcher_of(mesh)
+  if len(programs) > 1 and not sparsecore.is_involved(params):
+    raise avals.Unsupported("it has a body for each of several meshes, and none is a SparseCore's")
+  jaxpr = params["jaxprs"][0]
   kernel = grid_call.new_kernel(jaxpr, params["name"])
   aliases = dict(params["input_output_aliases"])
   interface = Interface(kernel, list(in_avals), out_avals, aliases, semantics)
@@ -52,6 +51,11 @@ def lower(
     return refs.Strided(interface.output(i - inputs, name, space))
 
   operands = [operand(i, *argument) for i, argument in enumerate(arguments[:count])]
-  launch(Call(lowering.Context(b, interface), mesh, jaxpr, operands, arguments[count:]))
+  ctx = lowering.Context(b, interface)
+  calls = [Call(ctx, mesh, body, operands, arguments[count:]) for mesh, body in programs]
+  if sparsecore.is_involved(params):
+    subcores.launch(calls)
+  else:
+    launcher_of(calls[0].mesh)(calls[0])
   interface.finish()
   return interface

@@ -24,6 +24,27 @@ class Core:
   count: int
   home: ir.Region  # What is allocated at its head is this core's own, throughout the call.
 
+  @property
+  def axes(self) -> Mapping[Hashable, int]:
+    """Those of cores that a `device_id` may name, with their sizes."""
+    return {self.axis_name: self.count}
+
+  def describe_wait(self) -> tuple[str, list[Index]]:
+    """The start of a message, and its values."""
+    return ("core {} waits", [self.index]) if self.count > 1 else ("a wait", [])
+
+  def reach(
+    self, b: Builder, ref: ir.Value, named: Mapping[Hashable, ir.Value], core_index: ir.Value | None
+  ) -> ir.Value:
+    """`ref` on the core that `core_index` names, or the positions `named` along `axes`."""
+    index = named.get(self.axis_name, core_index)
+    if index is None:
+      return ref
+    check_range(b, index, self.count, "core index", f"a kernel on {self.count} core(s)")
+    if self.count == 1:
+      return ref
+    return b.value(ops.MemberRef(ref, b.sub(b.index(index), b.index(self.index))), ref.type)
+
 
 def core(ctx: Context) -> Core:
   return ctx.state.get(Core) or Core(None, 0, 1, ctx.interface.kernel.body)
@@ -37,14 +58,14 @@ def allocate_for_call(ctx: Context, type: ir.Tile, name: str, space: ir.Space) -
   return ref
 
 
-def register(ctx: Context, type: ir.Tile, name: str) -> ir.Value:
+def register(ctx: Context, type: ir.Tile, name: str, space: ir.Space = ir.Space.STATE) -> ir.Value:
   """State of this core's hardware, zero at first. The same type and name give the same ref."""
   home, wanted = core(ctx).home, ir.Ref(type.shape, type.dtype)
   for op in home.ops:
     if isinstance(op, ops.Alloc) and (op.name, op.result.type) == (name, wanted):
       return op.result
   b = Builder(ir.Region(), ctx.b.loc)
-  ref = b.alloc(type.shape, type.dtype, name, ir.Space.STATE)
+  ref = b.alloc(type.shape, type.dtype, name, space)
   b.store(ref, b.const(0, type.dtype, type.shape))
   home.ops[:0] = b.region.ops
   return ref
@@ -75,12 +96,12 @@ def address(ctx: Context, device_id: Any, id_type: Any, core_index: Any = None) 
   """What takes a ref here to the same ref on the device and core that the arguments name."""
   arguments.require_scalars(ctx.b, device_id=device_id, core_index=core_index)
   b, own, device = ctx.b, core(ctx), None
+  position: dict[Hashable, ir.Value] = {}
   if isinstance(device_id, Mapping):
     named = _by_axis(ctx, device_id)
-    if own.axis_name in named:
-      if core_index is not None:
-        raise ValueError(f"{b.loc} names a core both in `device_id` and in `core_index`.")
-      core_index = named.pop(own.axis_name)
+    position = {name: named.pop(name) for name in own.axes if name in named}
+    if position and core_index is not None:
+      raise ValueError(f"{b.loc} names a core both in `device_id` and in `core_index`.")
     if unknown := [name for name in named if name not in _device_axes()]:
       raise ValueError(f"`device_id` at {b.loc} has {unknown[0]!r}, no axis of devices or cores.")
     if named:
@@ -88,12 +109,9 @@ def address(ctx: Context, device_id: Any, id_type: Any, core_index: Any = None) 
   elif coordinates := jax.tree.leaves(device_id):
     is_logical = id_type.name == "LOGICAL" or (len(coordinates) == 1 and not _device_axes())
     device = b.index(coordinates[0]) if is_logical else _logical_id(ctx, coordinates)
-  if core_index is not None:
-    _check_range(b, core_index, own.count, "core index", f"a kernel on {own.count} core(s)")
 
   def rebase(ref: ir.Value) -> ir.Value:
-    if core_index is not None and own.count > 1:
-      ref = b.value(ops.MemberRef(ref, b.sub(b.index(core_index), b.index(own.index))), ref.type)
+    ref = own.reach(b, ref, position, core_index)
     if device is None:
       return ref
     ctx.interface.kernel.collective = True
@@ -105,7 +123,7 @@ def address(ctx: Context, device_id: Any, id_type: Any, core_index: Any = None) 
 def _by_axis(ctx: Context, device_id: Mapping[Any, ir.Value]) -> dict[Hashable, ir.Value]:
   """A key that is a tuple of names stands for those axes together, in row-major order."""
   named: dict[Hashable, ir.Value] = {}
-  sizes = {**_device_axes(), core(ctx).axis_name: core(ctx).count}
+  sizes = {**_device_axes(), **core(ctx).axes}
   for key, index in device_id.items():
     names = key if isinstance(key, tuple) else (key,)
     named.update(zip(names, ctx.b.unravel(ctx.b.index(index), [sizes.get(n, 1) for n in names])))
@@ -120,11 +138,11 @@ def _logical_id(ctx: Context, coordinates: list[ir.Value]) -> ir.Value:
       f"{math.prod(sizes.values())} device(s) has the axes {tuple(sizes)}."
     )
   for index, (name, size) in zip(coordinates, sizes.items()):
-    _check_range(b, index, size, "device id", ops.escape(f"the axis {name!r} of size {size}"))
+    check_range(b, index, size, "device id", ops.escape(f"the axis {name!r} of size {size}"))
   return b.ravel([b.index(i) for i in coordinates], list(sizes.values()))
 
 
-def _check_range(b: Builder, index: ir.Value, size: int, what: str, among: str) -> None:
+def check_range(b: Builder, index: ir.Value, size: int, what: str, among: str) -> None:
   index = b.index(index)
   inside = b.all([b.apply("ge", index, 0), b.apply("lt", index, size)])
   b.check(inside, f"{what} {{}} is out of bounds for {among}", [index])
@@ -134,7 +152,6 @@ def wait(
   ctx: Context, semaphore: refs.Ref, at_least: Index, decrement: Index, purpose: str = ""
 ) -> None:
   """A wait that names its core and semaphore in a deadlock error. The runtime adds the device."""
-  own, cell = core(ctx), semaphores.cell(semaphore)
-  who, cores = ("core {} waits", [own.index]) if own.count > 1 else ("a wait", [])
+  (who, cores), cell = core(ctx).describe_wait(), semaphores.cell(semaphore)
   what, indices = semaphores.describe(ctx.b, cell)
   semaphores.wait(ctx.b, cell, at_least, decrement, f"{who} on {what}{purpose}", [*cores, *indices])

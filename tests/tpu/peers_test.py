@@ -9,7 +9,6 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import tpu_sc
 
 import smalti
 from smalti.pallas.compat import releases_test_util as releases
@@ -113,15 +112,6 @@ class CoresTest(harness.TpuTestCase):
 
     with self.assertRaisesRegex(jax.errors.JaxRuntimeError, "core index 2 is out of bounds"):
       kernel().block_until_ready()
-
-  @harness.virtual_only
-  def test_sparse_core_is_unsupported(self):
-    for mesh in (
-      tpu_sc.ScalarSubcoreMesh(axis_name="core", num_cores=1),
-      tpu_sc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore"),
-    ):
-      with self.assertRaisesRegex(smalti.UnsupportedError, "peers_test.py.*SparseCore is out of"):
-        pl.kernel(lambda x, o: pltpu.sync_copy(x, o), _like(X), mesh=mesh)(X)
 
 
 def _sharded(f, **axes):

@@ -238,6 +238,28 @@ Status CheckStepAccess(Probe& probe) {
   return Record(probe, id, history, kind, {0, key}, nullptr, precedes, advise);
 }
 
+Status StartLoop(Probe& probe) {
+  probe.state().loops.erase({probe.context.actor, probe.Take()});
+  return 0;
+}
+
+Status CheckLoopAccess(Probe& probe) {
+  auto& histories = probe.state().loops[{probe.context.actor, probe.Take()}];
+  const int64_t step = probe.Take();
+  const BufferId id = probe.TakeBuffer();
+  History& history = histories[id];
+  const AccessKind kind = probe.TakeKind();
+  const auto precedes = [&](const Access& earlier) {
+    return earlier.epoch.time == step;
+  };
+  const auto advise = [](const Access&) {
+    return "A chip may run the steps of a `parallel_loop` in any order. Give "
+           "each its own elements, pass values on in `carry`, or use "
+           "`pl.loop`.";
+  };
+  return Record(probe, id, history, kind, {0, step}, nullptr, precedes, advise);
+}
+
 Status Forget(Probe& probe) {
   probe.state().buffers.erase(probe.TakeBuffer());
   return 0;
@@ -331,6 +353,8 @@ std::map<std::string, uintptr_t> ProbeSymbols() {
       Symbol<Visit>("visit"),
       Symbol<CheckAccess>("access"),
       Symbol<CheckStepAccess>("step_access"),
+      Symbol<StartLoop>("loop"),
+      Symbol<CheckLoopAccess>("loop_access"),
       Symbol<Forget>("forget"),
       Symbol<Issue>("issue"),
       Symbol<Issued>("issued"),

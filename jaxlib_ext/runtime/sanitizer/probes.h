@@ -24,6 +24,8 @@
 //                    memory; itemsize, shape, and a footprint.
 //   step_access      a key that steps share if they run in order, then as
 //                    access.
+//   loop             its number: a parallel loop is about to start.
+//   loop_access      that number, the step, then as access.
 //   forget           buffer: it has been allocated anew.
 //   issue            queue or zero. The accesses until `issued` are one copy.
 //   issued           -.

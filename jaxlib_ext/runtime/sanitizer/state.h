@@ -39,6 +39,8 @@ struct WorkerState {
   Ordering ordering;
   std::map<Actor, std::shared_ptr<Copy>> issuing;
   std::map<BufferId, Buffer> buffers;
+  // The accesses of each parallel loop, by who runs it and its number.
+  std::map<std::pair<Actor, int64_t>, std::map<BufferId, History>> loops;
   ProvenanceLog provenance;
   std::map<BufferId, Integers> shard_origins;
 

@@ -36,6 +36,17 @@ def _own_ops(region: ir.Region) -> list[ir.Op]:
   return found
 
 
+def _depths(frame: ir.Region) -> dict[ir.Value, int]:
+  """For each allocation in `frame`, how many forks further in it is made."""
+  found = {}
+  for op in _own_ops(frame):
+    if isinstance(op, ops.Alloc):
+      found[op.result] = 0
+    elif isinstance(op, ops.Fork):
+      found |= {ref: depth + 1 for ref, depth in _depths(op.body).items()}
+  return found
+
+
 def _peers(region: ir.Region) -> list[ops.Peer]:
   return [op for op in region.walk() if isinstance(op, ops.Peer)]
 
@@ -53,9 +64,10 @@ def _lay_out(frame: ir.Region) -> tuple[int, int]:
     elif isinstance(op, ops.Fork):
       op.frame_bytes, zeroed = _lay_out(op.body)
       size, permanent = op.frame_bytes * (op.count.known or 0), zeroed > 0
-      own = {inner.result for inner in _own_ops(op.body) if isinstance(inner, ops.Alloc)}
+      depths = _depths(op.body)
       for peer in _peers(op.body):
-        if isinstance(peer, ops.MemberRef) and memory.roots(peer.result) <= own:
+        roots = memory.roots(peer.result)
+        if isinstance(peer, ops.MemberRef) and all(depths.get(r) == peer.depth for r in roots):
           peer.frame_bytes = op.frame_bytes
     else:
       continue

@@ -8,7 +8,7 @@ becomes
 from collections.abc import Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.cpu.ops import AwaitCopies, RuntimeCall
+from smalti.mosaic.cpu.ops import AwaitCopies, LogWrite, RuntimeCall
 from smalti.mosaic.ir import errors, ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 
@@ -53,6 +53,8 @@ def _call(b: Builder, op: ops.RuntimeOp) -> RuntimeCall:
       return _reporting(op, "smalti_note_origin", shape, fallible=False)
     case ops.ReportOrigin():
       return _reporting(op, "smalti_report_origin", [op.number])
+    case LogWrite():
+      return RuntimeCall("smalti_log_write", [op.ref, op.length, op.count, b.index(op.stride)])
     case AwaitCopies():
       return RuntimeCall("smalti_await_copies", [op.ref, b.index(op.first), b.index(op.end)])
   raise errors.CompilerBug(f"No function of the runtime carries out `{op.mnemonic}`, at {op.loc}.")

@@ -44,7 +44,8 @@ def _locate_errors(kernel: ir.Kernel, region: ir.Region, ids: Sequence[ir.Value]
       op.message += ops.escape(f". {op.hint}") if op.hint else ""
       op.values = [*op.values, *ids]
     for inner in op.regions:
-      _locate_errors(kernel, inner, _position(op) if isinstance(op, ops.Grid) else ids)
+      member = inner.args if isinstance(op, ops.Fork) and op.is_grid_axis else ()
+      _locate_errors(kernel, inner, _position(op) if isinstance(op, ops.Grid) else [*ids, *member])
 
 
 def _position(grid: ops.Grid) -> Sequence[ir.Value]:

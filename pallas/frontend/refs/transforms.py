@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from smalti.mosaic import ir
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat import indexing, unions
+from smalti.pallas.compat import indexing, sparsecore, unions
 from smalti.pallas.frontend import arguments, avals, nesting, parameters, refs
 from smalti.pallas.frontend.refs import indexers, packed_refs, shared
 
@@ -30,7 +30,9 @@ def _span(b: Builder, piece: Any) -> refs.Span:
   return refs.Span(start, refs.as_index(b, piece.size), int(piece.stride), granule)
 
 
-def _indexer(ctx: Context, index: Any) -> refs.Indexer:
+def lower_index(ctx: Context, index: Any) -> refs.Indexer:
+  if isinstance(index, sparsecore.Indices):
+    raise avals.Unsupported("`Indices` can only list the rows of a copy on a SparseCore")
   if is_ref(index):
     indices = resolve(ctx, index)
     if indices.sizes != indices.shape:
@@ -40,14 +42,14 @@ def _indexer(ctx: Context, index: Any) -> refs.Indexer:
 
 
 def _index(ctx: Context, ref: refs.Ref, indexer: Any) -> refs.Ref:
-  return indexers.index(ctx.b, ref, [_indexer(ctx, i) for i in indexer.indices], ctx.semantics)
+  return indexers.index(ctx.b, ref, [lower_index(ctx, i) for i in indexer.indices], ctx.semantics)
 
 
 def masked_window(ctx: Context, ref: Any, applied: Sequence[Any] | None) -> refs.Ref:
   """As `Context.window`, for a load or store that takes a mask."""
   if not (ctx.semantics.clamps and applied and isinstance(applied[-1], indexing.NDIndexer)):
     return ctx.window(ref, applied)
-  outer, last = ctx.window(ref, applied[:-1]), [_indexer(ctx, i) for i in applied[-1].indices]
+  outer, last = ctx.window(ref, applied[:-1]), [lower_index(ctx, i) for i in applied[-1].indices]
   return ctx.window(indexers.index_for_masked_access(ctx.b, outer, last, ctx.semantics), ())
 
 

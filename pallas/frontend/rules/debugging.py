@@ -121,7 +121,13 @@ def _debug_print(
   static_args: Any,
   has_placeholders: bool,
 ) -> list[ir.Value]:
-  args, kwargs = operands.of_debug_print(in_tree, values, static_args)
+  print_line(ctx, fmt, *operands.of_debug_print(in_tree, values, static_args), has_placeholders)
+  return []
+
+
+def print_line(
+  ctx: Context, fmt: str, args: Sequence[Any], kwargs: dict[str, Any], has_placeholders: bool
+) -> None:
   if has_placeholders:
     pieces = list(_pieces(fmt, args, kwargs))
   else:
@@ -129,7 +135,6 @@ def _debug_print(
   ctx.interface.has_side_effect = True  # Or XLA would merge two calls that are alike.
   ctx.interface.uses_host = True
   _print(ctx.b, *pieces, "\n")
-  return []
 
 
 @rule("check")

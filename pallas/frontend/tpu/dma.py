@@ -15,16 +15,16 @@ from smalti.pallas.frontend.refs import transforms
 from smalti.pallas.frontend.semantics import Target
 
 
-def _cases(ctx: Context, *operands: Any) -> Iterator[tuple[Any, ...]]:
+def cases(ctx: Context, *operands: Any) -> Iterator[tuple[Any, ...]]:
   """Each combination of the refs that `operands` may select, under its condition."""
   if not operands:
     yield ()
     return
   for first in [None] if operands[0] is None else transforms.alternatives(ctx, operands[0]):
-    yield from ((first, *rest) for rest in _cases(ctx, *operands[1:]))
+    yield from ((first, *rest) for rest in cases(ctx, *operands[1:]))
 
 
-def _unless_empty(b: Builder, *amounts: Index) -> AbstractContextManager[None]:
+def unless_empty(b: Builder, *amounts: Index) -> AbstractContextManager[None]:
   """Kernels skip a step by giving it no bytes, and may then name a semaphore that is not there."""
   return b.when(b.apply("not", b.all([b.apply("eq", amount, 0) for amount in amounts])))
 
@@ -37,7 +37,7 @@ def _start(ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: 
   # JAX's interpreter makes a remote copy a collective: every device has done all that comes before
   # it, then all read their sources, and all have written before any goes on.
   in_step = start.device_id is not None and ctx.semantics.target is Target.HLO_INTERPRETER
-  for src, dst, arrival, departure in _cases(ctx, *operands):
+  for src, dst, arrival, departure in cases(ctx, *operands):
     if in_step:
       src = _snapshot(b, src) if {*_roots(src)} & {*_roots(dst)} else src
       b.op(ops.Lockstep())
@@ -46,7 +46,7 @@ def _start(ctx: Context, *leaves: Lowered, tree: Any, device_id_type: Any, add: 
     read = departure and semaphores.cell(departure)
     amount = copies.byte_count(b, dst)
     with (
-      _unless_empty(b, amount, copies.byte_count(b, src)),
+      unless_empty(b, amount, copies.byte_count(b, src)),
       semaphores.in_flight(b, amount, written=written, read=read),
     ):
       copies.copy(b, dst, src, add=add)
@@ -78,12 +78,16 @@ def _roots(ref: refs.Ref) -> list[ir.Value]:
 def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool) -> list[Any]:
   wait = DmaWait.of(tree, leaves)
   if wait.semaphore is not None:
-    purpose = f" for the bytes of a copy to {'leave' if is_wait_send else 'arrive'}"
-    for side, chosen in _cases(ctx, wait.ref, wait.semaphore):
-      amount = copies.byte_count(ctx.b, side)
-      with _unless_empty(ctx.b, amount):
-        peers.wait(ctx, chosen, amount, amount, purpose)
+    wait_for_bytes(ctx, wait.ref, wait.semaphore, is_wait_send)
   return []
+
+
+def wait_for_bytes(ctx: Context, ref: Any, semaphore: Any, is_source: bool) -> None:
+  purpose = f" for the bytes of a copy to {'leave' if is_source else 'arrive'}"
+  for side, chosen in cases(ctx, ref, semaphore):
+    amount = copies.byte_count(ctx.b, side)
+    with unless_empty(ctx.b, amount):
+      peers.wait(ctx, chosen, amount, amount, purpose)
 
 
 @rule("has_memory_space")

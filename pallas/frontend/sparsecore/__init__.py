@@ -1,0 +1,1 @@
+"""Kernels on a TPU's SparseCores: their subcores, memories, copies and vector operations."""
