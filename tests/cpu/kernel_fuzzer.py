@@ -34,6 +34,7 @@ from smalti.mosaic.cpu.passes import (
   overlap_copies,
   roll_loops,
   share_loops,
+  stage_sums,
   strip_rows,
   tile_nests,
 )
@@ -77,6 +78,9 @@ _LOWERED_THRESHOLDS = (
   (roll_loops, "_LEAST_SAVING", 1),
   (roll_loops, "_SMALLEST_KERNEL", 0),
   (share_loops, "_WORK_PER_PIECE", 1),
+  (stage_sums, "_STREAMED_BYTES", 0),
+  (stage_sums, "_STREAMED_ROWS", 2),
+  (stage_sums, "_STREAMED_ROW_BYTES", 0),
   (strip_rows, "_FEWEST_STRIPS", 2),
   (strip_rows, "_STRIP_BYTES", 0),
   (tile_nests, "_WORTH_UNROLLING", 0),

@@ -22,6 +22,13 @@ class StageSumsTest(absltest.TestCase):
   def test_one_dimension_at_a_time(self):
     self.assertEqual(_terms([300, 200], F32), [300, 200])
 
+  def test_the_columns_of_a_large_operand_go_a_few_rows_at_a_time(self):
+    for rows, want in (300, [8, 37, 4]), (30, [30]):
+      b = KernelBuilder()
+      b.store(b.operand("o", 512), b.reduce("max", b.load(b.operand("x", rows, 512)), [0]))
+      b.run_through("stage_sums")
+      self.assertEqual([op.source.size // op.result.size for op in b.find("reduce")], want)
+
   def test_exact_reductions_stay_whole(self):
     self.assertEqual((_terms([100_003], I32), _terms([100_003], F32, "max")), ([100_003],) * 2)
 
