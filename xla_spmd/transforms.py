@@ -6,12 +6,10 @@ Differentiating the partitioned program would instead send cotangents through th
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 from jax.extend.core import Jaxpr
 from jax.interpreters import mlir
 
@@ -22,15 +20,13 @@ from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.lowering import interpreter, program, report
 from smalti.xla_spmd.rules.rule import Target
 
-_call_p = core.Primitive(handler.PARTITIONED_CALL)
-core.register_call_primitive_rules(_call_p)
-_call_p.def_impl(functools.partial(jax_internals.apply_primitive, _call_p))
+_call_p = jax_internals.call_primitive(handler.PARTITIONED_CALL)
 
 
 def call(jaxpr: Jaxpr, target: Target, args: Sequence[Any]) -> list[jax.Array]:
   """Applies `jaxpr`, partitioned for `target`."""
-  body = jax_internals.without_consts(jaxpr)
-  return _call_p.bind(*jaxpr.consts, *args, call_jaxpr=body, target=target)
+  params = {"call_jaxpr": jax_internals.without_consts(jaxpr), "target": target}
+  return _call_p.bind(*jaxpr.consts, *args, **_call_p.get_bind_params(params))
 
 
 def _resize(x: jax.Array, shape: geometry.Shape, sharding: jax.NamedSharding) -> jax.Array:
@@ -41,7 +37,10 @@ def _resize(x: jax.Array, shape: geometry.Shape, sharding: jax.NamedSharding) ->
   return jax.lax.with_sharding_constraint(resized, sharding)
 
 
-def _expand(platform: str, *, call_jaxpr: Jaxpr, target: Target) -> Callable[..., list[jax.Array]]:
+def _expand(
+  platform: str, *, call_jaxpr: Jaxpr, target: Target, name: str = ""
+) -> Callable[..., list[jax.Array]]:
+  del name  # Before JAX 0.11.1, `vmap` gives each call one.
   mesh = target.mesh
 
   def partitioned(*args: jax.Array) -> list[jax.Array]:

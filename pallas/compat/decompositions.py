@@ -36,7 +36,7 @@ raw_bits = probe.function(f"{_PRNG}:_call_impl_raw_bits")
 
 
 def random_bits(impl: Any, key: Any, bit_width: int, shape: Any, num_streams: int) -> Any:
-  """Before 0.12 there is one stream, and the primitive has one result."""
+  """Before 0.12.1 there is one stream, and the primitive has one result."""
   if draw := probe.find(f"{_PRNG}:_call_impl_random_bits"):
     return draw(impl, key, bit_width, shape, num_streams)
   return impl.random_bits(key, bit_width, shape)

@@ -24,6 +24,6 @@ PadTransform = probe.class_("jax._src.pallas.core:PadTransform")
 
 def unwrapped(ref: Any, transforms: Sequence[Any] = ()) -> tuple[Any, Sequence[Any]]:
   """What lies beneath a `TransformedRef`, and all its transforms followed by `transforms`."""
-  while isinstance(ref, TransformedRef):  # Before 0.11, a view of a selection nests.
+  while isinstance(ref, TransformedRef):  # A view of a selection may nest.
     ref, transforms = ref.ref, (*ref.transforms, *transforms)
   return ref, transforms

@@ -20,6 +20,15 @@ def on_race(params: Any) -> Any:
   return getattr(params, "on_race", "warn")
 
 
+def shares_aliased_arrays() -> bool:
+  """Whether, under `interpret=True`, an input sees what is written to the output that aliases it.
+
+  Before 0.11.2, the output only starts as a copy of it.
+  """
+  interpret = probe.require("jax._src.pallas.hlo_interpreter:pallas_call_hlo_interpret")
+  return "alias_input_written" in interpret.__code__.co_cellvars
+
+
 def debug_checks_enabled() -> Any:
   """Whether `pl.enable_debug_checks` is on."""
   return pallas_core.debug_checks_enabled()

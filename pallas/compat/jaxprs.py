@@ -9,7 +9,7 @@ from jax._src.state import types as state_types
 
 from smalti.pallas.compat import sparsecore
 
-_RENAMED = {"core_map": "mpmd_map"}  # Before 0.11, the first stays inside a kernel.
+_RENAMED = {"core_map": "mpmd_map"}  # Before 0.11.1, the first stays inside a kernel.
 
 
 def name_of(primitive: Any) -> str:
@@ -55,7 +55,7 @@ def _mpmd_map(operands: list[Any], params: dict[str, Any]) -> None:
 
 
 def _pipeline_body(operands: list[Any], params: dict[str, Any]) -> None:
-  params.pop("_explicit_indices", None)  # Before 0.12. The number of its inputs tells the same.
+  params.pop("_explicit_indices", None)  # Before 0.12.1. The number of its inputs tells the same.
 
 
 _RESPELLINGS: dict[str, _Respelling] = {

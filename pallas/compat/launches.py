@@ -15,4 +15,4 @@ def is_tensor_core_mesh(mesh: object) -> bool:
 
 def discharged_avals(arguments: tuple[Any, ...]) -> Any:
   """The types of a launch's operands, from the positional arguments of its discharge rule."""
-  return getattr(arguments[0], "in_avals", arguments[0])  # From 0.11 they come in a context.
+  return getattr(arguments[0], "in_avals", arguments[0])  # From 0.11.1 they come in a context.

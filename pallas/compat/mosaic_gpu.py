@@ -54,7 +54,7 @@ def layout_name(layout: Any) -> str:
   return probe.require("jax.experimental.mosaic.gpu.dialect_lowering:pprint_layout")(array)
 
 
-# Until 0.12.0, a ref that is allocated with transforms has the type of its tiles. What is recorded
+# Before 0.12.1, a ref that is allocated with transforms has the type of its tiles. What is recorded
 # of it, and what each access to it starts with, is the inverse of those transforms.
 _INVERSES = tuple(
   probe.class_(f"{_CORE}:{name}")

@@ -35,7 +35,7 @@ class Body:
   @staticmethod
   def of(jaxpr: Any, tree: Any, leaves: Sequence[Any]) -> Body:
     step, consts, windows = tree.unflatten(leaves)
-    # From 0.12 it always takes the step, and its queries of the grid have been answered.
+    # From 0.12.1 it always takes the step, and its queries of the grid have been answered.
     takes_step = len(jaxpr.constvars) + len(jaxpr.invars) > len(consts) + len(windows)
     scalars = [*consts, *(jax.tree.leaves(step) if takes_step else ())]
     return Body(scalars, windows, () if isinstance(step, tuple) else step.index)

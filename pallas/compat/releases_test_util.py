@@ -1,11 +1,14 @@
 """For tests that run under every supported release of JAX."""
 
+import contextlib
 import inspect
+import re
 import unittest
 
+import jax
 from jax.experimental.pallas import tpu as pltpu
 
-from smalti.pallas.compat import probe
+from smalti.pallas.compat import jax_version, probe
 
 _MODULES = {
   "jax": "jax",
@@ -52,6 +55,17 @@ def require(*features):
   """As `needs`, from inside a test."""
   if not has(*features):
     raise unittest.SkipTest(f"this JAX lacks {' or '.join(features)}")
+
+
+@contextlib.contextmanager
+def skip_if_jax_raises(pattern):
+  """For what an older JAX lacks and no name shows. The newest release is never excused."""
+  try:
+    yield
+  except Exception as error:
+    if jax.__version__ == jax_version.TESTED[-1] or not re.search(pattern, str(error)):
+      raise
+    raise unittest.SkipTest(f"this JAX raises {pattern!r}") from None
 
 
 def function(name):

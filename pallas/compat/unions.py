@@ -37,7 +37,7 @@ class Member:
   array: Any  # The type of its contents.
   offset: int  # In bytes, or in columns of TMEM.
   layout: Any  # Only in TMEM.
-  inverse_transforms: Sequence[Any]  # Until 0.12.0, those that follow the selector in an access.
+  inverse_transforms: Sequence[Any]  # Before 0.12.1, those that follow the selector in an access.
 
 
 def members(union: Any) -> list[Member]:

@@ -47,7 +47,7 @@ _INTERPRETER = """
 
 def require_known(params: Mapping[str, Any], semantics: Semantics) -> None:
   parameters.Parameters(used=frozenset(_CALL.split())).select(params)
-  if any(params.get("kernel_arg_transforms", ())):  # Only until JAX 0.12.0.
+  if any(params.get("kernel_arg_transforms", ())):  # Before JAX 0.12.1.
     raise avals.Unsupported("with this release of JAX, only `plgpu.kernel` takes tiled scratch")
   if params["compiler_params"] is not None:
     known = _COMPILER[semantics.backend] if semantics.backend else ""

@@ -9,6 +9,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
+from smalti.pallas.compat import interpreters
 from smalti.pallas.compat.backends import Backend
 from smalti.pallas.frontend import (
   avals,
@@ -61,6 +62,12 @@ def _lower(
   kernel = new_kernel(jaxpr, params["name"])
   first = mapping.num_dynamic_grid_bounds
   aliases = {first + i: j for i, j in params["input_output_aliases"]}
+  uses = [blocks.Use.of(jaxpr, var) for var in jaxpr.invars]
+  first_output = mapping.num_index_operands + mapping.num_inputs
+  copied = {}  # From an input to the output that merely starts with its contents.
+  if semantics.target is Target.HLO_INTERPRETER and not interpreters.shares_aliased_arrays():
+    copied = {i: j for i, j in aliases.items() if uses[i - first] != blocks.Use(False, False)}
+    aliases = {i: j for i, j in aliases.items() if i not in copied}
   interface = Interface(kernel, list(in_avals), out_avals, aliases, semantics)
   interface.configure(params["compiler_params"])
   b = Builder(kernel.body, kernel.loc)
@@ -77,6 +84,10 @@ def _lower(
     for i, (_, name) in enumerate(arguments[: mapping.num_index_operands])
   ]
   windowed = arguments[mapping.slice_block_ops]
+  for i, j in copied.items():
+    (in_aval, in_name), (out_aval, out_name) = arguments[i - first], arguments[first_output + j]
+    source = interface.input(i, in_name, avals.memory_space(in_aval))
+    b.copy(interface.output(j, out_name, avals.memory_space(out_aval)), source, source.shape)
 
   with contextlib.ExitStack() as scopes:
     share = scopes.enter_context(megacore.share(b, sizes, split))
@@ -94,8 +105,6 @@ def _lower(
       axis_sizes=dict(zip(mapping.grid_names or (), mapping.grid)),
       state=share.state,
     )
-    uses = [blocks.Use.of(jaxpr, var) for var in jaxpr.invars]
-    first_output = len(scalars) + mapping.num_inputs
     partners = {i - first: first_output + j for i, j in aliases.items()}
     partners |= {j: i for i, j in partners.items()}
     windows = []

@@ -114,7 +114,7 @@ class DriverTest(parameterized.TestCase):
 
 def _with_parameters(function, **extra):
   """`function`'s one equation, as a release of JAX with other parameters would make it."""
-  jaxpr = jax.make_jaxpr(function)(_X)
+  jaxpr = jax.make_jaxpr(function)(_X).jaxpr
   (eqn,) = jaxpr.eqns
   return jaxpr.replace(eqns=[eqn.replace(params={**eqn.params, **extra})])
 

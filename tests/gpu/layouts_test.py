@@ -17,6 +17,7 @@ from smalti.mosaic import layout as algebra
 from smalti.mosaic.ir import ops
 from smalti.mosaic.passes import simplify
 from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.frontend import mesh_call
 from smalti.pallas.frontend.gpu import layouts
 from smalti.pallas.frontend.semantics import Semantics
@@ -177,6 +178,8 @@ class LayoutTest(harness.GpuTestCase):
     *((f"_{f.__name__}", f, WARPGROUP) for f in (from_a_later_use, bias_from_its_consumer)),
   )
   def test_same_as_jax(self, body, semantics):
+    if body is tmem:  # It prints the transforms of SMEM too.
+      releases.require("jax.experimental.mosaic.gpu.dialect_lowering:pprint_transforms")
     with smalti.enabled("b200" if body is tmem else "h100"):
       theirs = printed(body, semantics, "cuda")
       self.assertNotEmpty(theirs)

@@ -200,6 +200,7 @@ class BlackwellTest(harness.GpuTestCase):
       kernel(body, want, smem, tmem, plgpu.TMEM.like(want), *self.barriers), want, a, b, metadata
     )
 
+  @releases.skip_if_jax_raises("TMEM can only represent 2D shapes")
   def test_members_of_a_union_share_columns(self):
     x = ramp(128, 64)
 

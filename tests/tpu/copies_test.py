@@ -198,6 +198,7 @@ class SemaphoreTest(harness.TpuTestCase):
 
     np.testing.assert_array_equal(f(X), X)
 
+  @releases.needs("pltpu.make_async_copy(_unsafe_no_write_effect)")
   def test_changes_that_jax_does_not_track_reach_the_next_kernel(self):
     kernel = functools.partial(pl.kernel, mesh=releases.tensor_core_mesh("c", num_cores=1))
 
@@ -207,7 +208,8 @@ class SemaphoreTest(harness.TpuTestCase):
       sem = jax.empty_ref(REGULAR(()).inner_aval, pltpu.SEMAPHORE)
       kernel(lambda: pl.semaphore_signal(sem, 2))()
 
-      @kernel(scratch_types=[DMA])
+      # JAX may drop a kernel none of whose declared writes is read.
+      @kernel(scratch_types=[DMA], compiler_params=pltpu.CompilerParams(has_side_effects=True))
       def copy(done):
         pl.semaphore_wait(sem, 2)
         unseen = pltpu.make_async_copy(x_ref, o_ref, done, _unsafe_no_write_effect=True)

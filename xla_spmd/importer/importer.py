@@ -40,8 +40,9 @@ class Importer:
     # A library's jaxpr is cached, and its equations remember only its first caller.
     file = jaxpr.debug_info.func_filename
     own_lines &= caller is None or (file is not None and source_lines.is_users(file))
-    consts = [graph.constant(c, var.aval) for c, var in zip(jaxpr.consts, jaxpr.constvars)]
-    env: dict[Any, Atom] = dict(zip(jaxpr.all_invars, [*consts, *args], strict=True))
+    inputs = jax_internals.inputs(jaxpr)
+    consts = [graph.constant(c, var.aval) for c, var in zip(jax_internals.consts(jaxpr), inputs)]
+    env: dict[Any, Atom] = dict(zip(inputs, [*consts, *args], strict=True))
     for eqn in jaxpr.eqns:
       if own_lines:
         graph.origin = eqn
@@ -70,7 +71,7 @@ class Importer:
     if name == "concatenate" and 0 not in rule.shape_of(eqn.outvars[0].aval):
       return self._concatenate(eqn, operands)
     found = self._cached_look_up(eqn, operands)
-    if isinstance(found, Jaxpr):
+    if not isinstance(found, Rule):
       return self.inline(found, operands, own_lines=False)
     if expansion := self._rewrites.replacement(self.graph, eqn, found):
       return self.expand(expansion.function, eqn, operands)

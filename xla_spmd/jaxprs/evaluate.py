@@ -81,7 +81,7 @@ def bodies(eqn: JaxprEqn, args: list[T]) -> list[tuple[Jaxpr, list[T]]] | None:
 
 
 def run(jaxpr: Jaxpr, args: Sequence[Any], override: Override | None = None) -> list[Any]:
-  env = dict(zip(jaxpr.all_invars, [*jaxpr.consts, *args], strict=True))
+  env = dict(zip(jax_internals.inputs(jaxpr), [*jax_internals.consts(jaxpr), *args], strict=True))
 
   def read(atom: Any) -> Any:
     return jax_internals.literal(atom) if isinstance(atom, core.Literal) else env[atom]
@@ -134,7 +134,7 @@ def _apply(eqn: JaxprEqn, args: list[Any], override: Override | None) -> Sequenc
     case "mpmd_map" if _is_nested_map(eqn):
       with jax_internals.inside_kernel_on(params["meshes"][0]):
         inner = jax_internals.trace(lambda: call(params["jaxprs"][0], *args), [])
-      inner = inner.replace(debug_info=params["jaxprs"][0].debug_info.with_unknown_names())
+      inner = jax_internals.with_line_of(inner, params["jaxprs"][0])
       return bind(eqn, inner.consts, {"jaxprs": (jax_internals.without_consts(inner),)})
   return bind(eqn, args, {})
 

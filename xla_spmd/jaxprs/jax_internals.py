@@ -1,11 +1,17 @@
-"""Everything that the partitioner takes from JAX's private modules."""
+"""Everything that the partitioner takes from JAX's private modules, in any supported release.
+
+Before 0.11, a jaxpr that holds the values of its constants is a `ClosedJaxpr`. `Jaxpr` in the
+partitioner's annotations stands for both.
+"""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.extend.core
 import numpy as np
 from jax._src import (
   api_util,
@@ -14,12 +20,12 @@ from jax._src import (
   core,
   custom_partitioning_sharding_rule,
   dispatch,
-  flattree,
+  linear_util,
   source_info_util,
 )
 from jax._src import mesh as mesh_lib
 from jax._src.frozen_dict import FrozenDict
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import ad, partial_eval
 from jax._src.lax.control_flow import conditionals
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas import mpmd
@@ -33,31 +39,56 @@ from jax.extend.core import Jaxpr, JaxprEqn
 AbstractRef = state_types.AbstractRef
 ArrayImpl = array.ArrayImpl
 
-apply_primitive = dispatch.apply_primitive
-hoist_consts_to_refs = state_utils.hoist_consts_to_refs
 parse_rule = custom_partitioning_sharding_rule.str_to_sdy_sharding_rule
 random_bits = prng.random_bits_impl_base
 random_fold_in = prng.random_fold_in_impl_base
 random_seed = prng.random_seed_impl_base
 random_split = prng.random_split_impl_base
-raw_bits = prng.raw_bits_impl_base
+raw_bits = getattr(prng, "raw_bits_impl_base", None)  # It comes with its primitive.
 trace_context = config.trace_context
 wrap_keys = prng.random_wrap
+
+_HAS_CLOSED_JAXPRS = not hasattr(Jaxpr, "consts")
+_MESHES: Any = mesh_lib if hasattr(mesh_lib, "device_context") else config
 
 
 def is_tracing() -> bool:
   return not core.trace_state_clean()
 
 
+def consts(jaxpr: Jaxpr) -> Sequence[Any]:
+  """The values of its first inputs."""
+  return getattr(jaxpr, "consts", ())
+
+
+def inputs(jaxpr: Jaxpr) -> list[Any]:
+  """The variables of its constants, and then of its arguments."""
+  return [*jaxpr.constvars, *jaxpr.invars]
+
+
+def _open(jaxpr: Any) -> Any:
+  """The form in which a kernel or a scope holds its body."""
+  return getattr(jaxpr, "jaxpr", jaxpr) if _HAS_CLOSED_JAXPRS else jaxpr
+
+
+def _closed(jaxpr: Any, values: Sequence[Any]) -> Any:
+  return (
+    jax.extend.core.ClosedJaxpr(jaxpr, values) if _HAS_CLOSED_JAXPRS else jaxpr.with_consts(values)
+  )
+
+
 def simplified(jaxpr: Jaxpr) -> Jaxpr:
   """`jaxpr` without dead code, and with high-level primitives expressed in ordinary ones."""
   if jaxpr.is_high:
-    return partial_eval.lower_jaxpr2(jaxpr)
-  return partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)[0]
+    return partial_eval.lower_jaxpr2(_closed(_open(jaxpr), consts(jaxpr)))
+  live, _ = partial_eval.dce_jaxpr(_open(jaxpr), True, instantiate=True)
+  return _closed(live, consts(jaxpr)) if _HAS_CLOSED_JAXPRS else live
 
 
 def without_consts(jaxpr: Jaxpr) -> Jaxpr:
   """`jaxpr` with its constants as leading arguments."""
+  if _HAS_CLOSED_JAXPRS:
+    return partial_eval.convert_constvars_jaxpr(_open(jaxpr))
   return jaxpr.with_consts(())
 
 
@@ -67,16 +98,48 @@ def current_mesh() -> jax.sharding.Mesh | jax.sharding.AbstractMesh | None:
   return next((m for m in (concrete, legacy, mesh_lib.get_abstract_mesh()) if not m.empty), None)
 
 
+def hoist_consts_to_refs(jaxpr: Jaxpr) -> Jaxpr:
+  return state_utils.hoist_consts_to_refs(_open(jaxpr))
+
+
+def call_primitive(name: str) -> Any:
+  """A new primitive that JAX transforms as a call of its `call_jaxpr`, keeping other parameters."""
+  if hasattr(jax.extend.core, "register_call_primitive_rules"):
+    primitive: Any = core.Primitive(name)
+    jax.extend.core.register_call_primitive_rules(primitive)
+    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+    return primitive
+  return _old_call_primitive(name, core, ad, discharge)
+
+
+def _old_call_primitive(name: str, core: Any, ad: Any, discharge: Any) -> Any:
+  """Before 0.11.1, a call is bound to a function, which each transformation wraps."""
+  primitive = core.CallPrimitive(name)
+  tables: Any = partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules
+  for rules in tables:
+    rules[primitive] = rules[core.call_p]
+  ad.fancy_transposes[primitive] = functools.partial(ad.call_transpose_fancy, primitive)
+  rule = functools.partial(discharge._call_primitive_discharge_rule, primitive)
+  discharge.register_discharge_rule(primitive)(rule)
+
+  @primitive.def_impl
+  def run(function: Any, *args: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):
+      return jax.jit(lambda *args: primitive.bind(*args, subfuns=(function,), **params))(*args)
+
+  return primitive
+
+
 @contextlib.contextmanager
 def ambient_mesh(mesh: jax.sharding.AbstractMesh | None) -> Iterator[None]:
   """Replaces the mesh of `jax.set_mesh`, whatever its size, and also inside a trace."""
-  abstract = mesh_lib.abstract_mesh_context_manager.swap_local(mesh or mesh_lib.empty_abstract_mesh)
-  concrete = mesh_lib.device_context.swap_local(mesh_lib.empty_concrete_mesh)
+  abstract = _MESHES.abstract_mesh_context_manager.swap_local(mesh or mesh_lib.empty_abstract_mesh)
+  concrete = _MESHES.device_context.swap_local(mesh_lib.empty_concrete_mesh)
   try:
     yield
   finally:
-    mesh_lib.abstract_mesh_context_manager.set_local(abstract)
-    mesh_lib.device_context.set_local(concrete)
+    _MESHES.abstract_mesh_context_manager.set_local(abstract)
+    _MESHES.device_context.set_local(concrete)
 
 
 @contextlib.contextmanager
@@ -102,6 +165,8 @@ def user_lines(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
   """How many of a scan's operands are constants, and how many are carries."""
+  if "num_carry" in eqn.params:  # Before 0.11.
+    return eqn.params["num_consts"], eqn.params["num_carry"]
   consts, carries, _ = eqn.params["ft_in"].unpack()
   return len(consts), len(carries)
 
@@ -128,7 +193,17 @@ def trace(function: Callable[..., Any], avals: Sequence[Any], info: Any = None) 
   """Like `jax.make_jaxpr`, for abstract values of any kind, refs included."""
   info = info or debug_info(function, avals, {})
   with config.mutable_array_checks(False):
-    return partial_eval.trace_to_jaxpr_nocache(function, flattree.flatten_args(*avals), info)[0]
+    flat = linear_util.wrap_init(
+      lambda *args: jax.tree.leaves(function(*args)), debug_info=info.with_unknown_names()
+    )
+    jaxpr, _, values = partial_eval.trace_to_jaxpr_dynamic(flat, avals)
+  return _closed(jaxpr, values)
+
+
+def with_line_of(jaxpr: Any, original: Jaxpr) -> Jaxpr:
+  """`jaxpr` as if it were defined where `original` is, whose arguments it does not have."""
+  moved = _open(jaxpr).replace(debug_info=original.debug_info.with_unknown_names())
+  return _closed(moved, jaxpr.consts) if _HAS_CLOSED_JAXPRS else moved
 
 
 def debug_info(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
@@ -141,9 +216,10 @@ def discharged(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
 
   The values of those follow its arguments, and each ref's final value follows its results.
   """
-  is_ref = [isinstance(var.aval, AbstractRef) for var in jaxpr.all_invars]
+  is_ref = [isinstance(var.aval, AbstractRef) for var in inputs(jaxpr)]
   if not any(is_ref) and core.internal_mutable_array_effect not in jaxpr.effects:
     return jaxpr, []
+  jaxpr = _closed(_open(jaxpr), consts(jaxpr))
   count, body = len(jaxpr.invars), without_consts(jaxpr)
 
   def hoisted(*args: Any) -> list[Any]:
@@ -164,7 +240,7 @@ def named_like(jaxpr: Jaxpr, original: Jaxpr, inserted: Mapping[int, str]) -> Ja
   names = ([""] * count + names)[len(names) :]  # The first may have become constants.
   for position, name in sorted(inserted.items()):
     names.insert(position, name)
-  return jaxpr.replace(debug_info=original.debug_info._replace(arg_names=tuple(names)))
+  return _open(jaxpr).replace(debug_info=original.debug_info._replace(arg_names=tuple(names)))
 
 
 def on_this_mesh(aval: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:
@@ -187,10 +263,35 @@ def inside_kernel_on(mesh: Any) -> contextlib.AbstractContextManager[None]:
   return mpmd.mpmd_map_tracing_context(mesh, (mesh,))
 
 
+def reads_pipelines() -> bool:
+  """Whether the body of an `emit_pipeline` equation takes its step and grid, as from 0.12.1."""
+  from jax._src.pallas.mosaic import pipeline  # Its user has imported it already.
+
+  return hasattr(pipeline, "_rebind_grid_mapping_consts")
+
+
 def pipelines_as_primitives() -> contextlib.AbstractContextManager[None]:
-  """Makes a TPU's `emit_pipeline` one equation and not copies and a loop, if JAX can."""
-  option = getattr(config, "use_emit_pipeline_primitive", None)
-  return contextlib.nullcontext() if option is None else option(True)
+  """Makes a TPU's `emit_pipeline` one equation and not copies and a loop, if that can be read."""
+  return config.use_emit_pipeline_primitive(True) if reads_pipelines() else contextlib.nullcontext()
+
+
+def _block_field(mapping: Any) -> str:
+  has_new_name = "block_aval" in mapping.__dataclass_fields__  # From 0.12.1.
+  return "block_aval" if has_new_name else "transformed_block_aval"
+
+
+def block_aval(mapping: Any) -> Any:
+  """The type of the ref that a block mapping gives its kernel."""
+  return getattr(mapping, _block_field(mapping))
+
+
+def mapping_on_this_mesh(mapping: Any, shape: Sequence[int], dtype: Any, index_map: Jaxpr) -> Any:
+  """A block mapping for one device's part of its array, which has `shape`."""
+  return mapping.replace(
+    array_aval=on_this_mesh(mapping.array_aval, shape, dtype),
+    index_map_jaxpr=index_map,
+    **{_block_field(mapping): on_this_mesh(block_aval(mapping), dtype=dtype)},
+  )
 
 
 def prefetched_ref(x: jax.Array) -> Any:

@@ -94,7 +94,7 @@ def _bind(call: LocalCall, *, prefetches: bool, backend: str | None) -> list[Any
       grid = _prefetching(grid, avals[at])
     else:
       own_mappings = [jax_internals.whole_array_mapping(offsets, grid, backend == "mosaic_gpu")]
-      avals.insert(at, own_mappings[0].block_aval)
+      avals.insert(at, jax_internals.block_aval(own_mappings[0]))
       grid = grid.replace(num_inputs=old.num_inputs + 1)
     aliases = params["input_output_aliases"]
     changes["input_output_aliases"] = tuple((i + (i >= at), o) for i, o in aliases)
@@ -102,12 +102,11 @@ def _bind(call: LocalCall, *, prefetches: bool, backend: str | None) -> list[Any
 
   with grid.trace_env():
     mappings = [
-      mapping.replace(
-        array_aval=jax_internals.on_this_mesh(mapping.array_aval, array.shape, dtypes.get(n)),
-        block_aval=jax_internals.on_this_mesh(mapping.block_aval, dtype=dtypes.get(n)),
-        index_map_jaxpr=_index_map(
-          mapping.index_map_jaxpr, first_block + n, grid, call.runs, prefetches
-        ),
+      jax_internals.mapping_on_this_mesh(
+        mapping,
+        array.shape,
+        dtypes.get(n),
+        _index_map(mapping.index_map_jaxpr, first_block + n, grid, call.runs, prefetches),
       )
       for n, (mapping, array) in enumerate(zip(old.block_mappings, arrays))
     ]
@@ -171,7 +170,7 @@ def _index_map(
     return indices
 
   traced = jax_internals.simplified(jax_internals.trace(index_map, grid.index_map_avals))
-  return traced.replace(debug_info=jaxpr.debug_info.with_unknown_names())
+  return jax_internals.with_line_of(traced, jaxpr)
 
 
 def _kernel(

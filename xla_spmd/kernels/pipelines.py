@@ -80,7 +80,7 @@ class _Pipeline:
 def verdicts(op: Operation) -> tuple[list[tuple[Axis, str | None]] | str, Accumulators | None]:
   every_use = list(uses.in_kernel(op))
   found = [use for use in every_use if use.eqn.primitive.name == "emit_pipeline"]
-  if not found:
+  if not found or not jax_internals.reads_pipelines():
     return "there is no `emit_pipeline`, or none that JAX can trace as a primitive", None
   if found[1:]:
     return "there is more than one `emit_pipeline`", None
