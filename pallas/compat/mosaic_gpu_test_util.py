@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import unittest
 
+import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
@@ -13,6 +15,19 @@ def _store(ref, value, optimized=True):
 def _arrive_and_wait(barrier):
   plgpu.barrier_arrive(barrier)
   plgpu.barrier_wait(barrier)
+
+
+def require_closed_over_refs():
+  """Skips the test where `plgpu.kernel` cannot trace a body that closes over a ref."""
+
+  def f():
+    ref = jax.new_ref(0)
+    plgpu.kernel(lambda: _store(ref, 1), out_type=())()
+
+  try:
+    jax.jit(f).trace()
+  except ValueError as error:
+    raise unittest.SkipTest("this JAX cannot trace a kernel that closes over a ref") from error
 
 
 _index = inspect.signature(plgpu.load).parameters.get("idx")

@@ -168,7 +168,7 @@ class UnionTest(harness.GpuTestCase):
   @harness.virtual_only
   def test_a_member_whose_swizzle_jax_infers_shows_no_others_bits(self, same):
     def body(x, out, union):
-      union[0][...] = plgpu.load(x, layout=plgpu.Layout.WGMMA, optimized=False)
+      union[0][...] = any_gpu.load(x, layout=plgpu.Layout.WGMMA, optimized=False)
       put(union[0] if same else union[1], out)
 
     x = ramp(64, 32)

@@ -11,10 +11,13 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, memref, nvvm, scf
 
 import smalti
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import LANE, WARPGROUP, agrees, fetch, kernel, put, ramp, swizzled
 
 Array, WGMMA, REF = mgpu.FragmentedArray, plgpu.Layout.WGMMA, plgpu.RefType()
+READ = plgpu.RefType(write=False) if releases.has("plgpu.RefType(write)") else REF
 
 
 def inline(function, *args, types=None, returns=None):
@@ -24,7 +27,7 @@ def inline(function, *args, types=None, returns=None):
     result = function(*args)
     return result if returns else None
 
-  types = types or [plgpu.RefType(write=False)] * (len(args) - 1) + [REF]
+  types = types or [READ] * (len(args) - 1) + [REF]
   return plgpu.inline_mgpu(arg_types=types, return_type=returns)(call)(*args)
 
 
@@ -149,7 +152,7 @@ class TiledTest(harness.GpuTestCase):
       fetch(x, smem, barrier)
       total = lambda _, ref: Array.load_tiled(ref, 128).reduce("add", 1)  # noqa: E731
       sums = inline(total, smem, types=[plgpu.RefType(scratch.transforms)], returns=result)
-      plgpu.store(out, sums, optimized=False)
+      any_gpu.store(out, sums, optimized=False)
 
     agrees(kernel(body, x[:, 0], scratch, plgpu.Barrier()), x.sum(1), x)
 

@@ -44,6 +44,8 @@ class LaunchTest(harness.GpuTestCase):
     agrees(jax.vmap(kernel(body, ramp(128))), ramp(3, 128) * 2, ramp(3, 128))
 
   def test_updates_a_ref_in_place(self):
+    any_gpu.require_closed_over_refs()
+
     def f(x):
       ref = jax.new_ref(x)
 
@@ -163,6 +165,7 @@ class CopyTest(harness.GpuTestCase):
     agrees(kernel(body, x, plgpu.SMEM.like(x)), plain(old, x), old, x)
 
   def test_many_blocks_reduce_into_one_place(self):
+    any_gpu.require_closed_over_refs()
     x = small(0, 64, 64, 128, dtype=np.float32)
 
     def f(x):
@@ -295,7 +298,8 @@ class UnionTest(harness.GpuTestCase):
 
     want = np.stack([x & 15, x >> 4], 1).ravel().astype(jnp.uint4), ~x
     union = plgpu.RefUnion(plgpu.SMEM.like(x), plgpu.SMEM.like(want[0]))
-    agrees(kernel(body, want, union), want, x)
+    # Older releases have no strided layout for 4-bit elements.
+    agrees(kernel(body, want, union), want, x, portable=releases.has("plgpu.store"))
 
 
 class AtomicTest(harness.GpuTestCase):

@@ -7,12 +7,16 @@ from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.experimental.pallas import triton as plt
 
 import smalti
+from smalti.pallas.compat import interpreters
+from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import agrees, fetch, kernel, next_line, ramp
 from smalti.tests.kernels import assert_same
+
+plt = releases.Module("pltriton")
 
 
 def flagged(body, blocks, **options):
@@ -55,6 +59,7 @@ def count_down(spin, blocks):
   return body
 
 
+@releases.needs("pltriton")
 class TritonSpinTest(harness.GpuTestCase):
   @parameterized.parameters(spin_in_the_body, spin_in_the_test_and_count)
   def test_blocks_wait_for_later_ones(self, spin):
@@ -91,6 +96,7 @@ class TritonSpinTest(harness.GpuTestCase):
 
 
 @harness.virtual_only
+@releases.needs("pltriton")
 class StuckTest(harness.GpuTestCase):
   @parameterized.product(spin=(spin_in_the_body, spin_in_the_test_and_count), blocks=(1, 3))
   def test_a_flag_that_nobody_sets_is_a_deadlock(self, spin, blocks):
@@ -128,6 +134,8 @@ class MosaicSpinTest(harness.GpuTestCase):
   """A chip's compiler may take a plain load out of a loop."""
 
   def chain(self, poll, *scratch, last=4):
+    any_gpu.require_closed_over_refs()
+
     def f():
       flags = jax.new_ref(jnp.zeros((5, 128), np.int32))
 
@@ -174,8 +182,8 @@ class MosaicSpinTest(harness.GpuTestCase):
     def body(value, out, smem, ready):
       me = lax.axis_index("wg")
       smem[me] = 0
-      plgpu.barrier_arrive_and_wait(ready)
-      pl.when(me == 1)(lambda: plgpu.store(smem.at[1], value[0]))
+      any_gpu.barrier_arrive_and_wait(ready)
+      pl.when(me == 1)(lambda: any_gpu.store(smem.at[1], value[0]))
       lines.append(next_line())
       out[me] = lax.while_loop(lambda n: n == 0, lambda _: smem[1], 0)
 
@@ -214,7 +222,9 @@ class StealingTest(harness.GpuTestCase):
 
   @harness.virtual_only
   def test_nothing_is_stolen_in_jaxs_interpreter(self):
-    np.testing.assert_array_equal(self.workers(8, interpret=plgpu.InterpretGPUParams()), range(8))
+    np.testing.assert_array_equal(
+      self.workers(8, interpret=interpreters.gpu_parameters()), range(8)
+    )
 
   def test_one_cluster_takes_all_that_is_pending_while_the_others_wait(self):
     cores = jax.devices("gpu")[0].core_count
@@ -235,6 +245,8 @@ class StealingTest(harness.GpuTestCase):
 
   @harness.virtual_only
   def test_a_cancelled_cluster_never_runs(self):
+    any_gpu.require_closed_over_refs()
+
     def f():
       runs = jax.new_ref(jnp.zeros(6, np.int32))
 
