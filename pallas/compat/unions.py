@@ -44,7 +44,7 @@ def members(union: Any) -> list[Member]:
   views = jax.tree.leaves(_flatten(union), lambda x: isinstance(x, state_types.TransformedRef))
   if _is_placed(union):
     described = [view.transforms[0] for view in views]
-    offsets = [selector.offset for selector in described]
+    offsets: Sequence[int] = [selector.offset for selector in described]
   else:
     described, (_, offsets) = jax.tree.leaves(union.refs), _place(union)
   return [
