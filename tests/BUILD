@@ -64,3 +64,13 @@ suite(
         "tokamax",
     ]
 ]
+
+suite(
+    name = "flax",
+    tags = ["manual"],
+    deps = [
+        ":harness",
+        "//examples",
+        "@flax//:packages",
+    ],
+)

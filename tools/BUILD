@@ -101,6 +101,7 @@ py_test(
         "defs.bzl",
         "//:BUILD",
         "//cli:sources",
+        "//examples:sources",
         "//jaxlib_ext:sources",
         "//mosaic:sources",
         "//pallas:sources",

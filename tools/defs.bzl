@@ -163,7 +163,7 @@ def scripts(name, deps, large_deps = {}):
       large_deps: by script, packages that are fetched only when it is asked for by name.
     """
     sources = _glob(["**/*.py"], exclude = ["**/*_test.py"])
-    native.py_library(name = name, srcs = sources, deps = deps)
+    native.py_library(name = name, srcs = sources, deps = deps, visibility = ["//tests:__pkg__"])
     for src in sources:
         if not src.endswith("__init__.py"):
             native.py_binary(

@@ -15,7 +15,9 @@ from absl.testing import absltest
 ROOT = pathlib.Path(os.path.abspath(__file__)).parents[1]
 COMPONENTS = "cli", "jaxlib_ext", "mosaic", "pallas", "xla_spmd"
 
-_BUILDS = [path for name in (*COMPONENTS, "tests") for path in (ROOT / name).rglob("BUILD")]
+_BUILDS = [
+  path for name in (*COMPONENTS, "examples", "tests") for path in (ROOT / name).rglob("BUILD")
+]
 # By its path, since `tools` is no part of `smalti` outside Bazel.
 TARGETS = runpy.run_path(str(ROOT / "tools/build_graph.py"))["read"](
   ROOT, ["", *(str(path.parent.relative_to(ROOT)) for path in _BUILDS)]

@@ -14,7 +14,16 @@ from jax.tree_util import PyTreeDef
 
 from smalti.jaxlib_ext.arrays import creation, geometry, uneven
 from smalti.jaxlib_ext.jaxprs import grids
-from smalti.xla_spmd import arguments, executable, flax_nnx, placement, specs, tracing, transforms
+from smalti.xla_spmd import (
+  arguments,
+  executable,
+  flax_nnx,
+  placement,
+  specs,
+  tracing,
+  transforms,
+  uneven_arrays,
+)
 from smalti.xla_spmd.executable import Executable
 from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.lowering import program, report
@@ -282,7 +291,7 @@ class Partitioned:
         even = specs.dividing(known, np.shape(x), explicit)
         return jax.sharding.reshard(x, NamedSharding(explicit, even))
       sharding = NamedSharding(geometry.with_auto_axes(signature.mesh), spec)
-      return jax.lax.with_sharding_constraint(x, sharding)
+      return _constrain(x, sharding)
 
     arrays = [
       constrain(_unpadded(uneven.storage(x), array.shape), array.spec)
@@ -294,6 +303,10 @@ class Partitioned:
     outs = tracing.result_specs(results, signature.mesh, self._out_specs)
     flat = map(constrain, jax.tree.leaves(results), outs)
     return jax.tree.unflatten(jax.tree.structure(results), flat), watcher.updates(results, ())
+
+
+# Outside `jit`, JAX refuses a constraint that does not divide the shape.
+_constrain = jax.jit(jax.lax.with_sharding_constraint, static_argnums=1, inline=True)
 
 
 def _arrays(leaves: Sequence[Any]) -> list[Any]:
@@ -372,3 +385,6 @@ def _moved(x: Any, sharding: NamedSharding | None) -> Any:
   if isinstance(held, NamedSharding) and held == sharding.update(spec=held.spec):
     return uneven.storage(_resharder(sharding.spec)(x))
   return uneven.storage(creation.device_put(x, sharding))
+
+
+uneven_arrays.connect(Partitioned)

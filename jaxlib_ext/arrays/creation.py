@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from smalti.jaxlib_ext.arrays import _buffers, geometry, uneven
+from smalti.jaxlib_ext.arrays import _buffers, geometry, operations, transfer, uneven
 from smalti.jaxlib_ext.arrays.uneven import UnevenArray
 
 
@@ -88,7 +88,7 @@ def device_put(x: Any, sharding: Any) -> Any:
 
 def _put(x: Any, sharding: Any) -> jax.Array | UnevenArray:
   if isinstance(sharding, jax.Device):
-    sharding = jax.sharding.SingleDeviceSharding(sharding)
+    sharding = geometry.on_device(sharding)
   shape = tuple(np.shape(x))
   padded = geometry.padded_shape(shape, sharding)
   source = uneven.storage(x)
@@ -99,17 +99,22 @@ def _put(x: Any, sharding: Any) -> jax.Array | UnevenArray:
     return jax.lax.with_sharding_constraint(x, auto)
   if not isinstance(source, jax.Array):
     return make_array_from_callback(shape, sharding, np.asarray(x).__getitem__)
-  if source.shape == padded:
-    return uneven.wrap(shape, sharding, jax.device_put(source, sharding))
+  if isinstance(x, UnevenArray):
+    x._check_not_deleted()
+  held = x.sharding
+  if source.shape == padded and _same_parts(held, sharding, padded):
+    moved = source
+  elif isinstance(held, NamedSharding) and held.mesh == getattr(sharding, "mesh", None):
+    moved = uneven.storage(operations.reshard(x, sharding.spec))
+  else:
+    if isinstance(held, NamedSharding) and not held.is_fully_addressable:
+      x = operations.reshard(x, jax.P())  # Between meshes, only this process's devices can copy.
+    moved = transfer.to_other_devices(x, sharding)
+  return uneven.wrap(shape, sharding, jax.device_put(moved, sharding))
 
-  # The padding changes. XLA's partitioner can abort on that, so the array goes through the host.
-  if not source.is_fully_addressable:
-    source = jax.device_put(source, NamedSharding(x.sharding.mesh, jax.P()))
-  if not jax.dtypes.issubdtype(source.dtype, jax.dtypes.prng_key):
-    return _put(np.asarray(source)[tuple(map(slice, shape))], sharding)
-  data = _put(np.asarray(jax.random.key_data(source))[tuple(map(slice, shape))], sharding)
-  keys = jax.random.wrap_key_data(uneven.storage(data), impl=jax.random.key_impl(source))
-  return uneven.wrap(shape, sharding, jax.device_put(keys, sharding))
+
+def _same_parts(a: Sharding, b: Sharding, shape: geometry.Shape) -> bool:
+  return a.devices_indices_map(shape) == b.devices_indices_map(shape)
 
 
 _resize = jax.jit(uneven.resize, static_argnums=1)

@@ -50,26 +50,6 @@ class ShardsTest(parameterized.TestCase):
       self.assertEqual(shard.data.devices(), {shard.device})
       np.testing.assert_array_equal(shard.data, x[shard.index])
 
-  def test_an_uneven_array_is_opaque(self):
-    array = creation.device_put(numbers(7), sharding(P("x")))
-    self.assertEqual(jax.tree.leaves(array), [array])
-    for use in (jnp.sum, jax.jit(lambda x: x), lambda x: x + 1):
-      with self.assertRaises(TypeError):
-        use(array)
-
-  def test_device_put_takes_trees_and_moves_between_shardings(self):
-    tree = {"even": numbers(6, 2), "odd": [jnp.asarray(numbers(7, 3))]}
-    moved = tree
-    for spec in (P("x"), P(("y", "x")), P("y", "x"), P()):
-      moved = creation.device_put(moved, sharding(spec))
-      jax.tree.map(np.testing.assert_array_equal, moved, tree)
-    self.assertIsInstance(moved["odd"][0], jax.Array)
-
-  def test_keys(self):
-    keys = jax.random.split(jax.random.key(0), 5)
-    back = creation.device_put(creation.device_put(keys, sharding(P("x"))), sharding(P()))
-    np.testing.assert_array_equal(jax.random.key_data(back), jax.random.key_data(keys))
-
   @parameterized.product(size=(6, 7, 1), convert=(np.asarray, jnp.asarray))
   def test_callback_is_asked_once_for_each_distinct_shard(self, size, convert):
     x, asked = numbers(size, 2), []

@@ -16,6 +16,11 @@ AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 _M = TypeVar("_M", bound=AnyMesh)
 
 
+def on_device(device: Any, memory_kind: str | None = None) -> Sharding:
+  make = getattr(jax.sharding, "make_single_device_sharding", None)
+  return (make or jax.sharding.SingleDeviceSharding)(device, memory_kind=memory_kind)
+
+
 def axis_names(entry: Any) -> tuple[Any, ...]:
   """The mesh axes in one entry of a PartitionSpec."""
   if entry is None or entry is jax.P.UNCONSTRAINED:

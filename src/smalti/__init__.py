@@ -27,15 +27,15 @@ __version__ = "0.1.0"
 
 # A public name has a line here, and one above for type checkers.
 _MODULE_OF = {
-  "UnevenArray": "smalti.jaxlib_ext.arrays.uneven",
+  "UnevenArray": "smalti.partitioning",
   "UnsupportedError": "smalti.mosaic.ir.errors",
   "check": "smalti.pallas.check.api",
-  "device_put": "smalti.jaxlib_ext.arrays.creation",
+  "device_put": "smalti.partitioning",
   "disable": "smalti.pallas.integration.activation",
   "enable": "smalti.pallas.integration.activation",
   "enabled": "smalti.pallas.integration.activation",
-  "make_array_from_callback": "smalti.jaxlib_ext.arrays.creation",
-  "make_array_from_single_device_arrays": "smalti.jaxlib_ext.arrays.creation",
+  "make_array_from_callback": "smalti.partitioning",
+  "make_array_from_single_device_arrays": "smalti.partitioning",
   "partition": "smalti.partitioning",
   "profile": "smalti.pallas.profile.api",
   "tune": "smalti.pallas.profile.tuning",

@@ -1,4 +1,7 @@
-"""Puts `smalti.partition` together: the partitioner, with the kernel compiler's proofs."""
+"""Puts `smalti.partition` together: the partitioner, with the kernel compiler's proofs.
+
+Uneven arrays are handed out from here too, since their operations need the partitioner.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,8 +9,14 @@ from typing import Any, overload
 
 from jax.sharding import AbstractMesh, Mesh
 
+from smalti.jaxlib_ext.arrays import creation, uneven
 from smalti.jaxlib_ext.jaxprs import grids
 from smalti.xla_spmd import api
+
+UnevenArray = uneven.UnevenArray
+device_put = creation.device_put
+make_array_from_callback = creation.make_array_from_callback
+make_array_from_single_device_arrays = creation.make_array_from_single_device_arrays
 
 
 def analyze_kernel(

@@ -7,6 +7,7 @@ partitioner's annotations stands for both.
 import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,18 @@ def _closed(jaxpr: Any, values: Sequence[Any]) -> Any:
   return (
     jax.extend.core.ClosedJaxpr(jaxpr, values) if _HAS_CLOSED_JAXPRS else jaxpr.with_consts(values)
   )
+
+
+def register_abstract(kind: type, typeof: Callable[[Any], Any]) -> None:
+  """Lets a `kind` stand for its type, as in `jax.eval_shape`, though JAX cannot compute on it."""
+
+  def abstractify(x: Any) -> Any:
+    # One table also serves `jax.typeof`, whose TypeError is how JAX knows to refuse a value.
+    if sys._getframe(1).f_code is not core.shaped_abstractify.__code__:
+      raise TypeError(f"JAX cannot compute on {x!r} of type {kind}")
+    return typeof(x)
+
+  core.pytype_aval_mappings[kind] = abstractify
 
 
 def simplified(jaxpr: Jaxpr) -> Jaxpr:
