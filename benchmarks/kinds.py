@@ -14,6 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.cli.bench import measure, results, workload
 from smalti.cli.bench.workload import Workload, gaussian
+from smalti.pallas.compat import releases_test_util as releases
 
 _DEVICES = 4
 _IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
@@ -117,7 +118,7 @@ def pipelined_matmul(cores: int) -> Workload:
     options = {"core_axis_name": "core", "dimension_semantics": semantics, **_matmul_grid(2048)}
     pltpu.emit_pipeline(step, **options)(*refs)
 
-  mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=cores)
+  mesh = releases.tensor_core_mesh("core", num_cores=cores)
   return Workload(pl.kernel(body, jax.typeof(a), mesh=mesh), _dot, (a, b), 1e-4)
 
 

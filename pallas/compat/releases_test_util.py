@@ -57,13 +57,23 @@ def require(*features):
     raise unittest.SkipTest(f"this JAX lacks {' or '.join(features)}")
 
 
+def skip_if_jax_has_fault(is_present, fault):
+  """Skips a test whose reference is JAX's own result. The newest release is never excused."""
+  if is_present and not _is_newest():
+    raise unittest.SkipTest(f"in this JAX, {fault}")
+
+
+def _is_newest():
+  return jax.__version__ == jax_version.TESTED[-1]
+
+
 @contextlib.contextmanager
 def skip_if_jax_raises(pattern):
   """For what an older JAX lacks and no name shows. The newest release is never excused."""
   try:
     yield
   except Exception as error:
-    if jax.__version__ == jax_version.TESTED[-1] or not re.search(pattern, str(error)):
+    if _is_newest() or not re.search(pattern, str(error)):
       raise
     raise unittest.SkipTest(f"this JAX raises {pattern!r}") from None
 

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import smalti
 from smalti.pallas import chips
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.integration import virtual_chip
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -52,13 +53,17 @@ class AnswersTest(parameterized.TestCase):
   def test_shipped_gpu_kernels_see_cuda(self):
     with smalti.enabled("b200"):
       attention = importlib.import_module("jax.experimental.pallas.ops.gpu.attention_mgpu")
-      utils = importlib.import_module("jax.experimental.mosaic.gpu.utils")
-      self.assertEqual(utils.get_arch(), utils.BLACKWELL)
       self.assertEqual(attention.cuda_versions.cuda_runtime_get_version(), 13000)
     self.assertIsNone(attention.cuda_versions)
     with smalti.enabled("h100"):
-      self.assertEqual(utils.get_arch(), utils.HOPPER)
       self.assertEqual(attention.cuda_versions.cuda_runtime_get_version(), 13000)
+
+  @releases.needs("jax.experimental.mosaic.gpu.utils:BLACKWELL")
+  def test_mosaic_gpu_infers_the_architecture(self):
+    utils = importlib.import_module("jax.experimental.mosaic.gpu.utils")
+    for name, architecture in ("b200", utils.BLACKWELL), ("h100", utils.HOPPER):
+      with smalti.enabled(name):
+        self.assertEqual(utils.get_arch(), architecture)
 
   def test_a_mesh_follows_the_chip(self):
     mesh = jax.make_mesh((8,), ("x",))
@@ -184,7 +189,8 @@ class JaxStillSeesACpuTest(parameterized.TestCase):
       np.testing.assert_allclose(jnp.linalg.inv(a), a / 4)
       np.testing.assert_array_equal(np.from_dlpack(jnp.asarray(a)), a)
       np.testing.assert_array_equal(jnp.asarray(memoryview(a)), a)
-      self.assertEqual(layout.Layout.for_array(jnp.asarray(a)).tiling, ())
+      if releases.has("jax.experimental.layout:Layout.for_array"):
+        self.assertEqual(layout.Layout.for_array(jnp.asarray(a)).tiling, ())
       self.assertEqual(jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: 2), 1)
       self.assertEqual(jax.export.export(jax.jit(jnp.sin))(a).platforms, ("cpu",))
       with jax.default_device(jax.default_backend()), jax.set_mesh(jax.make_mesh((8,), ("x",))):

@@ -1,6 +1,7 @@
 """Compares the code of each elementwise op, on every dtype, with `jax.lax` on the CPU."""
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -144,10 +145,14 @@ def _agrees(op, actual, expected):
 def _defined_by_xla(op, operands):
   """The elements on which XLA is a guide. docs/numerics.md lists the faults that are left out."""
   dtype, keep = op.operands[0], np.ones(len(operands[0]), bool)
+  if op.name == "popcount" and dtype.name == "int4" and lax.population_count(jnp.int4(-8)) != 1:
+    keep &= operands[0].astype(int) >= 0  # An older XLA counts the bits of a whole byte.
   if not dtype.is_float:
     return keep
   for x in operands:
     x = x.astype(np.float64)
+    if op.name == "convert" and op.result.name in ("bool", "float8_e8m0fnu"):
+      keep &= ~(np.abs(x) < 2.0**-126) | (x == 0)  # Releases of XLA disagree on these.
     if op.name in _APPROXIMATE or dtype.name == "float8_e8m0fnu":
       keep &= ~((_flushed(x, dtype) == 0) & (x != 0))
     if op.name == "pow" and dtype is dtypes.BF16:  # It tells quiet from signalling NaN.

@@ -34,7 +34,8 @@ class CompositesTest(parameterized.TestCase):
   def test_whole_range(self, name, dtype):
     x, info = _codes(dtype, 2**16), np.finfo(dtype)
     x = x[~(np.abs(x) < 2 * info.tiny)]
-    self.compare(getattr(composites, name), getattr(lax, name), x, rtol=8 * info.eps)
+    exact = getattr(np, name)(x.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_allclose(jax.jit(getattr(composites, name))(x), exact, rtol=8 * info.eps)
 
   @parameterized.parameters("float64", "float32", "bfloat16", "float8_e4m3fn", "float4_e2m1fn")
   def test_nextafter(self, dtype):
@@ -58,6 +59,8 @@ class CompositesTest(parameterized.TestCase):
   def test_poles_and_domain(self, name):
     orders = [-1, 0, 1, 1.5, 2, 3, 4, 10, 40, np.nan]
     points = [-2.5, -2, 0, 0.1, 1, 5, 100, 1e6, np.inf]
+    if name == "zeta" and np.isnan(lax.zeta(2.0, np.inf)):  # An older XLA does not give the limit.
+      points.pop()
     operands = np.meshgrid(orders, points)
     self.compare(getattr(composites, name), getattr(lax, name), *operands, rtol=1e-12)
 

@@ -126,7 +126,7 @@ class NameTest(parameterized.TestCase):
     def copy_in(x_ref, o_ref):
       pltpu.sync_copy(x_ref, o_ref)
 
-    x, cores = sample((8, 128)), pltpu.TensorCoreMesh(axis_name="core", num_cores=1)
+    x, cores = sample((8, 128)), releases.tensor_core_mesh("core", num_cores=1)
     with smalti.enabled("tpu-v5e"):
       f = jax.jit(pl.kernel(copy_in, out_type=jax.typeof(x), mesh=cores))
       self.assertIn("%copy_in", f.lower(x).compile().as_text())

@@ -57,7 +57,14 @@ class IndexingTest(parameterized.TestCase):
     compare(lambda: pl.pallas_call(kernel, outs, **options), STARTS, PICKS, X)
 
   @parameterized.parameters(*WINDOWS)
+  @releases.skip_if_jax_raises("Unsupported transform: ReshapeTransform")
   def test_swap(self, name):
+    if name == "nested":
+      window = lambda x, i: jax.lax.dynamic_slice_in_dim(x, i, len(x) - 3)
+      twice = lambda x, i: window(window(x, i), i - 7)
+      differ = not np.array_equal(jax.jit(twice)(X, 7), twice(X, 7))
+      releases.skip_if_jax_has_fault(differ, "XLA merges two slices without clamping the first")
+
     def body(*args):
       window = WINDOWS[name](*args)
       return jax.ref.swap(window, ..., -window[...] - 100)

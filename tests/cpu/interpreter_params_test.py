@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.cpu.reports import SanitizerTestCase, line, run
 from smalti.tests.gpu import kernels as gpu
 from smalti.tests.jax_internals import InterpretGPUParams, dispatch, tpu_interpreter
@@ -149,6 +150,8 @@ def outcome(program, params, **options):
 
 
 ZERO, LENIENT = {"uninitialized_memory": "zero"}, {"out_of_bounds_reads": "uninitialized"}
+CAN_RAISE = releases.has("pltpu.InterpretParams(on_race)")  # Or a race is only a warning.
+WARN = {"detect_races": True} | ({"on_race": "warn"} if CAN_RAISE else {})
 PADDED = {"buffer_bounds": "padded"}
 STRAYS = stray_load, stray_copy, stray_block, stray_discarded
 
@@ -169,7 +172,7 @@ class AgainstJaxTest(parameterized.TestCase):
     (into_the_padding, PADDED, True, {"start": 17}),
     (into_the_padding, PADDED | LENIENT, True, {"start": 17}),
     (race, {}, False),
-    (race, {"detect_races": True}, True),
+    (race, {"detect_races": True}, CAN_RAISE),
     (false_claims, {"detect_races": True}, False),
     (revisit, {}, True),
   )
@@ -194,13 +197,14 @@ class ReportsTest(SanitizerTestCase):
     with self.reports("out of bounds read of `x_ref`: [16:24, 0:128]", "grid position (2)"):
       stray_load(pltpu.InterpretParams())
 
+  @releases.needs("pltpu.InterpretParams(on_race)")
   def test_forced_mode(self):
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True)):
       with self.reports("race", "`scratch`"):
         race(False)
 
   def test_warning_sets_the_interpreters_flag(self):
-    params = pltpu.InterpretParams(detect_races=True, on_race="warn")
+    params = pltpu.InterpretParams(**WARN)
     assert_equal(race(params), X)
     self.assertTrue(tpu_interpreter.races.races_found)
     false_claims(params)
@@ -215,7 +219,7 @@ class ReportsTest(SanitizerTestCase):
       second.wait()
       o_ref[...] = scratch[...].at[6].set(x_ref[6])
 
-    params = pltpu.InterpretParams(detect_races=True, on_race="warn")
+    params = pltpu.InterpretParams(**WARN)
     scratch = [pltpu.VMEM.like(X), DMA]
     call = pl.pallas_call(kernel, like(X), scratch_shapes=scratch, interpret=params)
     assert_equal(run(call, X), X)
@@ -229,6 +233,7 @@ class ReportsTest(SanitizerTestCase):
 class GpuTest(SanitizerTestCase):
   chip, sanitize = "h100", False
 
+  @releases.needs("pltpu.InterpretParams(on_race)")
   def test_fill_and_races(self):
     def body(x, out, smem, barrier):
       plgpu.copy_gmem_to_smem(x.at[:8], smem.at[:8], barrier)

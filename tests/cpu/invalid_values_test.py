@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.kernels import like
 
@@ -172,7 +173,7 @@ class InvalidValuesTest(harness.TpuTestCase):
   @parameterized.parameters(jax.jit, lambda f: f)
   def test_kernel_that_updates_a_ref(self, around):
     def f(x):
-      ref, cores = jax.new_ref(x), pltpu.TensorCoreMesh(axis_name="core", num_cores=1)
+      ref, cores = jax.new_ref(x), releases.tensor_core_mesh("core", num_cores=1)
 
       @pl.kernel(mesh=cores, scratch_types=[pltpu.VMEM(x.shape, x.dtype)])
       def kernel(buffer):

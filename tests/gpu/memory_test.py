@@ -43,6 +43,7 @@ class LaunchTest(harness.GpuTestCase):
 
     agrees(jax.vmap(kernel(body, ramp(128))), ramp(3, 128) * 2, ramp(3, 128))
 
+  @releases.skip_if_jax_raises("does not have a corresponding jaxpr input")
   def test_updates_a_ref_in_place(self):
     any_gpu.require_closed_over_refs()
 
@@ -164,6 +165,7 @@ class CopyTest(harness.GpuTestCase):
 
     agrees(kernel(body, x, plgpu.SMEM.like(x)), plain(old, x), old, x)
 
+  @releases.skip_if_jax_raises("does not have a corresponding jaxpr input")
   def test_many_blocks_reduce_into_one_place(self):
     any_gpu.require_closed_over_refs()
     x = small(0, 64, 64, 128, dtype=np.float32)
@@ -286,6 +288,7 @@ class UnionTest(harness.GpuTestCase):
     want = x[0, :128].view(np.uint16), x[1, :128]  # Each member starts at a multiple of 1024.
     agrees(kernel(body, want, plgpu.RefUnion(plgpu.SMEM.like(x), parts)), want, x)
 
+  @releases.skip_if_jax_raises("memref<512xi4.* a multiple of 128")
   def test_narrow_elements_are_packed(self):
     x = ramp(256, dtype=np.uint8)
 

@@ -15,6 +15,7 @@ from jax.experimental.pallas.ops.gpu import attention_mgpu
 
 import smalti
 from smalti import partitioning
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.xla_spmd import partition_test_util as devices
 from smalti.xla_spmd.partition_test_util import ramp
 
@@ -122,7 +123,7 @@ class GpuBlocksTest(KernelTestCase):
 
 
 def on_cores(body, out, *args, cores=1, **options):
-  mesh = pltpu.TensorCoreMesh(axis_name="core", num_cores=cores)
+  mesh = releases.tensor_core_mesh("core", num_cores=cores)
   return pl.kernel(body, out_type=out, mesh=mesh, **options)(*args)
 
 
@@ -180,7 +181,7 @@ class PipelineTest(KernelTestCase):
       def step(x_ref, o_ref):
         o_ref[...] = x_ref[...] * pl.program_id(0)
 
-      ref, mesh = jax.new_ref(x), pltpu.TensorCoreMesh(axis_name="core", num_cores=1)
+      ref, mesh = jax.new_ref(x), releases.tensor_core_mesh("core", num_cores=1)
 
       def body():
         pltpu.emit_pipeline(step, grid=(4,), in_specs=[ROWS], out_specs=ROWS)(ref, ref)

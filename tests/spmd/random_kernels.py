@@ -14,6 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
+from smalti.pallas.compat import releases_test_util as releases
+
 Kernel = Callable[[jax.Array], jax.Array]
 
 
@@ -118,7 +120,7 @@ def _pipeline(rng: random.Random, _: str | None) -> Kernel:
     return pl.kernel(
       body,
       out_type=jax.ShapeDtypeStruct((len(x) * 8, 128 * (1 if folds else x.shape[1])), x.dtype),
-      mesh=pltpu.TensorCoreMesh(axis_name="core", num_cores=1),
+      mesh=releases.tensor_core_mesh("core", num_cores=1),
       scratch_types=[pltpu.VMEM((8, 128), x.dtype)],
     )(_widened(x))[3::8, 5::128]
 

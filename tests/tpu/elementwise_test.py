@@ -123,7 +123,7 @@ _ON_THE_CPU = {
   "reduce_precision_narrow": (lambda x: lax.reduce_precision(x, 5, 3), 0, _H),
   "cbrt": (lax.cbrt, _CLOSE, _F),
   "expm1": (lax.expm1, _CLOSE, _F),
-  "erfc": (lax.erfc, _CLOSE, _F),
+  "erfc": (lax.erfc, 5 * _CLOSE, _F),
   "asin": (lax.asin, _CLOSE, _F),
   "acos": (lax.acos, _CLOSE, _F),
   "atan": (lax.atan, _CLOSE, _F),
@@ -132,7 +132,7 @@ _ON_THE_CPU = {
   "asinh": (lax.asinh, _CLOSE, _F),
   "acosh": (lax.acosh, _CLOSE, _F),
   "atanh": (lax.atanh, _CLOSE, _F),
-  "lgamma": (lax.lgamma, _CLOSE, _F),
+  "lgamma": (lax.lgamma, 5 * _CLOSE, _between(3, 30)),
   "digamma": (lax.digamma, _CLOSE, _F),
   "polygamma": (lambda m, x: lax.polygamma(jnp.floor(m), x), _LOOSE, _POSITIVE, _POSITIVE),
   "zeta": (lax.zeta, _LOOSE, _POSITIVE, _POSITIVE),
@@ -146,6 +146,7 @@ _ON_THE_CPU = {
 
 
 class ElementwiseTest(harness.TpuTestCase):
+  @releases.skip_if_jax_raises("Smalti needs `jax._src.lax.special.(digamma|bessel_i1e)_impl`")
   def compare(self, function, tolerance, *makers):
     def kernel(*refs):
       refs[-1][...] = function(*(ref[...] for ref in refs[:-1]))

@@ -134,6 +134,7 @@ class InterpreterTest(parameterized.TestCase):
     with smalti.enabled("tpu-v6e"):
       assert_same(in_kernel(function, interpret=interpret)(_FLOATS, _COUNTS), want)
 
+  @releases.needs("lax.top_k(is_stable)")
   def test_with_no_chip_they_are_those_of_lax(self):
     with smalti.enabled():
       got = in_kernel(_operations)(_FLOATS, _COUNTS)

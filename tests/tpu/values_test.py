@@ -178,11 +178,11 @@ class ResultFifoTest(harness.TpuTestCase):
 @harness.virtual_only
 class BoundaryTest(harness.TpuTestCase):
   @parameterized.parameters(*dtypes.ALL)
+  @releases.skip_if_jax_raises("Invalid XLA PrimitiveType")
   def test_every_type_passes_through_blocks(self, name):
     def kernel(x_ref, o_ref):
       o_ref[...] = x_ref[...].T
 
-    releases.require(f"jax.numpy:{name}")
     dtype = dtypes.ALL[name]
     codes = np.random.default_rng(0).integers(0, 1 << min(dtype.bits, 8), (5, 7 * dtype.itemsize))
     x = codes.astype(np.uint8).view(dtype.numpy)
