@@ -33,6 +33,7 @@ def lower(
   aliases: Mapping[int, int] | None = None,
   has_side_effect: bool = False,
   callbacks: host.Table | None = None,
+  fills: Mapping[int, bytes] | None = None,
   target: str = OWN,
   metadata: str | None = None,
 ) -> Sequence[Any]:
@@ -46,6 +47,7 @@ def lower(
     has_side_effect: whether XLA must neither drop the call nor merge it with one like it. A
       collective kernel always has one, since it may write to other devices.
     callbacks: if the kernel prints or calls Python. `jax.effects_barrier` then waits for the call.
+    fills: from a result's index to the bytes of the element that it is to start full of.
     target: one of `TARGETS`, which all run alike.
     metadata: JSON for those who read the module.
 
@@ -83,6 +85,9 @@ def lower(
   )
   attributes: dict[str, Any] = {"smalti": kind, "name": kernel.handle.name, "key": kernel.key}
   attributes["devices"] = np.int64(devices)
+  if fills:
+    words = {i: np.frombuffer(each * (8 // len(each)), np.int64)[0] for i, each in fills.items()}
+    attributes["fills"] = ir.DenseI64ArrayAttr.get([int(n) for pair in words.items() for n in pair])
   if manual:
     attributes["per_device"] = True
   if callbacks:

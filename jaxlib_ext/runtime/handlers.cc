@@ -12,6 +12,7 @@
 
 #include "jaxlib_ext/runtime/arena.h"
 #include "jaxlib_ext/runtime/execution.h"
+#include "jaxlib_ext/runtime/fill.h"
 #include "jaxlib_ext/runtime/kernel.h"
 #include "jaxlib_ext/runtime/launch.h"
 #include "xla/ffi/api/ffi.h"
@@ -39,6 +40,11 @@ class CallSite : public Site {
     const auto ids =
         Attribute<ffi::Span<const int64_t>>(attributes, "scopes", {});
     scopes.assign(ids.begin(), ids.end());
+    const auto fills =
+        Attribute<ffi::Span<const int64_t>>(attributes, "fills", {});
+    for (size_t i = 0; i + 1 < fills.size(); i += 2) {
+      fills_.emplace_back(fills[i], fills[i + 1]);
+    }
     kernel();
   }
 
@@ -80,6 +86,7 @@ class CallSite : public Site {
   int64_t callbacks() const { return callbacks_; }
   bool in_lockstep() const { return in_lockstep_; }
   bool per_device() const { return per_device_; }
+  const auto& fills() const { return fills_; }
   CallProfile& profile() { return profile_; }
 
  private:
@@ -92,6 +99,7 @@ class CallSite : public Site {
   const std::string key_;
   const int64_t devices_, callbacks_;
   const bool one_process_, in_lockstep_, per_device_;
+  std::vector<std::pair<size_t, uint64_t>> fills_;  // Results and their words.
   CallProfile profile_;
   std::atomic<uint64_t> run_and_start_{UINT64_MAX};
   std::mutex mutex_;
@@ -179,6 +187,19 @@ Schedule ScheduleOn(ffi::ThreadPool& pool) {
   };
 }
 
+// Without a `pool`, on this thread alone.
+void FillResults(const CallSite& site, const ffi::RemainingRets& rets,
+                 ffi::ThreadPool* pool) {
+  for (const auto& [index, word] : site.fills()) {
+    const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(index);
+    const int64_t threads =
+        pool ? std::min(max_threads.load(), pool->num_threads()) : 1;
+    PreferHugePages(result.untyped_data(), result.size_bytes());
+    FillWithWord(result.untyped_data(), result.size_bytes(), word, threads,
+                 [&](auto work) { pool->Schedule(Handoff(std::move(work))); });
+  }
+}
+
 Outcome RunAlone(const Kernel& kernel, CallSite& site, ffi::ThreadPool& pool,
                  const Operands& operands, Cancellation cancellation) {
   const int64_t threads = UsableThreads(pool);
@@ -229,6 +250,7 @@ ffi::Error RunKernel(CallSite* site, ffi::RunId run, int32_t ordinal,
   if (!kernel) return site->NotLoaded();
   const InterruptWatch interrupt = site->WatchRun(run);
   if (interrupt.fired()) return ToError(Interrupted(*kernel));
+  FillResults(*site, rets, &pool);
   const Outcome outcome = RunAlone(
       *kernel, *site, pool,
       Collect(*site, args, args.size(), rets, ordinal, /*with_sizes=*/false),
@@ -244,6 +266,7 @@ ffi::Future RunSharded(CallSite* site, ffi::RunId run, int32_t ordinal,
   const Kernel* kernel = site->kernel();
   if (!kernel) return Failed(site->NotLoaded());
   if (!site->in_lockstep()) return Failed(NotInLockstep());
+  FillResults(*site, rets, nullptr);
   const auto execution = Execution::Get(site->ExecutionId(run, ordinal));
   if (site->callbacks() && !site->per_device()) {
     // Outside `shard_map` a callback runs once, however many devices there are.
@@ -279,6 +302,7 @@ ffi::Future RunCollective(CallSite* site, ffi::RunId run, int32_t ordinal,
   const Kernel* kernel = site->kernel();
   if (!kernel) return Failed(site->NotLoaded());
   if (!site->in_lockstep()) return Failed(NotInLockstep());
+  FillResults(*site, rets, nullptr);
   const size_t arg_count = args.size() - 1;
   const auto device = args.get<ffi::BufferR0<ffi::U32>>(arg_count);
   if (!device || *device->typed_data() >= site->devices()) {

@@ -16,7 +16,8 @@ namespace smalti::runtime {
 // devices each also has `scopes` (see execution.h) and `one_process`. The
 // targets:
 //
-// smalti_kernel: a kernel, of the kind that the attribute `smalti` names.
+// smalti_kernel: a kernel, of the kind that the attribute `smalti` names. Its
+//   `fills` are pairs of a result's index and the word that it starts full of.
 //   kernel: in a program on one device.
 //   sharded_kernel: each of several devices runs it by itself. The attribute
 //     `per_device` says that their operands may differ. Without it, one with

@@ -10,6 +10,8 @@ class Location:
   file: str = "<unknown>"
   line: int = 0
   column: int = 0
+  # The lines that led to it, innermost first. Only an explanation asks for them.
+  callers: tuple["Location", ...] = dataclasses.field(default=(), compare=False, repr=False)
 
   def __str__(self) -> str:
     return f"{self.file}:{self.line}"

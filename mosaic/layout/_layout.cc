@@ -133,12 +133,13 @@ void BindTargets(py::module_& m) {
   m.def(
       "tpu",
       [](int rank, int bitwidth, decltype(TpuOptions::offsets) offsets,
-         std::optional<Implicit> implicit, std::optional<int64_t> rows) {
-        return Tpu(rank, {bitwidth, offsets, implicit, rows});
+         std::optional<Implicit> implicit, std::optional<int64_t> rows,
+         int64_t sublanes) {
+        return Tpu(rank, {bitwidth, offsets, implicit, rows, sublanes});
       },
       "rank"_a, "bitwidth"_a = 32, py::kw_only(),
       "offsets"_a = py::make_tuple(0, 0), "implicit"_a = py::none(),
-      "rows"_a = py::none());
+      "rows"_a = py::none(), "sublanes"_a = kTpuRegister.sublanes);
   m.def("wgmma", &Wgmma);
   m.def("wgmma_transposed", &WgmmaTransposed);
   m.def("tcgen05", &Tcgen05);

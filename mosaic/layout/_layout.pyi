@@ -112,6 +112,7 @@ def tpu(
   offsets: tuple[int | None, int | None] = (0, 0),
   implicit: Implicit | None = None,
   rows: int | None = None,
+  sublanes: int = 8,
 ) -> Layout:
   """An offset of None replicates. `rows` is the height of a tile, by default a whole register."""
 

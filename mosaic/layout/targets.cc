@@ -65,8 +65,12 @@ Shape RegisterTile(const Layout& layout) {
 Layout Tpu(int rank, const TpuOptions& options) {
   Require(options.bitwidth > 0 && 32 % options.bitwidth == 0,
           "a TPU register cannot hold elements of ", options.bitwidth, " bits");
+  Require(options.sublanes > 0, "a TPU register cannot have ", options.sublanes,
+          " sublanes");
+  Hardware hardware = kTpuRegister;
+  hardware.sublanes = options.sublanes;
   const int64_t packing = 32 / options.bitwidth;
-  const int64_t capacity = kTpuRegister.sublanes * packing;
+  const int64_t capacity = hardware.sublanes * packing;
   const int64_t rows = options.rows.value_or(capacity);
   Require(rows > 0 && capacity % rows == 0, "a tile's rows must divide ",
           capacity, ", got ", rows);
@@ -76,7 +80,7 @@ Layout Tpu(int rank, const TpuOptions& options) {
       Dim{{{Axis::kSlot, slots}, {Axis::kSublane, sublanes}}},
       Dim{{{Axis::kLane, kTpuRegister.lanes},
            {Axis::kSlot, packing / slots, slots},
-           {Axis::kSublane, kTpuRegister.sublanes / sublanes, sublanes}}}};
+           {Axis::kSublane, hardware.sublanes / sublanes, sublanes}}}};
 
   const Implicit lacks =
       options.implicit.value_or(rank == 0   ? Implicit::kBoth
@@ -94,7 +98,7 @@ Layout Tpu(int rank, const TpuOptions& options) {
     (is_implicit[i] ? implicit : dims)
         .push_back(offset ? Dim{tiled[i].digits, *offset} : Dim::Uniform());
   }
-  return Layout(std::move(dims), kTpuRegister, std::move(implicit));
+  return Layout(std::move(dims), hardware, std::move(implicit));
 }
 
 Layout Wgmma() { return Accumulator(2, false); }

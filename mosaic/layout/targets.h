@@ -39,6 +39,7 @@ struct TpuOptions {
   // The rows of a tile, by default all that fit. With fewer, a register holds
   // several tiles of 128 columns.
   std::optional<int64_t> rows = std::nullopt;
+  int64_t sublanes = kTpuRegister.sublanes;
 };
 
 Layout Tpu(int rank, const TpuOptions& options = {});

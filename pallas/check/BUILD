@@ -31,6 +31,7 @@ smalti_package(
         "//pallas/profile:__pkg__",
     ],
     deps = [
+        "//jaxlib_ext",
         "//jaxlib_ext/jaxprs",
         "//mosaic/analysis",
         "//mosaic/cpu:pipeline",

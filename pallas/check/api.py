@@ -9,11 +9,7 @@ from typing import Any
 import jax
 
 from smalti.pallas import chips
-from smalti.pallas.check import (
-  calls,
-  jax_lowering,
-  verdict,
-)
+from smalti.pallas.check import arguments, calls, jax_lowering, verdict
 from smalti.pallas.integration import activation
 from smalti.pallas.report.check_report import Report
 from smalti.pallas.report.diagnostics import Diagnostic, Place
@@ -22,35 +18,33 @@ from smalti.pallas.report.explanation import Explanation
 DEFAULT_CHIP = "tpu-v5e"
 
 
-def check(fn: Callable[..., Any], *args: Any, chip: str = DEFAULT_CHIP) -> Report:
+def check(fn: Callable[..., Any], /, *args: Any, chip: str = DEFAULT_CHIP, **kwargs: Any) -> Report:
   """Tells whether `chip` would take each kernel that `fn` calls. Nothing runs.
 
   Args:
     fn: a function that JAX can trace. Meanwhile, CPU devices appear to be `chip`.
-    *args: its arguments: pytrees of arrays or of `jax.ShapeDtypeStruct`s.
+    *args: its arguments. A `jax.ShapeDtypeStruct` may stand for any array, and shardings count.
+      What is neither reaches `fn` as it is.
     chip: one of those that `smalti info` lists.
+    **kwargs: more arguments.
 
   Returns:
     A report, with `ok`, `diagnostics` and `kernels`. It prints as text, shows in a notebook, and
     has `to_json()` and `to_html()`.
   """
   target = real_chip(chip)
-  if not callable(fn):
-    raise TypeError(f"`check` takes a function and then its arguments, but got {fn!r} first.")
-  with contextlib.suppress(ValueError):  # Some callables have no signature.
-    inspect.signature(fn, follow_wrapped=False).bind(*args)
-  jax.tree.map(jax.typeof, args)  # An argument that is no array is the caller's mistake.
+  bound = arguments.Bound(fn, args, kwargs)
   found: list[calls.Call] = []
   failures, caller = [], inspect.currentframe().f_back  # type: ignore[union-attr]
   here = Place(caller.f_code.co_filename, caller.f_lineno) if caller else Place()
   with as_if_on(target):
     code = "trace"
     try:
-      traced = jax.jit(lambda *args: fn(*args)).trace(*args)
+      traced = bound.trace()
       code = "jax-lowering"
       calls.find(traced, target, found.append)
     except Exception as error:
-      failures.append(jax_lowering.diagnostic(error, code, here))
+      failures.append(jax_lowering.diagnostic(error, code, target, here))
   return check_calls(found, target, failures)
 
 

@@ -1,5 +1,6 @@
 """Which kernels `smalti.check` finds, and what it makes of errors that are not its rules'."""
 
+import functools
 import os
 import sys
 from unittest import mock
@@ -10,6 +11,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
@@ -17,12 +19,13 @@ import smalti
 from smalti.pallas.check import check_test_util as util
 from smalti.pallas.check import libtpu
 from smalti.pallas.check.check_test_util import MIB, blocked, f32
+from smalti.pallas.compat import probe
 from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.integration import compiler, settings
 
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 
-X = f32(64, 128)
+X, ROWS = f32(64, 128), jax.P("x")
 GOOD, BAD = blocked(X, (8, 128), name="good"), blocked(X, (4, 128), name="bad")
 
 
@@ -166,9 +169,139 @@ class ErrorsTest(util.TestCase):
       smalti.check(GOOD, X, chip="tpu-v5ee")
     with self.assertRaisesRegex(ValueError, "needs a chip"):
       smalti.check(GOOD, X, chip=None)
-    for args in (X, X), (GOOD, "x"), (lambda x, y: x, X):
+    for args in (X, X), (lambda x, y: x, X):
       with self.assertRaises(TypeError):
         smalti.check(*args)
+
+
+def _sharded(shape, mesh_shape=(4,), spec=ROWS):
+  devices = np.reshape(jax.devices(), mesh_shape)
+  mesh = jax.sharding.Mesh(devices, ("x", "y")[: len(mesh_shape)])
+  return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=jax.NamedSharding(mesh, spec))
+
+
+def _by_rows(x, rows=8):
+  return blocked(f32(*x.shape), (rows, 128))(x)
+
+
+def _custom(local):
+  def partition(mesh, args, _):
+    return mesh, local, args[0].sharding, (args[0].sharding,)
+
+  function = custom_partitioning(lambda x: x)
+  function.def_partition(partition=partition, sharding_rule="i j -> i j")
+  return function
+
+
+class ShardingTest(util.TestCase):
+  @parameterized.parameters((jax.P("x"),), (jax.P(),))
+  def test_kernel_outside_shard_map(self, spec):
+    def function(x):
+      return pl.pallas_call(util.copy_kernel, X)(x)
+
+    x = _sharded(X.shape, spec=spec)
+    found = self.assertFinds(smalti.check(function, x), "jax-lowering", at="pl.pallas_call")
+    self.assertIn("shard_map", found.hint)
+    with smalti.enabled("tpu-v5e", strict=True):
+      with self.assertRaisesRegex(NotImplementedError, "cannot be automatically partitioned"):
+        jax.jit(function).lower(x)
+
+  @parameterized.parameters(({"x"}, "jax-lowering"), ({"x", "y"}, None))
+  def test_shard_map_must_be_over_every_axis(self, axes, code):
+    x = _sharded(X.shape, (2, 2))
+    specs = {"in_specs": jax.P("x"), "out_specs": jax.P("x"), "check_vma": False}
+    function = jax.shard_map(_by_rows, mesh=x.sharding.mesh, axis_names=axes, **specs)
+    self.assertFinds(smalti.check(function, x), code)
+
+  def test_shardings_of_a_jit_and_a_kernel_with_no_operand(self):
+    def fill(o_ref):
+      o_ref[...] = jnp.ones_like(o_ref)
+
+    function = jax.jit(lambda: pl.pallas_call(fill, X)(), out_shardings=_sharded(X.shape).sharding)
+    self.assertFinds(smalti.check(function), "jax-lowering")
+
+  def test_a_gpu_gathers_the_arguments(self):
+    function = plgpu.kernel(util.copy_kernel, out_type=X)
+    self.assertFinds(smalti.check(function, _sharded(X.shape), chip="h100"), None)
+
+  @parameterized.parameters((16, True), (32, False))
+  def test_custom_partitioning_is_checked_by_the_shard(self, total, is_ok):
+    function = _custom(lambda x: _by_rows(x, 4))  # A block of four rows must be the whole shard.
+    report = smalti.check(lambda x: function(x + 1), _sharded((total, 128)))
+    self.assertLen(report.kernels, 1)
+    self.assertEqual({d.code for d in report.diagnostics}, set() if is_ok else {"block-shape"})
+    with smalti.enabled("tpu-v5e", strict=True):
+      lowered = jax.jit(function).lower(_sharded((total, 128)))
+      lowered.compile() if is_ok else self.assertRaisesRegex(
+        Exception, "divisible", lowered.compile
+      )
+
+  def test_error_in_a_shard(self):
+    report = smalti.check(_custom(lambda x: x[:1] + x[:3].T), _sharded(X.shape))
+    self.assertFinds(report, "jax-lowering", at="x[:3].T")
+
+  def test_partitioned_function_and_its_uneven_results(self):
+    def kernel(x_ref, o_ref, spare_ref):
+      spare_ref[...] = o_ref[...] = x_ref[...]
+
+    def function(x):
+      scratch = [pltpu.VMEM((8, 128), jnp.float32)]
+      return blocked(f32(*x.shape), (8, 128), kernel, scratch_shapes=scratch)(x)
+
+    sharding = _sharded(X.shape).sharding
+    x = smalti.device_put(np.zeros((70, 128), np.float32), sharding)
+    split = smalti.partition(function)
+    for checked in split, lambda x: split(x), functools.partial(split):
+      report = smalti.check(checked, x)
+      self.assertFinds(report, None)
+      names = [buffer.name for buffer in report.kernels[0].budgets[0].buffers]
+      self.assertEqual(names, ["x_ref", "o_ref", "spare_ref"])
+    self.assertIn("shard_map", self.assertFinds(smalti.check(function, x), "jax-lowering").hint)
+
+
+class ArgumentsTest(util.TestCase):
+  def test_what_is_no_array_is_passed_as_it_is(self):
+    options, seen = {"rows": 4, "names": ["a"]}, []
+
+    def function(tree, given, *, scale, mode):
+      seen.extend([given is options, tree["n"], mode])
+      return _by_rows(tree["x"] * scale, given["rows"]), "done"
+
+    report = smalti.check(function, {"x": X, "n": 3}, options, scale=f32(), mode="fast")
+    self.assertEqual(seen, [True, 3, "fast"])
+    self.assertEqual({d.code for d in report.diagnostics}, {"block-shape"})
+
+  def test_static_arguments_and_options_of_a_jit(self):
+    x, options = f32(8192, 128 * 8), {"xla_tpu_scoped_vmem_limit_kib": 80 << 10}
+
+    def function(x, rows):
+      return blocked(f32(*x.shape), (rows, 1024))(x)
+
+    self.assertFinds(smalti.check(jax.jit(function, static_argnums=1), x, 4096), "vmem-limit")
+    roomy = jax.jit(function, static_argnames="rows", compiler_options=options)
+    report = smalti.check(functools.partial(roomy, rows=4096), x)
+    self.assertFinds(report, None)
+    self.assertIn("set by compiler_options", str(report))
+
+  @parameterized.parameters((8, set()), (4, {"block-shape"}), (1 << 15, {"vmem-limit"}))
+  def test_symbolic_shapes(self, rows, codes):
+    def function(x):
+      spec = pl.BlockSpec((rows, 128), lambda i: (i, 0))
+      specs = {"grid": (x.shape[0] // rows,), "in_specs": [spec], "out_specs": spec}
+      return pl.pallas_call(util.copy_kernel, f32(*x.shape), **specs)(x)
+
+    (n,) = jax.export.symbolic_shape("n")
+    report = smalti.check(function, f32(rows * n, 128))
+    self.assertEqual({d.code for d in report.diagnostics}, codes, report)
+    self.assertLen(report.kernels, 1)
+    self.assertIn("copy_kernel", report.to_html())
+
+  def test_symbolic_block(self):
+    (n,) = jax.export.symbolic_shape("n")
+    x = f32(8 * n, 128)
+    with probe.require("jax._src.pallas.core:pallas_export_experimental")(True):
+      report = smalti.check(pl.pallas_call(util.copy_kernel, x), x)
+    self.assertFinds(report, "symbolic-shape", severity="warning")
 
 
 class LibtpuTest(util.TestCase):

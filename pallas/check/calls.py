@@ -13,11 +13,11 @@ from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 
-from smalti.pallas.check import intermediates, places
+from smalti.pallas.check import custom_partitions, intermediates, placeholders, places
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat import backends, jaxprs, modules
+from smalti.pallas.compat import backends, jaxprs
 from smalti.pallas.frontend import avals, locations, names, nesting
-from smalti.pallas.integration import hook, observers
+from smalti.pallas.integration import compiler_options, hook, observers
 from smalti.pallas.report.diagnostics import Place
 
 _CALLBACKS = "_callback$|^debug_print$"
@@ -31,20 +31,21 @@ class Call:
   params: Mapping[str, Any]
   in_avals: Sequence[avals.Aval]
   out_avals: Sequence[avals.Aval]
-  devices: Any  # The abstract mesh around the call, which may be empty.
+  devices: Any  # The abstract mesh of the program's devices, which for one may be empty.
   site: Place
   x64: bool
   # The inputs, then outputs, that never leave the program: XLA chooses the memory they lie in.
   internal: frozenset[int] = frozenset()
+  vmem_limit: int | None = None  # In bytes, if the program's `compiler_options` set one.
 
   @staticmethod
   def of(ctx: Any, params: Mapping[str, Any]) -> "Call":
     """The call that a lowering rule has been given."""
     site = places.of_traceback(source_info_util.current().traceback) or Place()
-    devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
+    devices, x64 = _devices(ctx.module_context.axis_context), jax.enable_x64.value
     call = Call(ctx.primitive, params, ctx.avals_in, ctx.avals_out, devices, site, x64)
     internal = intermediates.by_kernel(observers.program.get()).get(id(call.jaxpr), frozenset())
-    return dataclasses.replace(call, internal=internal)
+    return dataclasses.replace(call, internal=internal, vmem_limit=compiler_options.vmem_limit())
 
   @property
   def jaxpr(self) -> Any:
@@ -76,6 +77,12 @@ class Call:
     return backend.platform if backend else None
 
   @property
+  def is_per_device(self) -> bool:
+    """Whether XLA need not partition it: it has one device, or a `shard_map` over every axis."""
+    mesh = self.devices
+    return set(mesh.manual_axes) == set(mesh.axis_names) if mesh.manual_axes else mesh.size <= 1
+
+  @property
   def on_sparse_core(self) -> bool:
     return getattr(getattr(self.mesh, "core_type", None), "name", "").startswith("SC_")
 
@@ -90,7 +97,7 @@ class Call:
     blocks = getattr(self.grid_mapping, "block_mappings", ())
     windows = [(b.block_shape, b.pipeline_mode, b.index_map_jaxpr) for b in blocks]
     grid = getattr(self.grid_mapping, "grid", ())
-    types = self.in_avals, self.out_avals
+    types = self.in_avals, self.out_avals, self.vmem_limit, self.is_per_device
     return self.name, self.place, str((types, grid, self.mesh, windows, options, self.jaxpr))
 
   @contextlib.contextmanager
@@ -100,6 +107,22 @@ class Call:
     with jax.enable_x64(self.x64), jax.sharding.use_abstract_mesh(self.devices):
       with jaxprs.named_axes(axes):
         yield
+
+
+def _devices(axis_context: Any) -> Any:
+  """JAX has no mesh in force for arguments that are merely sharded, or in `custom_partitioning`."""
+  ambient = jax.sharding.get_abstract_mesh()
+  if hasattr(axis_context, "mesh"):
+    mesh, kinds = axis_context.mesh.abstract_mesh, jax.sharding.AxisType
+    if ambient.manual_axes or mesh.empty:
+      return ambient
+    manual = axis_context.manual_axes
+    return mesh.update(
+      axis_types=tuple(kinds.Manual if a in manual else kinds.Auto for a in mesh.axis_names)
+    )
+  if max(1, ambient.size) == axis_context.num_devices:
+    return ambient
+  return jax.sharding.AbstractMesh((axis_context.num_devices,), ("devices",))
 
 
 def distinct(found: Iterable[Call]) -> list[Call]:
@@ -119,22 +142,26 @@ def lowering_platform(chip: Chip) -> str:
 
 def find(traced: Any, chip: Chip, found: Callable[[Call], None]) -> None:
   """Reports each kernel as lowering meets it: after dead code is gone and refs are arrays."""
-  jaxpr = traced.jaxpr
 
   def kernel(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
     found(Call.of(ctx, params))
-    return placeholder(ctx, *operands)
+    return placeholders.rule(ctx, *operands)
 
-  # A call to the host can only be lowered for a platform that is present.
-  callbacks = {e.primitive for e in equations(jaxpr) if re.search(_CALLBACKS, e.primitive.name)}
-  rules: Any = (*((p, kernel) for p in hook.FRONTENDS), *((p, placeholder) for p in callbacks))
-  parameters = mlir.LoweringParameters(override_lowering_rules=rules)
-  traced.lower(lowering_platforms=(lowering_platform(chip),), _private_parameters=parameters)
-
-
-def placeholder(ctx: Any, *operands: Any, **_: Any) -> Sequence[Any]:
-  ctx.set_tokens_out(ctx.tokens_in)
-  return modules.custom_call(ctx, "smalti_checked", operands)
+  partitions = custom_partitions.Finder()
+  rules: dict[Any, Any] = dict.fromkeys(hook.FRONTENDS, kernel)
+  for primitive in {eqn.primitive for eqn in equations(traced.jaxpr)}:
+    # A call to the host can only be lowered for a platform that is present.
+    if re.search(_CALLBACKS, primitive.name):
+      rules[primitive] = placeholders.rule
+    elif primitive.name == "custom_partitioning":
+      rules[primitive] = partitions.rule
+  overrides: Any = tuple(rules.items())
+  parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
+  platforms = (lowering_platform(chip),)
+  lowered = traced.lower(lowering_platforms=platforms, _private_parameters=parameters)
+  with compiler_options.of(lowered):
+    for program in partitions.programs(lowered):
+      find(program, chip, found)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:

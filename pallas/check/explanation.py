@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from smalti.mosaic import ir, layout
 from smalti.mosaic.cpu import pipeline
-from smalti.mosaic.ir import builder, ops
+from smalti.mosaic.ir import builder, errors, ops
 from smalti.mosaic.layout import constraints
 from smalti.mosaic.passes import simplify
 from smalti.pallas.check import footprints, tpu_layouts
@@ -18,11 +18,14 @@ from smalti.pallas.integration import hook
 from smalti.pallas.report.diagnostics import Place
 from smalti.pallas.report.explanation import Axis, Explanation, Line, Relayout, Value
 
+_Stack = tuple[Place, ...]  # A line, and then its callers.
+
 
 def explain(call: Call, chip: Chip) -> Explanation:
   frontend, semantics = hook.FRONTENDS[call.primitive], Semantics.of_chip(call.params, chip)
   try:
-    kernel = frontend(call.in_avals, call.out_avals, call.params, semantics.on_one_core()).kernel
+    with locations.with_callers():
+      kernel = frontend(call.in_avals, call.out_avals, call.params, semantics.on_one_core()).kernel
   except Exception as error:  # A kernel that is wrong, or that Smalti cannot compile.
     return Explanation(gap=str(error).partition(" `smalti.enable")[0])
   simplify.drop_dead_code(kernel)
@@ -50,7 +53,7 @@ def _gap(conflict: layout.LayoutConflict, chip: Chip) -> str:
 
 def _layouts(kernel: ir.Kernel, chip: Chip) -> constraints.Layouts:
   if chip.platform == "tpu":
-    return tpu_layouts.infer(kernel)
+    return tpu_layouts.infer(kernel, chip.sublanes)
   from smalti.pallas.frontend.gpu import layouts  # It brings in the whole of Mosaic GPU.
 
   return layouts.infer(kernel)
@@ -60,27 +63,41 @@ def _lines(kernel: ir.Kernel, chip: Chip) -> Iterator[Line]:
   solved = _layouts(kernel, chip)
 
   def at_width(solution: layout.Layout, x: ir.Value) -> layout.Layout:
-    return tpu_layouts.packed(solution, x.dtype.bits) if chip.platform == "tpu" else solution
+    if chip.platform != "tpu":
+      return solution
+    return tpu_layouts.packed(solution, x.dtype.bits, chip.sublanes)
 
-  values: dict[Place, list[Value]] = collections.defaultdict(list)
-  moves: dict[Place, list[Relayout]] = collections.defaultdict(list)
+  values: dict[_Stack, list[Value]] = collections.defaultdict(list)
+  moves: dict[_Stack, list[Relayout]] = collections.defaultdict(list)
   in_memory = {
     op.source for op in kernel.body.walk() if isinstance(op, ops.Annotate) and op.in_memory
   }
   for x, solution in solved.of.items():
     if x.op and not x.op.regions and builder.splat_source(x) is None and x not in in_memory:
-      values[Place(x.op.loc.file, x.op.loc.line)].append(_value(x, at_width(solution, x), chip))
+      values[_stack(x.op.loc)].append(_value(x, at_width(solution, x), chip))
   for move in solved.relayouts:
     x = move.value
     kind = layout.classify_relayout(move.old, move.new, x.shape).kind
     if kind is not layout.RelayoutKind.FREE:
       ends = at_width(move.old, x), at_width(move.new, x)
       paid = Relayout(ir.Tile(x.shape, x.dtype), *ends, kind.name.lower(), move.cost)
-      moves[Place(move.location.file, move.location.line)].append(paid)
-  for place in sorted({*values, *moves}, key=lambda p: (p.file != kernel.loc.file, p.file, p.line)):
-    if not locations.is_library(place.file):
-      distinct = sorted(dict.fromkeys(values[place]), key=lambda value: -value.registers)
-      yield Line(place, tuple(distinct), tuple(dict.fromkeys(moves[place])))
+      moves[_stack(move.location)].append(paid)
+  stacks: dict[Place, list[_Stack]] = collections.defaultdict(list)
+  for stack in {**values, **moves}:
+    stacks[stack[0]].append(stack)
+  for place in sorted(stacks, key=lambda p: (p.file != kernel.loc.file, p.file, p.line)):
+    shared = set.intersection(*map(set, stacks[place]))
+    for stack in () if locations.is_library(place.file) else stacks[place]:
+      distinct = sorted(dict.fromkeys(values[stack]), key=lambda value: -value.registers)
+      callers = tuple(at for at in stack if at not in shared)
+      yield Line(place, tuple(distinct), tuple(dict.fromkeys(moves[stack])), callers)
+
+
+def _stack(location: errors.Location) -> _Stack:
+  line = Place(location.file, location.line)
+  callers = (Place.of(at) for at in location.callers if not locations.is_library(at.file))
+  # A `jnp` function is called from the line that its own equations are given.
+  return line, *dict.fromkeys(at for at in callers if (at.file, at.line) != (line.file, line.line))
 
 
 def _value(x: ir.Value, chosen: layout.Layout, chip: Chip) -> Value:

@@ -1,21 +1,52 @@
 """What a Mosaic GPU kernel asks of its chip: units, SMEM, TMEM, and layouts that agree."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from smalti.mosaic import layout
 from smalti.pallas.check import tiles
 from smalti.pallas.check.calls import Call
-from smalti.pallas.check.walk import Body, Ref
+from smalti.pallas.check.walk import Body, Ref, Step
 from smalti.pallas.chips import Chip
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.gpu import allocation
 from smalti.pallas.report.budget import Budget, Buffer
-from smalti.pallas.report.diagnostics import Diagnostic, Place
+from smalti.pallas.report.diagnostics import Diagnostic, Place, severity
 from smalti.pallas.report.words import size_text
 
 # What each allocation is rounded up to: a swizzle's period, and eight columns.
 _GRANULE = {"smem": 1024, "tmem": 8 * 512}
+_FROM_HOPPER, _FROM_BLACKWELL = range(9, 100), range(10, 100)
+# The primitives, the major compute capabilities that PTX gives their instructions, and a hint.
+_INSTRUCTIONS = (
+  (
+    "wgmma(_ref)?",
+    (9,),
+    "Use `plgpu.tcgen05_mma` on Blackwell or `plgpu.mma` on Ampere, or check for `h100`.",
+  ),
+  (
+    "tcgen05.*",
+    _FROM_BLACKWELL,
+    "Use `plgpu.wgmma` with a `plgpu.ACC` accumulator, or check for `b200`.",
+  ),
+  (
+    "try_cluster_cancel",
+    _FROM_BLACKWELL,
+    "Give each block a fixed share of the work, as `plgpu.nd_loop` does, or check for `b200`.",
+  ),
+  (
+    "copy_smem_to_gmem|async_prefetch|async_store_smem",
+    _FROM_HOPPER,
+    "Load and store through registers, or check for `h100`.",
+  ),
+  (
+    "set_max_registers|griddepcontrol.*|multimem.*|semaphore_signal_multicast",
+    _FROM_HOPPER,
+    "Do without it, or check for `h100`.",
+  ),
+)
+_CHOOSE_LAYOUTS = "layout_cast|mma|tmem|async_load|inline_mgpu"
 
 
 def budgets(call: Call, body: Body, chip: Chip) -> list[Budget]:
@@ -61,14 +92,20 @@ def diagnose(body: Body, chip: Chip, found: Sequence[Budget]) -> Iterator[Diagno
       hint += f" `{worst.name}` would fit as {(most, *worst.shape[1:])}."
     yield Diagnostic("error", f"{budget.space}-limit", budget.overflow, worst.place, hint)
   for step in body.steps:
-    if step.name.startswith("tcgen05") and chip.generation < 10:
-      hint = "Use `plgpu.wgmma` with a `plgpu.ACC` accumulator, or check for `b200`."
-    elif step.name in ("wgmma", "wgmma_ref") and chip.generation != 9:
-      hint = "Use `plgpu.tcgen05_mma` with an accumulator in TMEM, or check for `h100`."
-    else:
-      continue
-    message = f"{chip} has no `{step.name.removesuffix('_ref')}`."
-    yield Diagnostic("error", "instruction", message, step.place, hint)
+    for pattern, generations, hint in _INSTRUCTIONS:
+      if chip.generation not in generations and re.fullmatch(pattern, step.name):
+        message = f"{chip} has no `{step.name.removesuffix('_ref')}`."
+        yield Diagnostic(severity(step.is_reached), "instruction", message, step.place, hint)
+
+
+def uneven_array(body: Body) -> Step | None:
+  """Unless some step chooses layouts, every array is dealt out evenly to a warpgroup's threads."""
+  if any(re.search(_CHOOSE_LAYOUTS, step.name) or step.params.get("layout") for step in body.steps):
+    return None
+  sizes = ((step, v.aval) for step in body.steps for v in step.eqn.outvars)
+  return next(
+    (step for step, aval in sizes if getattr(aval, "shape", ()) and aval.size % 128), None
+  )
 
 
 def layout_conflict(conflict: layout.LayoutConflict) -> Diagnostic:

@@ -15,10 +15,9 @@ import sys
 import threading
 from typing import Any
 
-from smalti.pallas.check import jax_lowering
+from smalti.pallas.check import jax_lowering, places
 from smalti.pallas.chips import Chip
-from smalti.pallas.frontend import locations
-from smalti.pallas.integration import environment
+from smalti.pallas.integration import compiler_options, environment
 from smalti.pallas.report.diagnostics import Diagnostic, Place
 
 _PATIENCE_SECONDS = 300
@@ -40,7 +39,7 @@ _lock = threading.Lock()
 _worker: subprocess.Popen[str] | None = None
 
 
-def complaint(lowered: Any, chip: Chip, devices: int) -> str | None:
+def complaint(lowered: Any, chip: Chip, devices: int, vmem_limit: int | None) -> str | None:
   """libtpu's error for the program, or None if it compiles."""
   if os.environ.get("SMALTI_LIBTPU") and not environment.flag("SMALTI_LIBTPU"):
     raise NotAsked("it is switched off")
@@ -57,6 +56,7 @@ def complaint(lowered: Any, chip: Chip, devices: int) -> str | None:
     "topology": f"{name}:{'x'.join(map(str, sizes))}",
     "config": config,
     "devices": devices,
+    "overrides": {} if vmem_limit is None else {compiler_options.VMEM_LIMIT: vmem_limit >> 10},
   }
   with _lock:
     try:
@@ -117,8 +117,7 @@ def _stop() -> None:
 
 
 def diagnostic(text: str, otherwise: Place) -> Diagnostic:
-  frames = (Place(f, int(n), int(c)) for f, n, c in re.findall(r'"([^"]+)":(\d+):(\d+)', text))
-  place = next((frame for frame in frames if not locations.is_library(frame.file)), otherwise)
+  place = places.of_text(text) or otherwise
   hint = "Rewrite this step with 32-bit values whose last two sizes are multiples of 8 and 128."
   if found := re.search(r"Scoped allocation with size.*?by \S+|Ran out of memory.*?by \S+", text):
     text = f"{found[0]} That includes what the compiler spills."

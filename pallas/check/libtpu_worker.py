@@ -19,13 +19,18 @@ def _devices(topology: str, config: str) -> list[Any]:
   return topologies.get_topology_desc(topology, "tpu", chip_config_name=config).devices
 
 
-def _answer(module: str, topology: str, config: str, devices: int) -> dict[str, str | None]:
+def _answer(
+  module: str, topology: str, config: str, devices: int, overrides: dict[str, int]
+) -> dict[str, str | None]:
   try:
     chosen = _devices(topology, config)[:devices]
   except Exception as error:
     return {"unavailable": str(error)}
   options = jax.extend.backend.get_compile_options(
-    num_replicas=1, num_partitions=devices, device_assignment=np.array([chosen])
+    num_replicas=1,
+    num_partitions=devices,
+    device_assignment=np.array([chosen]),
+    env_options_overrides=overrides,
   )
   try:
     modules.compile_for(chosen, module, options)

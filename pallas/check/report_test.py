@@ -4,8 +4,9 @@ import html.parser
 import json
 import pathlib
 
+import jax
 import jax.numpy as jnp
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -56,7 +57,7 @@ class Page(html.parser.HTMLParser):
 class ReportTest(util.TestCase):
   def test_diagnostic_marks_the_expression(self):
     lines = str(report()).splitlines()
-    (i,) = (i for i, line in enumerate(lines) if "^^^" in line)
+    i = max(i for i, line in enumerate(lines) if "^^^" in line)
     marked = "".join(c for c, mark in zip(lines[i - 1], lines[i]) if mark == "^")
     self.assertEqual(marked, "x_ref[:, pl.ds(pl.program_id(1), 128)]")
     line = matmul.__code__.co_firstlineno + 1
@@ -139,6 +140,32 @@ class ReportTest(util.TestCase):
     found = report("\x1b[2Jname")
     self.assertNotIn("\x1b", str(found))
     self.assertIn("\x1b[1;31merror[slice-alignment]", check_text.render(found, colour=True))
+
+
+class HelperTest(util.TestCase):
+  @parameterized.parameters(False, True)
+  def test_calls_of_one_helper_are_told_apart(self, is_jitted):
+    def helper(x):
+      return jnp.exp(x)
+
+    def kernel(x_ref, o_ref):
+      once = jax.jit(helper) if is_jitted else helper
+      small = once(x_ref[:8])
+      large = once(x_ref[...])
+      again = once(small)
+      o_ref[...] = large + again[:1]
+
+    x = util.f32(32, 128)
+    report = smalti.check(util.blocked(x, x.shape, kernel), x)
+    lines = report.kernels[0].explain().lines
+    found = [
+      ([at.source.split()[0] for at in line.callers], line.values[0].registers)
+      for line in lines
+      if "exp" in line.place.source
+    ]
+    self.assertEqual(found, [(["small"], 1), (["large"], 4), (["again"], 1)])
+    self.assertEqual(sum(bool(line.callers) for line in lines), 3)
+    self.assertEqual(report.to_html().count("called from line"), 3)
 
 
 if __name__ == "__main__":

@@ -10,16 +10,20 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from smalti.pallas.check.formulas import Formula
+
 
 @dataclasses.dataclass(frozen=True)
 class Scalar:
   factor: int = 1  # It is proven to be a multiple of this.
   value: int | None = None
   vague: bool = False  # The compiler may know more, as it does of an unrolled loop's index.
+  # What it is in truth, which the compiler need not see.
+  formula: Formula = dataclasses.field(default=None, compare=False)
 
   @staticmethod
   def constant(value: int) -> "Scalar":
-    return Scalar(abs(value), value)
+    return Scalar(abs(value), value, formula=value)
 
   def may_be_multiple_of(self, n: int) -> bool:
     return self.vague or self.factor % n == 0

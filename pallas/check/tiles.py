@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
 from smalti.pallas.compat import abstract_values
 
-SUBLANES, LANES = 8, 128
+LANES = 128
+
+
+class Tpu(Protocol):
+  @property
+  def generation(self) -> int: ...
+  @property
+  def sublanes(self) -> int: ...
 
 
 def bits(dtype: Any) -> int:
@@ -34,18 +41,19 @@ def next_power_of_two(n: int) -> int:
   return 1 << max(0, n - 1).bit_length()
 
 
-def tile(shape: Sequence[int], dtype: Any) -> tuple[int, ...]:
+def tile(shape: Sequence[int], dtype: Any, chip: Tpu) -> tuple[int, ...]:
   """One tile's size along each dimension. Short arrays have short tiles."""
+  least = packing(dtype) * (2 if chip.generation < 4 else 1)
   if len(shape) < 2:
-    return (LANES * packing(dtype),) * len(shape)
-  rows = max(packing(dtype), min(SUBLANES, next_power_of_two(shape[-2])))
-  if packing(dtype) > 2 and shape[-2] % (SUBLANES * packing(dtype)) == 0:
-    rows = SUBLANES * packing(dtype)
+    return (LANES * least,) * len(shape)
+  rows = max(least, min(chip.sublanes, next_power_of_two(shape[-2])))
+  if packing(dtype) > 2 and shape[-2] % (chip.sublanes * packing(dtype)) == 0:
+    rows = chip.sublanes * packing(dtype)
   return (*[1] * (len(shape) - 2), rows, LANES)
 
 
-def padded(shape: Sequence[int], dtype: Any) -> tuple[int, ...]:
-  return tuple(map(round_up, shape, tile(shape, dtype)))
+def padded(shape: Sequence[int], dtype: Any, chip: Tpu) -> tuple[int, ...]:
+  return tuple(map(round_up, shape, tile(shape, dtype, chip)))
 
 
 def byte_count(shape: Sequence[int], dtype: Any) -> int:

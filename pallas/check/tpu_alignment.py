@@ -6,7 +6,7 @@ from typing import Any
 
 from smalti.pallas.check import tiles
 from smalti.pallas.check.scalars import Scalar
-from smalti.pallas.check.tiles import LANES, SUBLANES
+from smalti.pallas.check.tiles import LANES
 from smalti.pallas.check.walk import Body, Ref, Step
 from smalti.pallas.chips import Chip
 from smalti.pallas.compat import indexing, operands
@@ -27,7 +27,7 @@ def diagnose(body: Body, chip: Chip) -> Iterator[Diagnostic]:
   for step in body.steps:
     for ref, transforms in windows(step):
       if step.name != "dma_start":
-        yield from _load_or_store(step, ref, transforms)
+        yield from _load_or_store(step, ref, transforms, chip)
       elif spans := _spans(ref, transforms):
         yield from _copy(step, ref, spans, chip)
 
@@ -43,7 +43,9 @@ def windows(step: Step) -> Iterator[tuple[Any, Sequence[Any]]]:
     yield access
 
 
-def _load_or_store(step: Step, ref: Any, transforms: Sequence[Any]) -> Iterator[Diagnostic]:
+def _load_or_store(
+  step: Step, ref: Any, transforms: Sequence[Any], chip: Chip
+) -> Iterator[Diagnostic]:
   spans = _spans(ref, transforms)
   if not spans or ref.tpu_space != "vmem":
     return
@@ -51,9 +53,9 @@ def _load_or_store(step: Step, ref: Any, transforms: Sequence[Any]) -> Iterator[
   # `ref.at[...]` of a tiled dimension gives a window with tiles, and rules, of its own.
   views = [_spans(ref, transforms[:n]) or [] for n in range(1, len(transforms))]
   if all(span.start.value is not None for view in views for span in view[-2:]):
-    yield from _dynamic_starts(step, ref, spans)
+    yield from _dynamic_starts(step, ref, spans, chip)
   elif len(spans) > 1 and (rows := views[0][-2]).start.value is None:
-    unit, _ = _row_units(ref.aval.shape, ref.aval.dtype, rows)
+    unit, _ = _row_units(ref.aval.shape, ref.aval.dtype, rows, chip)
     if not rows.start.may_be_multiple_of(unit):
       yield _unproven(step, "slice-alignment", ref, rows, unit, "take an aligned window")
 
@@ -112,9 +114,11 @@ def _unproven(step: Step, code: str, ref: Ref, span: _Span, unit: int, more: str
   return Diagnostic(severity(step.is_reached), code, message, step.place, hint)
 
 
-def _dynamic_starts(step: Step, ref: Ref, spans: Sequence[_Span]) -> Iterator[Diagnostic]:
+def _dynamic_starts(
+  step: Step, ref: Ref, spans: Sequence[_Span], chip: Chip
+) -> Iterator[Diagnostic]:
   shape, dtype = ref.aval.shape, ref.aval.dtype
-  for span, unit in zip(spans, tiles.tile(shape, dtype)):
+  for span, unit in zip(spans, tiles.tile(shape, dtype, chip)):
     if span.start.value is not None or span.start.may_be_multiple_of(unit):
       continue
     more = "take an aligned window and shift it with `pltpu.roll`"
@@ -147,13 +151,15 @@ def _copy(step: Step, ref: Ref, spans: Sequence[_Span], chip: Chip) -> Iterator[
   if ref.tpu_space == "smem":
     return
   # Within one row or column of tiles a copy is runs of bytes, and from v6e on those may be short.
-  is_run = len(shape) == 1 or shape[-1] <= LANES or (spans[-2].size or SUBLANES) <= SUBLANES
+  is_run = (
+    len(shape) == 1 or shape[-1] <= LANES or (spans[-2].size or chip.sublanes) <= chip.sublanes
+  )
   lanes = LANES * (tiles.packing(dtype) if len(shape) == 1 else 1)
   if is_run and chip.generation >= 6:
-    lanes = SUBLANES
+    lanes = 8
   units = [(spans[-1], lanes, lanes)]
   if len(shape) > 1:
-    units.append((spans[-2], *_row_units(shape, dtype, spans[-2])))
+    units.append((spans[-2], *_row_units(shape, dtype, spans[-2], chip)))
   for span, start_unit, size_unit in units:
     start, size = span.start, span.size
     if not start.may_be_multiple_of(start_unit):
@@ -170,12 +176,12 @@ def _copy(step: Step, ref: Ref, spans: Sequence[_Span], chip: Chip) -> Iterator[
       yield Diagnostic(severity(step.is_reached), "copy-alignment", message, step.place, hint)
 
 
-def _row_units(shape: Sequence[int], dtype: Any, span: _Span) -> tuple[int, int]:
+def _row_units(shape: Sequence[int], dtype: Any, span: _Span, chip: Chip) -> tuple[int, int]:
   """What a copy's first row and its number of rows must be multiples of."""
-  packing, tile = tiles.packing(dtype), tiles.tile(shape, dtype)[-2]
+  packing, tile = tiles.packing(dtype), tiles.tile(shape, dtype, chip)[-2]
   if shape[-1] <= LANES or span.size is None:  # Rows of words lie one after another.
     return packing, packing
   start = max(packing, min(tile, tiles.next_power_of_two(span.size)))
   if span.start.value is not None:
-    start = packing if span.size < SUBLANES else min(start, SUBLANES)
-  return start, SUBLANES if span.size > SUBLANES and packing <= 2 else packing
+    start = packing if span.size < chip.sublanes else min(start, chip.sublanes)
+  return start, chip.sublanes if span.size > chip.sublanes and packing <= 2 else packing

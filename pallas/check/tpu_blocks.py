@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from jax.export import is_symbolic_dim
+
 from smalti.pallas.check import tiles
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.walk import Body, Ref
+from smalti.pallas.chips import Chip
 from smalti.pallas.compat import indexing
 from smalti.pallas.frontend import avals, locations
 from smalti.pallas.report.diagnostics import Diagnostic, Place
@@ -32,7 +35,9 @@ class Block:
 
   @property
   def array(self) -> avals.Aval:
-    return self.mapping.array_aval
+    """A symbolic size is taken to be large."""
+    aval = self.mapping.array_aval
+    return aval.update(shape=tuple(1 << 20 if is_symbolic_dim(n) else n for n in aval.shape))
 
 
 def blocks(call: Call, body: Body) -> list[Block]:
@@ -48,17 +53,17 @@ def blocks(call: Call, body: Body) -> list[Block]:
   return found
 
 
-def diagnose(call: Call, body: Body) -> Iterator[Diagnostic]:
+def diagnose(call: Call, body: Body, chip: Chip) -> Iterator[Diagnostic]:
   for block in blocks(call, body):
     is_copied = block.ref.tpu_space in ("vmem", "smem")
     if is_copied and tiles.is_plain(block.array.dtype) and block.sizes:
-      yield from (_vector if len(block.sizes) == 1 else _matrix)(block)
+      yield from _vector(block, chip) if len(block.sizes) == 1 else _matrix(block)
 
 
 def _complaint(block: Block, fault: str, hint: str) -> Diagnostic:
   message = (
-    f"`{block.ref.name}` has block shape {block.written} in an array of shape {block.array.shape}: "
-    f"{fault}."
+    f"`{block.ref.name}` has block shape {block.written} in an array of shape "
+    f"{block.mapping.array_aval.shape}: {fault}."
   )
   return Diagnostic("error", "block-shape", message, block.place, hint)
 
@@ -66,11 +71,12 @@ def _complaint(block: Block, fault: str, hint: str) -> Diagnostic:
 def _matrix(block: Block) -> Iterator[Diagnostic]:
   mended = list(block.written)
   faults, advice = [], ""
-  for dim, unit, word in (-2, tiles.SUBLANES, "second to last"), (-1, tiles.LANES, "last"):
-    size, whole = block.sizes[dim], block.array.shape[dim]
+  # JAX asks for 8 rows whatever the chip's sublanes.
+  for dim, unit, word in (-2, 8, "second to last"), (-1, tiles.LANES, "last"):
+    size, whole = block.sizes[dim], block.mapping.array_aval.shape[dim]
     if size != whole and size % unit:
       faults.append(f"its {word} size, {size}, is neither a multiple of {unit} nor {whole}")
-      mended[dim] = min(tiles.round_up(size, unit), whole)
+      mended[dim] = min(tiles.round_up(size, unit), block.array.shape[dim])
       if dim == -2 and isinstance(block.mapping.block_shape[dim], indexing.Squeezed):
         shape = (*block.array.shape[:-1], 1, block.array.shape[-1])
         advice = f" To keep one row a step, reshape the array to {shape} and squeeze that axis."
@@ -79,9 +85,9 @@ def _matrix(block: Block) -> Iterator[Diagnostic]:
     yield _complaint(block, ", and ".join(faults), hint)
 
 
-def _vector(block: Block) -> Iterator[Diagnostic]:
+def _vector(block: Block, chip: Chip) -> Iterator[Diagnostic]:
   (size,), (whole,) = block.sizes, block.array.shape
-  least, register = tiles.LANES * tiles.packing(block.array.dtype), tiles.SUBLANES * tiles.LANES
+  least, register = tiles.LANES * tiles.packing(block.array.dtype), chip.sublanes * tiles.LANES
   if size != whole and size % register and size != max(least, tiles.next_power_of_two(size)):
     fault = f"a vector's block is a multiple of {register}, a power of two from {least}, or whole"
     mended = min(tiles.round_up(size, register), whole)

@@ -29,13 +29,17 @@ def budgets(call: Call, body: Body, chip: Chip) -> list[Budget]:
   grid, blocks = call.grid_mapping, tpu_blocks.blocks(call, body)
   fixed = [(b.ref.tpu_space, _block(call, b, chip, room=chip.vmem_bytes - limit)) for b in blocks]
   first = grid.num_index_operands if grid else 0
-  fixed += [("smem", _allocation(ref, "prefetched scalars")) for ref in body.arguments[:first]]
+  fixed += [
+    ("smem", _allocation(ref, "prefetched scalars", chip)) for ref in body.arguments[:first]
+  ]
   operands = first + len(blocks) if grid else len(call.in_avals) + len(call.out_avals)
-  fixed += [(ref.tpu_space, _allocation(ref, "scratch")) for ref in body.arguments[operands:]]
+  fixed += [(ref.tpu_space, _allocation(ref, "scratch", chip)) for ref in body.arguments[operands:]]
 
   def budget(space: str, limit: int, source: str) -> Budget:
     own = [buffer for where, buffer in fixed if where == space]
-    scopes = [[_allocation(r, "scoped") for r in s if r.tpu_space == space] for s in body.scopes]
+    scopes = [
+      [_allocation(r, "scoped", chip) for r in s if r.tpu_space == space] for s in body.scopes
+    ]
     fullest = max(scopes, key=lambda scope: sum(buffer.bytes for buffer in scope))
     return Budget(space, limit, source, (*own, *fullest))
 
@@ -46,6 +50,8 @@ def _vmem_limit(call: Call, chip: Chip) -> tuple[int, str]:
   flags = re.findall(r"xla_tpu_scoped_vmem_limit_kib=(\d+)", os.getenv("LIBTPU_INIT_ARGS", ""))
   if asked := getattr(call.params["compiler_params"], "vmem_limit_bytes", None):
     limit, source = asked, "set by vmem_limit_bytes"
+  elif call.vmem_limit is not None:
+    limit, source = call.vmem_limit, "set by compiler_options"
   elif flags:
     limit, source = int(flags[-1]) << 10, "set by LIBTPU_INIT_ARGS"
   else:
@@ -54,23 +60,23 @@ def _vmem_limit(call: Call, chip: Chip) -> tuple[int, str]:
 
 
 def _buffer(
-  ref: Ref, role: str, shape: Sequence[int], copies: int, place: Place, doubt: str
+  ref: Ref, role: str, shape: Sequence[int], copies: int, place: Place, doubt: str, chip: Chip
 ) -> Buffer:
   aval = jax.core.ShapedArray(tuple(shape), ref.aval.dtype)
   if not tiles.is_plain(aval.dtype):
     aval = abstract_values.physical(aval)
-  padded = tiles.padded(aval.shape, aval.dtype)
+  padded = tiles.padded(aval.shape, aval.dtype, chip)
   data, total = (tiles.byte_count(each, aval.dtype) for each in (aval.shape, padded))
   return Buffer(
     ref.name, role, aval.dtype.name, aval.shape, padded, data, total, copies, place, doubt
   )
 
 
-def _allocation(ref: Ref, role: str) -> Buffer:
+def _allocation(ref: Ref, role: str, chip: Chip) -> Buffer:
   shape = ref.aval.shape[ref.slots > 1 :]
   doubt = "" if ref.is_needed or role == "prefetched scalars" else _MAY_GO
   return _buffer(
-    ref, "pipeline block" if ref.slots > 1 else role, shape, ref.slots, ref.place, doubt
+    ref, "pipeline block" if ref.slots > 1 else role, shape, ref.slots, ref.place, doubt, chip
   )
 
 
@@ -82,10 +88,10 @@ def _block(call: Call, block: tpu_blocks.Block, chip: Chip, room: int) -> Buffer
   doubt, array = "", block.array
   if block.ref.tpu_space == "vmem" and tiles.is_plain(array.dtype):
     is_prefetched = chip.generation >= 7 and not block.is_output
-    if is_prefetched or block.operand in call.internal or _is_relaid(array):
-      doubt = _MAY_STAY * (_padded_bytes(array.shape, array) <= room)
+    if is_prefetched or block.operand in call.internal or _is_relaid(array, chip):
+      doubt = _MAY_STAY * (_padded_bytes(array.shape, array, chip) <= room)
   role = "output block" if block.is_output else "input block"
-  return _buffer(block.ref, role, block.sizes, copies, block.place, doubt)
+  return _buffer(block.ref, role, block.sizes, copies, block.place, doubt, chip)
 
 
 def _moves(call: Call, block: tpu_blocks.Block) -> bool:
@@ -101,18 +107,20 @@ def _moves(call: Call, block: tpu_blocks.Block) -> bool:
   return varies(jaxpr.outvars)
 
 
-def _padded_bytes(shape: Sequence[int], array: avals.Aval) -> int:
-  return tiles.byte_count(tiles.padded(shape, array.dtype), array.dtype)
+def _padded_bytes(shape: Sequence[int], array: avals.Aval, chip: Chip) -> int:
+  return tiles.byte_count(tiles.padded(shape, array.dtype, chip), array.dtype)
 
 
-def _is_relaid(array: avals.Aval) -> bool:
+def _is_relaid(array: avals.Aval, chip: Chip) -> bool:
   """Whether XLA would hold it in another order, to save padding, and copy it for the kernel."""
   shape = array.shape
   orders = (
     [math.prod(n for d, n in enumerate(shape) if d not in minor), *(shape[d] for d in minor)]
     for minor in itertools.permutations(range(len(shape)), 2)
   )
-  return any(_padded_bytes(order, array) < _padded_bytes(shape, array) for order in orders)
+  return any(
+    _padded_bytes(order, array, chip) < _padded_bytes(shape, array, chip) for order in orders
+  )
 
 
 def diagnose(call: Call, body: Body, chip: Chip, found: Sequence[Budget]) -> Iterator[Diagnostic]:
@@ -149,10 +157,14 @@ def _vmem_hint(vmem: Budget, chip: Chip) -> str:
   worst, options = vmem.by_size[0], []
   if worst.padded_bytes >= 2 * worst.data_bytes > 0:
     is_narrow = worst.shape[-1:] < (tiles.LANES,)
-    cure = "a last dimension of 128 or more" if is_narrow else "a shape of whole 8 by 128 tiles"
+    cure = (
+      "a last dimension of 128 or more"
+      if is_narrow
+      else f"a shape of whole {chip.sublanes} by 128 tiles"
+    )
     options.append(f"give `{worst.name}` {cure}, as it is mostly padding")
   factor = tiles.next_power_of_two(math.ceil(vmem.bytes / vmem.limit))
-  units = tiles.tile(worst.shape, "float32")
+  units = tiles.tile(worst.shape, "float32", chip)
   if dims := [d for d, n in enumerate(worst.shape) if n >= factor * units[d]]:
     smaller = list(worst.shape)
     smaller[dims[0]] = smaller[dims[0]] // factor // units[dims[0]] * units[dims[0]]
@@ -171,7 +183,7 @@ def _spills(body: Body, vmem: Budget, chip: Chip) -> Iterator[Diagnostic]:
   products = [s for s in body.steps if s.name == "dot_general" and s.eqn.outvars[0] not in stored]
   for step in sorted(products, key=lambda step: -step.eqn.outvars[0].aval.size)[:1]:
     aval = step.eqn.outvars[0].aval
-    size = _padded_bytes(aval.shape, aval)
+    size = _padded_bytes(aval.shape, aval, chip)
     if vmem.bytes + size > vmem.limit:
       message = (
         f"This product of shape {aval.shape} takes {size_text(size)} if it spills, and the "

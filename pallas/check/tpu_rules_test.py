@@ -1,5 +1,6 @@
 """Each rule for TPUs, on either side of its edge. The verdicts expected are libtpu's."""
 
+import itertools
 import os
 from unittest import mock
 
@@ -12,8 +13,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
+from smalti.pallas import chips
 from smalti.pallas.check import check_test_util as util
+from smalti.pallas.check import tiles
 from smalti.pallas.check.check_test_util import ANY, MIB, S, blocked, check_indexed, f32
+from smalti.pallas.compat import probe
 
 
 class BlockShapeTest(util.TestCase):
@@ -300,6 +304,136 @@ class ValuesTest(util.TestCase):
   @parameterized.parameters(((6, 100), (100, 6), "reshape"), ((8, 128), (16, 64), None))
   def test_reshape(self, old, new, code):
     self.assertFinds(self.check(lambda x: x.reshape(new), f32(*old)), code, severity="warning")
+
+
+class GenerationsTest(util.TestCase):
+  @parameterized.parameters(*((f"tpu-{version}",) for version in pltpu.ChipVersion))
+  def test_tiles_are_those_of_jax(self, name):
+    infer_tiling = probe.require(
+      "jax._src.tpu_info:infer_tiling", "jax._src.pallas.mosaic.tpu_info:infer_tiling"
+    )
+    with smalti.enabled(name):
+      for shape, dtype in itertools.product([(9,), (1, 5), (3, 5), (24, 200)], ["f4", "i2", "i1"]):
+        want = infer_tiling(jax.core.ShapedArray(shape, jnp.dtype(dtype)))
+        self.assertEqual(tiles.tile(shape, jnp.dtype(dtype), chips.CHIPS[name]), want)
+    self.assertFinds(smalti.check(blocked(f32(64, 128), (16, 128)), f32(64, 128), chip=name), None)
+
+  def test_sixteen_sublanes(self):
+    if not hasattr(pltpu.ChipVersion, "TPU_8T"):
+      self.skipTest("this release of JAX does not know the chip")
+
+    def kernel(i_ref, x_ref, o_ref):
+      o_ref[...] = x_ref[pl.ds(i_ref[0] * 8, 32), :]
+
+    for chip, code, rows, registers in ("8i", None, 40, 8), ("8t", "slice-alignment", 48, 4):
+      report = util.check_indexed(kernel, f32(40, 256), f32(32, 256), chip=chip)
+      self.assertFinds(report, code)
+      (found,) = report.kernels
+      self.assertEqual(found.memory_bytes["vmem"], (rows + 32) * 256 * 4)
+      self.assertEqual(found.explain().lines[0].values[0].registers, registers)
+
+
+class WideAndGatheredTest(util.TestCase):
+  @parameterized.parameters(
+    ("v5e", (8, 128), 1, None),
+    ("v5e", (8, 256), 1, "gather"),
+    ("v5e", (8, 256), 0, None),
+    ("v5e", (16, 128), 0, "gather"),
+    ("v4", (8, 128), 0, "gather"),
+  )
+  def test_gather(self, chip, shape, axis, code):
+    def kernel(x_ref, i_ref, o_ref):
+      o_ref[...] = jnp.take_along_axis(x_ref[...], i_ref[...], axis=axis)
+
+    call = pl.pallas_call(kernel, f32(*shape))
+    report = smalti.check(call, f32(*shape), S(shape, jnp.int32), chip=chip)
+    self.assertFinds(report, code, at="take_along_axis", severity="warning")
+
+  @parameterized.parameters("float64", "int64")
+  def test_operand_of_64_bits(self, dtype):
+    def by_copy(x_ref, o_ref):
+      pltpu.sync_copy(x_ref, o_ref)
+
+    with jax.enable_x64():
+      x = S((8, 128), dtype)
+      self.assertFinds(smalti.check(pl.pallas_call(util.copy_kernel, x), x), "dtype", at="x_ref[")
+      report = smalti.check(pl.pallas_call(by_copy, x), x)
+    self.assertEqual([d.code for d in report.diagnostics], ["dtype"] * 2)
+
+  @parameterized.parameters(("int64", "dtype"), ("int32", None))
+  def test_value_of_64_bits(self, dtype, code):
+    def kernel(x_ref, o_ref):
+      rows = jax.lax.broadcasted_iota(dtype, x_ref.shape, 0)
+      o_ref[...] = jnp.where(rows + 1 < 4, x_ref[...] * 2, 0)
+
+    with jax.enable_x64():
+      report = smalti.check(pl.pallas_call(kernel, f32(8, 128)), f32(8, 128))
+    self.assertEqual(
+      [d.place.source.split()[0] for d in report.diagnostics if d.code == "dtype"],
+      ["rows"] * bool(code),
+    )
+    self.assertEqual(report.ok, code is None, report)
+
+
+class ParallelAxisTest(util.TestCase):
+  def check(self, kernel, index_map, claims, *, grid=(4, 4), vmap=False):
+    spec = pltpu.PrefetchScalarGridSpec(
+      1,
+      grid=grid,
+      in_specs=[pl.BlockSpec((8, 128), lambda i, j, table: (i, j))],
+      out_specs=pl.BlockSpec((8, 128), index_map),
+      scratch_shapes=[pltpu.VMEM((8, 128), jnp.float32)],
+    )
+    claims = [{"p": "parallel", "a": pltpu.ARBITRARY}[letter] for letter in claims]
+    params = pltpu.CompilerParams(dimension_semantics=claims)
+    call = pl.pallas_call(kernel, f32(32, 512), grid_spec=spec, compiler_params=params)
+    call, x = (jax.vmap(call, (None, 0)), f32(2, 32, 512)) if vmap else (call, f32(32, 512))
+    report = smalti.check(call, S((4,), jnp.int32), x)
+    self.assertTrue(report.ok, report)
+    return [d.message[:11] for d in report.diagnostics if d.code == "parallel-axis"]
+
+  @parameterized.parameters(
+    (lambda i, j, table: (i, j), "pp", []),
+    (lambda i, j, table: (i, 0), "pa", []),
+    (lambda i, j, table: (i, 0), "pp", [1]),
+    (lambda i, j, table: (i // 2, j), "pp", [0]),
+    (lambda i, j, table: (i % 3, 3 - j), "pp", [0]),
+    (lambda i, j, table: (table[i], j), "pp", []),
+    (lambda i, j, table: (table[i // 2], table[j] + 1), "pp", [0]),
+  )
+  def test_steps_that_share_an_output_block(self, index_map, claims, axes):
+    def kernel(table, x_ref, o_ref, spare):
+      o_ref[...] = x_ref[...]
+
+    for vmap in False, True:
+      found = self.check(kernel, index_map, claims, vmap=vmap)
+      self.assertEqual(found, [f"Grid axis {axis}" for axis in axes])
+
+  def test_axis_of_one_step(self):
+    def kernel(table, x_ref, o_ref, spare):
+      o_ref[...] = x_ref[...]
+
+    self.assertEmpty(self.check(kernel, lambda i, j, table: (i, 0), "pp", grid=(4, 1)))
+
+  @parameterized.parameters(
+    (lambda i, j, table: j == 0, "pa", []),
+    (lambda i, j, table: j == 0, "pp", [1]),
+    (lambda i, j, table: (i == 0) & (j == 0), "pa", [0]),
+    (lambda i, j, table: i + j == 0, "aa", []),
+    (lambda i, j, table: j == table[i], "pp", []),
+    (lambda i, j, table: j >= 0, "pp", []),
+  )
+  def test_steps_that_share_scratch(self, starts, claims, axes):
+    def kernel(table, x_ref, o_ref, total):
+      @pl.when(starts(pl.program_id(0), pl.program_id(1), table))
+      def _():
+        total[...] = jnp.zeros_like(total)
+
+      total[...] += x_ref[...]
+      o_ref[...] = total[...]
+
+    found = self.check(kernel, lambda i, j, table: (i, j), claims)
+    self.assertEqual(found, [f"Grid axis {axis}" for axis in axes])
 
 
 if __name__ == "__main__":

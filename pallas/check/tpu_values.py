@@ -24,12 +24,15 @@ _ON_FLOATS = (
 
 
 def diagnose(body: Body, chip: Chip) -> Iterator[Diagnostic]:
+  yield from _wide_values(body, chip)
   for step in body.steps:
     types = [v.aval for v in (*step.eqn.invars, *step.eqn.outvars)]
     if not types or not all(hasattr(t, "dtype") and tiles.is_plain(t.dtype) for t in types):
       continue
     if step.name == "reshape":
       yield from _reshape(step, types[0], types[-1])
+    if step.name == "gather":
+      yield from _gather(step, types[0], chip)
     if fault := _dot(step, chip) if step.name == "dot_general" else _vector(step, types, chip):
       message, hint = fault
       yield Diagnostic(severity(step.is_reached), "dtype", message, step.place, hint)
@@ -37,6 +40,54 @@ def diagnose(body: Body, chip: Chip) -> Iterator[Diagnostic]:
 
 def _is_float(dtype: Any) -> bool:
   return jnp.issubdtype(dtype, jnp.floating)
+
+
+def _is_wide(aval: Any) -> bool:
+  dtype = getattr(aval, "dtype", None)
+  return getattr(dtype, "name", "") in ("float64", "int64", "uint64")
+
+
+def _wide_values(body: Body, chip: Chip) -> Iterator[Diagnostic]:
+  """Where each comes from. A 64-bit scalar or constant is often narrowed before it is a vector."""
+  hint = "Use 32-bit types: under `jax_enable_x64`, name the `dtype` of each array that you make."
+  has_vectors = False
+  for step in body.steps:
+    results = [v.aval for v in step.eqn.outvars if _is_wide(v.aval) and v.aval.shape]
+    is_source = not any(
+      _is_wide(v.aval) and v.aval.shape and isinstance(x, Scalar)
+      for v, x in zip(step.eqn.invars, step.operands)
+    )
+    is_constant = step.operands and all(
+      isinstance(x, Scalar) and (x.value is not None or x.vague) for x in step.operands
+    )
+    if results and is_source and not is_constant:
+      message = f"{chip} has no vectors of {results[0].dtype.name}."
+      yield Diagnostic(severity(step.is_reached), "dtype", message, step.place, hint)
+      has_vectors = True
+  for ref in (ref for ref in body.arguments if _is_wide(ref.aval) and not has_vectors):
+    message = f"`{ref.name}` holds {ref.aval.dtype.name}, which no kernel on {chip} can take."
+    yield Diagnostic("error", "dtype", message, ref.place, hint)
+
+
+def _gather(step: Step, source: Any, chip: Chip) -> Iterator[Diagnostic]:
+  """The instruction picks within one register. What the compiler makes of more is unconfirmed."""
+  axes = step.params["dimension_numbers"].start_index_map
+  if len(axes) != 1 or axes[0] < source.ndim - 2:  # JAX refuses it.
+    return
+  is_along_lanes = axes[0] == source.ndim - 1
+  size, most = source.shape[axes[0]], tiles.LANES
+  if not is_along_lanes:
+    most = chip.sublanes * tiles.packing(source.dtype)
+  if size > most:
+    message = (
+      f"This gathers along {size} {'lanes' if is_along_lanes else 'rows'}, and a register has "
+      f"{most}. The compiler may refuse it."
+    )
+    hint = f"Gather from each slice of {most}, and choose among the results with `jnp.where`."
+    yield Diagnostic("warning", "gather", message, step.place, hint)
+  elif not is_along_lanes and chip.generation < 5:
+    message = f"The compiler may refuse a gather along rows on {chip}."
+    yield Diagnostic("warning", "gather", message, step.place, "Transpose, and gather along lanes.")
 
 
 def _vector(step: Step, types: list[Any], chip: Chip) -> tuple[str, str] | None:

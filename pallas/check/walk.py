@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from smalti.jaxlib_ext.jaxprs import calls
-from smalti.pallas.check import places, scalars
+from smalti.pallas.check import formulas, places, scalars
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.scalars import Scalar
 from smalti.pallas.compat import indexing, jaxprs, pipelines, unions
@@ -44,6 +44,13 @@ class Step:
   operands: Sequence[Known]
   place: Place
   is_reached: bool  # False in a branch that the compiler may fold away.
+  guards: tuple[formulas.Guard, ...]
+  in_loop: bool
+
+  def runs(self, at: formulas.Position) -> bool | None:
+    """None if more than the position decides."""
+    verdicts = [guard.holds(at) for guard in self.guards]
+    return False if False in verdicts else None if None in verdicts else True
 
   @property
   def name(self) -> str:
@@ -62,6 +69,8 @@ class _Scope:
   is_reached: bool = True
   is_synthetic: bool = False  # Whether JAX made the jaxpr, so that its lines are not the author's.
   live: tuple[Ref, ...] = ()
+  guards: tuple[formulas.Guard, ...] = ()
+  in_loop: bool = False
   # The refs just written at static places, in the innermost branch or loop body.
   stored: set[Ref] = dataclasses.field(default_factory=set)
 
@@ -101,18 +110,26 @@ class Body:
     name = eqn.primitive.name
     if name == "sub" and eqn.invars[0] is eqn.invars[1]:
       return [Scalar.constant(0)]
-    step = Step(eqn, operands, scope.place, scope.is_reached)
+    step = Step(eqn, operands, scope.place, scope.is_reached, scope.guards, scope.in_loop)
     self.steps.append(step)
     known = [x for x in operands if isinstance(x, Scalar)]
     if len(known) < len(operands):
       _note_access(step, scope.stored, is_used)
     elif name in ("program_id", "num_programs"):
       grid = getattr(self._call.grid_mapping, "grid", ())
-      return [Scalar(vague=name == "num_programs" or grid[eqn.params["axis"] :][:1] == (1,))]
+      axis = eqn.params["axis"]
+      if name == "num_programs":
+        return [Scalar(vague=True)]
+      return [Scalar(vague=grid[axis:][:1] == (1,), formula=formulas.Index(axis))]
+    elif name == "axis_index":
+      axis, named = eqn.params["axis_name"], getattr(self._call.grid_mapping, "grid_names", None)
+      is_of_grid = self._call.mesh is None and axis in (named or ())
+      return [Scalar(formula=formulas.Index(named.index(axis) if is_of_grid else axis))]  # type: ignore[union-attr]
     elif name == "broadcast_in_dim":
       return [known[0]]
     elif len(eqn.outvars) == 1 and getattr(eqn.outvars[0].aval, "shape", None) == ():
-      return [scalars.apply(name, known, eqn.params)]
+      formula = formulas.of(eqn, [x.formula for x in known])
+      return [dataclasses.replace(scalars.apply(name, known, eqn.params), formula=formula)]
     return [
       Ref(name, v.aval, scope.place) if avals.is_ref(v.aval) else Scalar() for v in eqn.outvars
     ]
@@ -152,7 +169,9 @@ class Body:
     if index.value is not None:
       return self._visit(scope, branches[min(max(index.value, 0), len(branches) - 1)], args)
     inner = scope.replace(is_reached=scope.is_reached and not index.vague)
-    outcomes = zip(*(self._visit(inner.replace(stored=set()), b, args) for b in branches))
+    guards = (formulas.Guard(index.formula, n, len(branches)) for n in range(len(branches)))
+    scopes = (inner.replace(stored=set(), guards=(*scope.guards, guard)) for guard in guards)
+    outcomes = zip(*(self._visit(each, b, args) for each, b in zip(scopes, branches)))
     # A branch that only picks among values from outside becomes a selection.
     picks = not any(branch.eqns for branch in branches)
     return [Scalar(vague=picks or index.vague or len(set(each)) == 1) for each in outcomes]
@@ -164,7 +183,7 @@ class Body:
     varying = Scalar(vague=is_unrolled)
     carried: list[Known] = [x if isinstance(x, Ref) else varying for x in args[first:]]
     if params["length"]:
-      inner = scope if is_unrolled else scope.replace(stored=set())
+      inner = scope if is_unrolled else scope.replace(stored=set(), in_loop=True)
       self._visit(inner, params["jaxpr"], [*args[:first], *carried])
     return [varying] * len(eqn.outvars)
 
@@ -173,7 +192,8 @@ class Body:
     split, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     carried: list[Known] = [Scalar()] * len(eqn.outvars)
     self._visit(scope.replace(stored=set()), params["cond_jaxpr"], [*args[:split], *carried])
-    self._visit(scope.replace(stored=set()), params["body_jaxpr"], [*args[split:first], *carried])
+    inner = scope.replace(stored=set(), in_loop=True, guards=(*scope.guards, formulas.Guard(None)))
+    self._visit(inner, params["body_jaxpr"], [*args[split:first], *carried])
     return carried
 
   def _run_scoped(self, scope: _Scope, jaxpr: Any, args: list[Known]) -> list[Known]:

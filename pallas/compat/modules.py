@@ -25,3 +25,13 @@ def context_with_every_dialect() -> Any:
   context.append_dialect_registry(mlir.upstream_dialects)
   context.load_all_available_dialects()
   return context
+
+
+def portable_rule(primitive: Any) -> Any:
+  """The lowering rule that JAX has for `primitive` on every platform."""
+  return mlir._lowerings[primitive].rule
+
+
+def compiler_options(lowered: Any) -> Sequence[tuple[str, Any]]:
+  """Those that the `jit` of a `jax.stages.Lowered` was given."""
+  return lowered._lowering._compiler_options_kvs

@@ -1,13 +1,10 @@
 """The buffers that pass between XLA and a kernel, and how the kernel must be called."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import initialization, memory
@@ -37,8 +34,8 @@ class Interface:
   extra_inputs: dict[Hashable, Callable[[], jax.Array]] = dataclasses.field(default_factory=dict)
   # The inputs of which only a corner is passed, since the rest repeats it, with its shape.
   narrowed: dict[int, ir.Shape] = dataclasses.field(default_factory=dict)
-  # From each extra input that is all `fill` to the output that starts as it.
-  prefilled: dict[int, int] = dataclasses.field(default_factory=dict)
+  # The outputs that start full of the semantics' fill.
+  prefilled: list[int] = dataclasses.field(default_factory=list)
   _operands: dict[_Key, ir.Value] = dataclasses.field(default_factory=dict)
   # XLA holds a semaphore that passes between kernels as an int32. The kernel works on these cells.
   _cells: dict[_Key, ir.Value] = dataclasses.field(default_factory=dict)
@@ -110,18 +107,14 @@ class Interface:
         op.index += len(self.in_avals)
 
   def _set_fills(self) -> None:
-    """Says what new memory holds. XLA fills the outputs that the kernel may not write all of."""
-    fill = self.kernel.fill = self.semantics.fill
+    """Says what new memory holds. The runtime fills the outputs that may be left unwritten."""
+    self.kernel.fill = self.semantics.fill
     is_interpreted = not self.semantics.on_chip and self.semantics.target is not Target.CPU
     if getattr(jax.config, "jax_pallas_poison_buffers", False) and not is_interpreted:
       for op in self.kernel.body.walk():
         if isinstance(op, ops.Alloc):
           op.fill = ir.Fill.SIGN_BIT
-    for output in initialization.unwritten_outputs(self.kernel):
-      aval = self.out_avals[output.index]
-      self.prefilled[len(self.in_avals)] = output.index
-      self.extra_inputs["fill", output.index] = functools.partial(_filled, aval, fill)
-      self.in_avals.append(aval)
+    self.prefilled = [output.index for output in initialization.unwritten_outputs(self.kernel)]
 
   def written_inputs(self) -> list[int]:
     """The inputs that the kernel writes in place though no output aliases them."""
@@ -133,11 +126,3 @@ class Interface:
       for (role, index), ref in self._operands.items()
       if role == "input" and ref in written and index not in self.aliases
     ]
-
-
-def _filled(aval: avals.Aval, fill: ir.Fill) -> jax.Array:
-  type = avals.tile_type(aval)
-  value = fill.of(type.dtype)
-  if avals.is_complex(aval):
-    return jnp.full(aval.shape, complex(value, value), aval.dtype)
-  return jnp.full(type.shape, np.asarray(value).astype(type.dtype.numpy))

@@ -142,8 +142,9 @@ class Context:
 
     outer = self.b.loc
     for eqn in map(jaxprs.respelled, jaxpr.eqns):
-      own = None if self.synthetic else locations.of_traceback(eqn.source_info.traceback)
-      self.b.loc = own or outer
+      self.b.loc = locations.of_equation(
+        None if self.synthetic else eqn.source_info.traceback, outer
+      )
       env.update(zip(eqn.outvars, self.replace(eqn=eqn)._lower_equation(read)))
     self.b.loc = outer
     return [read(atom) for atom in jaxpr.outvars]

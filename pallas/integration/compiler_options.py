@@ -5,6 +5,7 @@ that bears on whether a kernel compiles, the limit of VMEM, is passed to the che
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 import jax
 
-from smalti.pallas.compat import devices, patches
+from smalti.pallas.compat import devices, modules, patches
 from smalti.pallas.integration import settings
 
 VMEM_LIMIT = "xla_tpu_scoped_vmem_limit_kib"
@@ -24,6 +25,12 @@ _UNKNOWN_TO_THE_CPU = re.compile(r"No such compile option: '((?:xla|megascale)_(
 
 # Part of the key of JAX's caches, so that a program is lowered, and checked, under each limit.
 _vmem_limit = jax.make_user_context(None)
+_is_compiling = contextvars.ContextVar("is_compiling", default=False)
+
+
+def is_compiling() -> bool:
+  """If so, what is being lowered is part of a `custom_partitioning`, whose options are final."""
+  return _is_compiling.get()
 
 
 def vmem_limit() -> int | None:
@@ -44,9 +51,14 @@ def at_compilation(ctx: Any, run: Callable[[], None]) -> None:
   ctx.module_context.add_keepalive(_AtCompilation(run))
 
 
+def of(lowered: Any) -> contextlib.AbstractContextManager[Any]:
+  """Puts the options of a `jax.stages.Lowered` in force, for the parts that are lowered later."""
+  return _in_force(modules.compiler_options(lowered))
+
+
 def install() -> None:
   patches.PROGRAM_LOWERING.wrap(_lower)
-  patches.PROGRAM_COMPILATION.wrap(_compile)
+  patches.PROGRAM_COMPILATION.wrap(_noting_compilation)
 
 
 def _is_for_a_tpu() -> bool:
@@ -66,6 +78,14 @@ def _in_force(options: _Options) -> contextlib.AbstractContextManager[Any]:
 def _lower(lower: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
   with _in_force(keywords["compiler_options_kvs"]):
     return lower(*args, **keywords)
+
+
+def _noting_compilation(*args: Any, **keywords: Any) -> Any:
+  token = _is_compiling.set(True)
+  try:
+    return _compile(*args, **keywords)
+  finally:
+    _is_compiling.reset(token)
 
 
 def _compile(

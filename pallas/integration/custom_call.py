@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
@@ -35,12 +36,20 @@ _call_p.def_abstract_eval(lambda *_, out_avals, **__: out_avals)
 
 
 def _lower_call(
-  ctx: Any, *operands: Any, load: Any, aliases: Any, out_avals: Any, **options: Any
+  ctx: Any, *operands: Any, load: Any, aliases: Any, fills: Any, out_avals: Any, **options: Any
 ) -> Sequence[Any]:
   del out_avals
   kernel, callbacks = load()
   with _location.get():
-    return call.lower(ctx, kernel, operands, aliases=dict(aliases), callbacks=callbacks, **options)
+    return call.lower(
+      ctx,
+      kernel,
+      operands,
+      aliases=dict(aliases),
+      fills=dict(fills),
+      callbacks=callbacks,
+      **options,
+    )
 
 
 mlir.register_lowering(_call_p, _lower_call, cacheable=False)
@@ -93,9 +102,16 @@ def _from_stored(x: jax.Array, aval: avals.Aval) -> jax.Array:
   return x.astype(dtype.numpy)
 
 
+def _stored_fill(aval: avals.Aval, interface: Interface) -> bytes:
+  """Of one element, or of either part of a complex one."""
+  dtype = avals.tile_type(_plain_aval(aval)).dtype
+  element = np.asarray(interface.semantics.fill.of(dtype)).astype(dtype.numpy)
+  return (element if dtype.is_float else element.astype(_stored_aval(aval).dtype)).tobytes()
+
+
 def rule(interface: Interface, metadata: Mapping[str, str] | None) -> Callable[..., Sequence[Any]]:
   """Compiles the kernel. The result takes a context and operands, and emits one call of it."""
-  aliases, results = interface.aliases | interface.prefilled, list(interface.out_avals)
+  aliases, results = dict(interface.aliases), list(interface.out_avals)
   # The caller's arrays never change: aliasing one to an unused result makes XLA copy it.
   for index in interface.written_inputs():
     aliases[index] = len(results)
@@ -105,6 +121,7 @@ def rule(interface: Interface, metadata: Mapping[str, str] | None) -> Callable[.
   params = {
     "out_avals": tuple(map(_stored_aval, results)),
     "aliases": tuple(aliases.items()),
+    "fills": tuple((i, _stored_fill(results[i], interface)) for i in interface.prefilled),
     "has_side_effect": interface.has_side_effect,
     "target": _TARGETS.get(interface.semantics.target, call.OWN),
     "metadata": metadata and json.dumps(dict(metadata), sort_keys=True, separators=(",", ":")),

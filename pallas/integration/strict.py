@@ -1,5 +1,6 @@
 """Under `strict`, refuses a kernel as its chip would, before it is compiled."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,7 +10,7 @@ import jax
 
 from smalti.pallas.check import calls, verdict
 from smalti.pallas.chips import Chip
-from smalti.pallas.integration import settings
+from smalti.pallas.integration import compiler_options, settings
 from smalti.pallas.report import check_text
 from smalti.pallas.report.check_report import Kernel
 from smalti.pallas.report.diagnostics import Diagnostic
@@ -22,10 +23,33 @@ def admit(ctx: Any, params: Mapping[str, Any]) -> None:
   if not (current and current.strict and current.chip) or "cpu" not in ctx.module_context.platforms:
     return
   call, chip = calls.Call.of(ctx, params), current.chip
+  kernel = _judged(call, chip)
+  # `Lowered.compile` takes options too, and may yet raise the limit of VMEM or lower it.
+  is_deferred = any(found.code == "vmem-limit" for found in kernel.diagnostics)
+  is_deferred &= all(found.code == "vmem-limit" for found in _errors(kernel))
+  is_deferred &= not compiler_options.is_compiling()
+
+  def at_compilation() -> None:
+    if (limit := compiler_options.vmem_limit()) != call.vmem_limit:
+      _enforce(_judged(dataclasses.replace(call, vmem_limit=limit), chip), chip)
+    elif is_deferred:
+      _enforce(kernel, chip)
+
+  if chip.platform == "tpu":
+    compiler_options.at_compilation(ctx, at_compilation)
+  if not is_deferred:
+    _enforce(kernel, chip)
+
+
+def _judged(call: calls.Call, chip: Chip) -> Kernel:
   # libtpu takes seconds to start, so unless it is asked for, it only gets to overrule a refusal.
   kernel = verdict.while_lowering(call, chip, ask_libtpu=bool(os.environ.get("SMALTI_LIBTPU")))
   if _errors(kernel) and not kernel.refusal and not os.environ.get("SMALTI_LIBTPU"):
     kernel = verdict.while_lowering(call, chip, ask_libtpu=True)
+  return kernel
+
+
+def _enforce(kernel: Kernel, chip: Chip) -> None:
   for found in kernel.diagnostics:
     for listener in LISTENERS:
       listener(found)

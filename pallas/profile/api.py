@@ -1,7 +1,5 @@
 """`smalti.profile`: the time that a function would take on a chip."""
 
-import contextlib
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy as np
 
 from smalti.pallas import chips
 from smalti.pallas.check import api as check
+from smalti.pallas.check import arguments
 from smalti.pallas.compat import programs
 from smalti.pallas.profile import program, summary, tpu_model, values
 from smalti.pallas.profile.model import Model
@@ -46,35 +45,14 @@ def model_of(name: str, constants: Mapping[str, float] | None = None) -> Model:
   raise ValueError(f"Smalti has no model of the time that kernels take on {chip}.")
 
 
-class Bound:
+class Bound(arguments.Bound):
   """A function with its arguments, as one of the arrays among them."""
-
-  def __init__(
-    self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-  ) -> None:
-    if not callable(fn):
-      raise TypeError(f"A function comes first, and then its arguments, but {fn!r} came first.")
-    with contextlib.suppress(ValueError):  # Some callables have no signature.
-      inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs)
-    leaves, tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
-    self.arrays = {path: x for path, x in leaves if _is_array(x)}
-
-    def call(*traced: Any) -> Any:
-      given = dict(zip(self.arrays, traced))
-      args, kwargs = tree.unflatten(given.get(path, x) for path, x in leaves)
-      return fn(*args, **kwargs)
-
-    self.function = jax.jit(call)
 
   def program(self, chip: chips.Chip) -> program.Program:
     with check.as_if_on(chip):
       jaxpr = programs.jaxpr_of(self.function.trace(*self.arrays.values()))
       typed = zip(self.arrays.items(), jaxpr.in_avals, strict=True)
       return program.of(jaxpr, [_value(x, aval, path) for (path, x), aval in typed], chip)
-
-
-def _is_array(x: Any) -> bool:
-  return isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref))
 
 
 def _value(x: Any, aval: Any, path: Sequence[Any]) -> values.Value:

@@ -33,10 +33,11 @@ class _Stream:
 
 class Pipeline:
   def __init__(
-    self, compiler: skeleton.Compiler, grid: ops.Grid, single: Collection[ir.Op]
+    self, compiler: skeleton.Compiler, grid: ops.Grid, single: Collection[ir.Op], chip: tiles.Tpu
   ) -> None:
     """The blocks in `single` have one buffer, so their copies overlap nothing."""
     self._compiler, self._code, self._grid, self._single = compiler, compiler.code, grid, single
+    self._chip = chip
     self._blocks = [op for op in grid.step.ops if isinstance(op, ops.Block) and op.result.size]
 
   def compile(self, firsts: Sequence[Operand], ends: Sequence[Operand]) -> None:
@@ -134,7 +135,9 @@ class Pipeline:
     shape, dtype, step = block.result.shape, block.result.dtype.numpy, self._grid.step
     is_tiled = block.space is not ir.Space.SMEM and len(shape) > 1
     is_tiled = is_tiled and block.axes[-2][0] == block.source.rank - 2  # Its rows are not squeezed.
-    padding = math.prod(tiles.padded(shape, dtype)) / math.prod(shape) if is_tiled else 1
+    padding = (
+      math.prod(tiles.padded(shape, dtype, self._chip)) / math.prod(shape) if is_tiled else 1
+    )
     each, sources = padding * tiles.bits(dtype) / 8, self._compiler.slicer.slice(block.starts)
     axes = [a for a, index in enumerate(step.args) if index in sources]
     repeated = [a for a in range(max(axes, default=0)) if a not in axes]

@@ -18,7 +18,7 @@ LINKS = 2  # A device sits on a ring, with a link to either side.
 class Compiler(skeleton.Compiler):
   def __init__(self, kernel: kernels.Kernel, hardware: Hardware) -> None:
     super().__init__(kernel.ir, kernel.devices)
-    self._single_buffered = kernel.single_buffered
+    self._single_buffered, self._hardware = kernel.single_buffered, hardware
     self._cores = 1 if kernel.on_sparse_core else hardware.cores
     counter = tpu_work.SparseCoreCounter if kernel.on_sparse_core else tpu_work.Counter
     self._counter = counter(kernel.ir, hardware)
@@ -57,7 +57,7 @@ class Compiler(skeleton.Compiler):
 
   def grid(self, op: ops.Grid) -> None:
     with self._each_core(op, self.sizes(op)) as (firsts, ends):
-      tpu_pipeline.Pipeline(self, op, self._single_buffered).compile(firsts, ends)
+      tpu_pipeline.Pipeline(self, op, self._single_buffered, self._hardware).compile(firsts, ends)
 
   @contextlib.contextmanager
   def _each_core(

@@ -60,6 +60,7 @@ def _kernel(kernel: Kernel) -> dict[str, Any]:
     "lines": [
       {
         **_fields(line.place, "file", "line", "source"),
+        "callers": [_fields(at, "file", "line", "column", "source") for at in line.callers],
         "values": [
           _texts(value, "type", "layout") | _fields(value, "registers", "wasted")
           for value in line.values

@@ -141,17 +141,19 @@ def _listing(kernel: Kernel, drawn: dict[object, tuple[str, Value]]) -> Iterator
   at_fault = {(d.file, d.line): d.severity for d in kernel.diagnostics}
   for file, group in itertools.groupby(kernel.explain().lines, lambda line: line.place.file):
     yield f'<tr><td></td><td colspan="4" class="faint file">{escape(file)}</td></tr>'
-    lines = {line.place.line: line for line in group}
+    lines = {n: [*calls] for n, calls in itertools.groupby(group, lambda line: line.place.line)}
     for before, number in itertools.pairwise([min(lines) - 1, *lines]):
       is_far = number - before - 1 > _MOST_LINES_BETWEEN
       for n in range(number if is_far else before + 1, number + 1):
         classes = f"{at_fault.get((file, n), '')} {'skip' * is_far}".strip()
-        yield tag("tr", _row(lines.get(n) or Line(Place(file, n), (), ()), drawn), classes)
+        for line in lines.get(n) or [Line(Place(file, n), (), ())]:
+          yield tag("tr", _row(line, drawn), classes)
 
 
 def _row(line: Line, drawn: dict[object, tuple[str, Value]]) -> Iterator[str]:
   yield tag("td", str(line.place.line), "number faint")
-  yield tag("td", escape(line.place.source), "source")
+  called = tag("div", escape(f"    called {line.called_from}"), "faint") if line.callers else ""
+  yield tag("td", escape(line.place.source) + called, "source")
   values = [
     tag("span", drawn[_key(v)][0] if _key(v) in drawn else "", "letter")
     + f"{escape(v.type)} {tag('span', escape(v.layout), 'faint')}"

@@ -86,6 +86,9 @@ class _Writer(terminal.Writer):
 
   def line(self, line: Line) -> Iterator[str]:
     yield f"{self.paint(f'{line.place.line:6} |', 'dim')} {self.paint(line.place.source.strip())}"
+    if line.callers:
+      called = f"called {line.called_from}: {line.callers[-1].source.strip()}"
+      yield " " * 9 + self.paint(called, "dim")
     rows = [
       (
         str(value.type),

@@ -45,6 +45,13 @@ class Line:
   place: Place
   values: tuple[Value, ...]  # The largest first.
   relayouts: tuple[Relayout, ...]
+  # If the line is reached through several calls: those that tell this one apart, innermost first.
+  callers: tuple[Place, ...] = ()
+
+  @property
+  def called_from(self) -> str:
+    names = [f"line {at.line}" if at.file == self.place.file else str(at) for at in self.callers]
+    return ", ".join(f"from {name}" for name in names)
 
 
 @dataclasses.dataclass(frozen=True)

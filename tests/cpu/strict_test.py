@@ -59,12 +59,22 @@ class RefusalsTest(parameterized.TestCase):
     x = jax.ShapeDtypeStruct((4096, 1024), jnp.float32)
     want = r"^RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem.* size 32.00M and limit 16"
     with self.assertRaisesRegex(jax.errors.JaxRuntimeError, want):
-      jax.jit(pl.pallas_call(_double, x)).lower(x)
+      jax.jit(pl.pallas_call(_double, x)).lower(x).compile()
+
+  def test_vmem_limit_in_compiler_options(self):
+    x = jax.ShapeDtypeStruct((4096, 1024), jnp.float32)
+    call = pl.pallas_call(_double, x)
+    room, tight = ({"xla_tpu_scoped_vmem_limit_kib": mib << 10} for mib in (40, 20))
+    jax.jit(call, compiler_options=room).lower(x).compile()
+    jax.jit(call).lower(x).compile(room)
+    for first, then, limit in (None, None, 16), (tight, None, 20), (room, tight, 20):
+      with self.assertRaisesRegex(jax.errors.JaxRuntimeError, f"and limit {limit}"):
+        jax.jit(call, compiler_options=first).lower(x).compile(then)
 
   def test_what_xla_may_find_room_for_is_a_warning_at_the_kernel(self):
     x = jax.ShapeDtypeStruct((4096, 1024), jnp.float32)
     with self.assertWarnsRegex(UserWarning, "vmem-limit") as caught:
-      jax.jit(lambda x: pl.pallas_call(_double, like(x))(x + 1) + 1).lower(x)
+      jax.jit(lambda x: pl.pallas_call(_double, like(x))(x + 1) + 1).lower(x).compile()
     self.assertEqual(caught.filename, __file__)
 
   def test_a_rule_of_check_names_its_line(self):
