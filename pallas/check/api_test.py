@@ -298,7 +298,7 @@ class ArgumentsTest(util.TestCase):
 
   def test_symbolic_block(self):
     (n,) = jax.export.symbolic_shape("n")
-    x = f32(8 * n, 128)
+    x = f32(n, 128)
     with probe.require("jax._src.pallas.core:pallas_export_experimental")(True):
       report = smalti.check(pl.pallas_call(util.copy_kernel, x), x)
     self.assertFinds(report, "symbolic-shape", severity="warning")
