@@ -2,7 +2,10 @@ load("//tools:defs.bzl", "smalti_package")
 
 smalti_package(
     name = "profile",
-    test_deps = ["//:smalti"],
+    test_deps = [
+        "//:smalti",
+        "//pallas/compat:test_util",
+    ],
     visibility = [
         "//:__pkg__",
         "//cli:__pkg__",

@@ -11,9 +11,11 @@ from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas import tpu_sc as plsc
 
 import smalti
 from smalti.pallas import chips
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.profile import api, tpu_model
 from smalti.pallas.profile.profile_test_util import (
   HBM,
@@ -291,6 +293,38 @@ class ScheduleTest(parameterized.TestCase):
       self.assertLessEqual(fetch.start + fetch.seconds, product.start + 1e-12)
     for fetch, product in zip(fetches[1:], products):
       self.assertLess(fetch.start, product.start + product.seconds)
+
+
+@releases.needs("pl.kernel(out_type)")
+class SparseCoreTest(parameterized.TestCase):
+  def test_all_subcores_gather_at_once(self):
+    def gather(table, indices):
+      mesh = plsc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore")
+      rows = indices.size // (mesh.num_cores * mesh.num_subcores)
+      scratch = pltpu.VMEM((rows,), jnp.int32), pltpu.VMEM((rows, 128), jnp.float32)
+
+      @pl.kernel(out_type=abstract(indices.size, 128), mesh=mesh, scratch_types=scratch)
+      def lookup(table_ref, indices_ref, o_ref, own, found):
+        first = (lax.axis_index("core") * mesh.num_subcores + lax.axis_index("subcore")) * rows
+        pltpu.sync_copy(indices_ref.at[pl.ds(first, rows)], own)
+        pltpu.sync_copy(table_ref.at[own], found)
+
+        @pl.loop(0, rows)
+        def _(i):
+          found[i, :8] = found[i, :8] * 2
+
+        pltpu.sync_copy(found, o_ref.at[pl.ds(first, rows)])
+
+      return lookup(table, indices)
+
+    indices, model = abstract(8192, dtype=jnp.int32), api.model_of("tpu-v6e")
+    profile = smalti.profile(gather, abstract(1 << 20, 128), indices, chip="tpu-v6e")
+    (kernel,) = profile.kernels
+    self.assertEqual((kernel.hbm_bytes, kernel.bound), (8192 * (4 + 2 * 512), "hbm"))
+    self.assertLess(kernel.seconds, 1.5 * kernel.hbm_bytes * model.rates["hbm"].seconds)
+    cycles = kernel.shares["subcore"] * kernel.seconds * model.hardware.clock
+    self.assertBetween(cycles / (8192 / 32), 3, 6)  # A load, a product and a store for each row.
+    self.assertIn("SparseCore", kernel.caveat)
 
 
 class InterfaceTest(parameterized.TestCase):

@@ -155,7 +155,7 @@ class _Walker:
 
   def _shard_map(self, eqn: Any, args: list[Value]) -> list[Value]:
     """Takes the first device's shards."""
-    inner, shards = programs.parts(eqn.params["jaxpr"])[0], []
+    inner, shards = programs.parts(eqn.params["jaxpr"])[0], list[Value]()
     for x, var in zip(args, [*inner.constvars, *inner.invars]):
       shape = getattr(var.aval, "shape", ())
       corner = functools.partial(lambda x, shape: [x[tuple(map(slice, shape))]], shape=shape)

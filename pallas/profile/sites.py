@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smalti.pallas.profile import kernels, loops, xla
-from smalti.pallas.profile.loops import Loop
+from smalti.pallas.profile import kernels, xla
+from smalti.pallas.profile.loops import MAX_TRIPS, Loop, Scan
 from smalti.pallas.profile.values import Value
 
 MAX_SAMPLES = 32  # Of the calls that give one kernel different scalars.
@@ -43,7 +43,7 @@ class Site:
   def held(self) -> list[Stacked]:
     return [*self.factors, *self.scalars.values()]
 
-  def leave(self, scan: loops.Scan) -> None:
+  def leave(self, scan: Scan) -> None:
     def stacked(x: Stacked) -> Stacked:
       varies = scan.loop in x.value.parameters
       return Stacked(scan.stacked(x.value), (scan.loop, *x.axes)) if varies else x
@@ -63,8 +63,8 @@ class Site:
     counts = np.full([loop.length for loop in varying], float(others))
     for x, axes in self.factors:
       if not x.unknown:
-        if (known[x] >= loops.MAX_TRIPS).any():
-          raise ValueError(f"A `while_loop` has not ended after {loops.MAX_TRIPS:,} iterations.")
+        if (known[x] >= MAX_TRIPS).any():
+          raise ValueError(f"A `while_loop` has not ended after {MAX_TRIPS:,} iterations.")
         counts = counts * known[x].reshape([loop.length if loop in axes else 1 for loop in varying])
     return counts
 

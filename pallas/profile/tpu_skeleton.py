@@ -19,7 +19,7 @@ class Compiler(skeleton.Compiler):
   def __init__(self, kernel: kernels.Kernel, hardware: Hardware) -> None:
     super().__init__(kernel.ir, kernel.devices)
     self._single_buffered, self._hardware = kernel.single_buffered, hardware
-    self._cores = 1 if kernel.on_sparse_core else hardware.cores
+    self._cores, self._on_sparse_core = hardware.cores, kernel.on_sparse_core
     counter = tpu_work.SparseCoreCounter if kernel.on_sparse_core else tpu_work.Counter
     self._counter = counter(kernel.ir, hardware)
     self.shared.update(hbm=kernel.devices, ici=LINKS * kernel.devices)
@@ -56,6 +56,14 @@ class Compiler(skeleton.Compiler):
     return code.apply("Add", code.apply("Mul", team.device, LINKS), is_behind)
 
   def grid(self, op: ops.Grid) -> None:
+    if (
+      self._on_sparse_core and op.replayable
+    ):  # Its grid is one of cores and subcores, which all run at once.
+      names = ["core", "subcore"][: len(op.sizes)]
+      with contextlib.ExitStack() as forks:
+        each = (self.fork(n.known or 1, name, is_kernels=True) for n, name in zip(op.sizes, names))
+        self.region(op.step, list(map(forks.enter_context, each)))
+      return
     with self._each_core(op, self.sizes(op)) as (firsts, ends):
       tpu_pipeline.Pipeline(self, op, self._single_buffered, self._hardware).compile(firsts, ends)
 

@@ -173,7 +173,7 @@ class Counter:
   def _spills(self, op: ir.Op) -> Iterator[Charge]:
     """A large value is used as it comes, or kept in VMEM for users that wait for a reduction."""
     for x in op.results:
-      if x.is_array and (count := float(self._registers(x))) > _REGISTER_FILE:
+      if x.is_array and (count := 1.0 * self._registers(x)) > _REGISTER_FILE:
         later = {self._phases[user] for user in self._users[x]} - {self._phases[op]}
         # The MXUs give so many columns at a time. A row that is no longer stays in registers.
         count *= max(0, 1 - self._hardware.mxus * self._hardware.mxu_size / x.shape[-1])
@@ -333,12 +333,11 @@ class SparseCoreCounter(Counter):
 
   def _charges(self, op: ir.Op) -> Iterator[Charge]:
     tiles = [x for x in (*op.operands, *op.results) if not x.is_ref]
-    if isinstance(op, (ops.Elementwise, ops.Access, ops.Reduce, ops.Iota)) and tiles:
+    if any(x.size > LANES for x in tiles):  # It is in the body of a TensorCore beside them.
+      yield from super()._charges(op)
+    elif isinstance(op, (ops.Elementwise, ops.Access, ops.Reduce, ops.Iota)) and tiles:
       words = max(x.size * _bits(x.dtype) / 32 for x in tiles)
       yield Charge(op.loc, "subcore", math.ceil(words / self._hardware.subcore_lanes))
-
-  def _spills(self, op: ir.Op) -> Iterator[Charge]:
-    yield from ()
 
 
 def _bits(dtype: dtypes.DType) -> int:
