@@ -1,23 +1,30 @@
 """Checks random programs, shapes, meshes and specs against one device.
 
 All padding that the plan does not vouch for is filled with NaN or extreme integers after every op.
+An uneven result then goes through one of its own operations, with its padding filled likewise.
 
   python -m smalti.tests.spmd.fuzzer --programs 2000 --first_seed 0
 """
 
 import argparse
+import functools
+import random
 import sys
 import traceback
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
 
 import smalti
 from smalti import partitioning
-from smalti.tests.spmd import random_programs
+from smalti.jaxlib_ext.arrays import operations, uneven
+from smalti.tests.spmd import random_operations, random_programs
 from smalti.xla_spmd import api
 from smalti.xla_spmd import partition_test_util as devices
+
+_POISONING = functools.partial(api.Partitioned, poison=True)
 
 
 def check(seed: int) -> None:
@@ -58,6 +65,22 @@ def _check(program: random_programs.Program, seed: int) -> None:
   for got, want, spec in zip(results, expected, program.out_specs, strict=True):
     assert spec is None or got.sharding.spec == spec, got.sharding
     _assert_equal(got, want)
+  if isinstance(got, smalti.UnevenArray) and got.size:
+    _check_operation(got, want, seed)
+
+
+def _check_operation(array: smalti.UnevenArray, whole: jax.Array, seed: int) -> None:
+  name, operation = random_operations.draw(random.Random(seed), array.shape)
+  junk = np.nan if array.dtype == np.float32 else (-1) ** seed * 2**30
+  padded = np.full(uneven.storage(array).shape, junk, array.dtype)
+  padded[tuple(map(slice, array.shape))] = whole
+  poisoned = uneven.wrap(array.shape, array.sharding, jax.device_put(padded, array.sharding))
+  try:
+    with mock.patch.object(operations, "partitioner", _POISONING):
+      jax.tree.map(_assert_equal, operation(poisoned), operation(whole))
+  except Exception as e:
+    e.add_note(f"in the operation {name} of {array!r}")
+    raise
 
 
 def _assert_equal(got, want) -> None:
