@@ -78,6 +78,10 @@ def _check_operation(array: smalti.UnevenArray, whole: jax.Array, seed: int) -> 
   try:
     with mock.patch.object(operations, "partitioner", _POISONING):
       jax.tree.map(_assert_equal, operation(poisoned), operation(whole))
+      if seed % 4 == 1:
+        other = random_programs.Builder(seed + 1)
+        target = jax.NamedSharding(devices.mesh(*other.mesh), other.spec(array.ndim))
+        _assert_equal(smalti.device_put(poisoned, target), whole)
   except Exception as e:
     e.add_note(f"in the operation {name} of {array!r}")
     raise

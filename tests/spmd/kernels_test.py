@@ -1,6 +1,8 @@
 """Pallas kernels are split by their index maps, or replicated with the reason."""
 
+import contextlib
 import functools
+import io
 import warnings
 
 import jax
@@ -121,12 +123,16 @@ class SplitTest(KernelTestCase):
     fn = functools.partial(by_rows, kernel, scratch_shapes=[pltpu.VMEM((8, 128), np.float32)])
     check(fn, (4,), [ramp(64, 128)], X)
 
-  def test_a_kernel_that_prints(self):
+  def test_each_step_prints_once(self):
     def kernel(x_ref, o_ref):
-      pl.when(x_ref[0, 0] < 0)(lambda: pl.debug_print("negative"))
+      pl.debug_print("step {}", pl.program_id(0))
       o_ref[...] = x_ref[...]
 
-    check(functools.partial(by_rows, kernel), (2,), [ramp(16, 128)], X)
+    f = smalti.partition(functools.partial(by_rows, kernel), mesh=devices.mesh(2, 3), in_specs=X)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+      assert_same(f(ramp(24, 128)), ramp(24, 128))
+      jax.effects_barrier()
+    self.assertCountEqual(printed.getvalue().splitlines(), ["step 0", "step 1", "step 2"])
 
   def test_padded_steps_are_skipped(self):
     def kernel(x_ref, table_ref, o_ref):

@@ -205,10 +205,10 @@ def key_impl(dtype: Any) -> Any:
 def trace(function: Callable[..., Any], avals: Sequence[Any], info: Any = None) -> Jaxpr:
   """Like `jax.make_jaxpr`, for abstract values of any kind, refs included."""
   info = info or debug_info(function, avals, {})
+  names = info.arg_names if len(info.arg_names or ()) == len(avals) else None
+  info = info.with_unknown_names()._replace(arg_names=names)
   with config.mutable_array_checks(False):
-    flat = linear_util.wrap_init(
-      lambda *args: jax.tree.leaves(function(*args)), debug_info=info.with_unknown_names()
-    )
+    flat = linear_util.wrap_init(lambda *args: jax.tree.leaves(function(*args)), debug_info=info)
     jaxpr, _, values = partial_eval.trace_to_jaxpr_dynamic(flat, avals)
   return _closed(jaxpr, values)
 

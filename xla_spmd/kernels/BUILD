@@ -2,6 +2,7 @@ load("//tools:defs.bzl", "smalti_package")
 
 smalti_package(
     name = "kernels",
+    test_deps = ["//xla_spmd:test_util"],
     visibility = [
         "//xla_spmd/importer:__pkg__",
         "//xla_spmd:__pkg__",

@@ -6,6 +6,7 @@ other is held whole, and indexed as before.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from jax.extend.core import JaxprEqn
 
 from smalti.jaxlib_ext.arrays import uneven
 from smalti.jaxlib_ext.jaxprs.grids import GridFacts, GridSlice, Tiling
-from smalti.xla_spmd.jaxprs import jax_internals
+from smalti.xla_spmd.device.collectives import Group
+from smalti.xla_spmd.jaxprs import evaluate, jax_internals
 from smalti.xla_spmd.kernels.accumulators import Accumulators
 from smalti.xla_spmd.planner._planner import Priority, Reduction
-from smalti.xla_spmd.rules import edges
+from smalti.xla_spmd.rules import edges, effects
 from smalti.xla_spmd.rules.rule import (
   Dim,
   Factor,
@@ -187,4 +189,14 @@ def _call(
     (part.group, [None if n > part.last else n == part.last for n in range(part.group.size)])
     for part in (run.split for run in ragged)
   ]
-  return edges.specialize(site, cases, call, dtypes, reduction)
+  run_here = functools.partial(edges.specialize, site, cases, call, dtypes, reduction)
+  if not _calls_the_host(site.eqn):
+    return run_here()
+  busy = {axis for part in site.splits for axis in part.group.axes}
+  replicas = Group(site.all_devices.mesh, tuple(sorted(set(site.all_devices.axes) - busy)))
+  return effects.once(replicas, run_here, list(map(jax_internals.on_this_mesh, types, site.shapes)))
+
+
+def _calls_the_host(kernel: JaxprEqn) -> bool:
+  bodies = kernel.params.get("jaxprs") or [kernel.params["jaxpr"]]
+  return any(e.primitive.name in effects.HOST_CALLS for b in bodies for e in evaluate.equations(b))
