@@ -37,8 +37,8 @@ class Watcher:
     With them go those that are unchanged but `donated`, by `id`, so that no object is half dead.
     """
     returned = {id(x) for kind in ("Variable", "Pytree") for x in _leaves(results, kind)}
-    for x, before in self._objects:
-      if id(x) not in returned and before != len(jax.tree.leaves(x)):
+    for x, count in self._objects:
+      if id(x) not in returned and count != len(jax.tree.leaves(x)):
         raise ValueError(
           f"the function adds variables to the {type(x).__name__} that it is given, or removes "
           "some, and that would be lost: return the object, or use `nnx.split` and `nnx.merge`"

@@ -21,7 +21,7 @@ from smalti.xla_spmd import flax_nnx, specs, tracing
 from smalti.xla_spmd.importer import handler
 from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.lowering import interpreter, program, report
-from smalti.xla_spmd.rules.rule import Target
+from smalti.xla_spmd.rules.rule import Target, shape_of
 from smalti.xla_spmd.signature import Signature
 
 _call_p = jax_internals.call_primitive(handler.PARTITIONED_CALL)
@@ -126,7 +126,7 @@ def _expand(
     with jax_internals.ambient_mesh(mesh.abstract_mesh):
       padded = [_resize(x, geometry.padded_shape(x.shape, s), s) for x, s in zip(args, ins)]
       results = interpreter.as_shard_map(planned, mesh, ins, outs)(*padded)
-      return [_resize(y, v.aval.shape, s) for y, v, s in zip(results, call_jaxpr.outvars, outs)]
+      return [_resize(y, shape_of(v.aval), s) for y, v, s in zip(results, call_jaxpr.outvars, outs)]
 
   return partitioned
 

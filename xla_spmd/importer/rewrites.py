@@ -57,7 +57,8 @@ def shardings_around(node: Node, plan: _planner.Plan) -> list[list[list[int]]]:
 
   Those of a dimension that the op needs whole are the ones that it loses for that.
   """
-  by_factor, found = plan.axes(node.index), []
+  by_factor = plan.axes(node.index)
+  found: list[list[list[int]]] = []
   for n, (atom, dims) in enumerate(zip([*node.operands, *node.results], node.rule.tensors)):
     if not isinstance(atom, int):
       found.append([])

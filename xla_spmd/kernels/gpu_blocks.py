@@ -81,6 +81,7 @@ def run(call: LocalCall, refs: Sequence[Any], offsets_ref: Any) -> None:
   """A `mesh_call.Body`."""
   params = call.site.eqn.params
   (mesh,), (jaxpr,) = params["meshes"], params["jaxprs"]
+  tensors = {id(ref): n for n, ref in enumerate(refs[: len(call.operands) + len(call.results)])}
 
   def run_with_offsets(body: Jaxpr, *args: Any) -> list[Any]:
     with jax_internals.context_of(body.eqns[0]):
@@ -90,8 +91,7 @@ def run(call: LocalCall, refs: Sequence[Any], offsets_ref: Any) -> None:
       if (axis := _grid_axis_of(eqn, mesh)) in offsets:
         return [evaluate.bind(eqn, operands, {})[0] + offsets[axis]]
       access = _Access.of(eqn)
-      tensor = access and next((n for n, r in enumerate(refs) if r is operands[access.ref]), None)
-      if access is None or tensor is None or tensor >= len(call.runs[0].axis.tilings):
+      if access is None or (tensor := tensors.get(id(operands[access.ref]))) is None:
         return None
       transforms = access.transforms(eqn, operands)
       for run in call.runs:

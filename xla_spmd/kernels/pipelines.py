@@ -169,13 +169,14 @@ def _facts(
     jax.ShapeDtypeStruct(block.array_aval.shape, block.array_aval.dtype)
     for block in mapping.block_mappings
   ]
+  scratch: list[Any] = list(map(_Scratch, consts))
   like = pl.pallas_call(
     kernel,
     arrays[mapping.num_inputs :],
     grid=mapping.grid,
     in_specs=specs[: mapping.num_inputs],
     out_specs=specs[mapping.num_inputs :],
-    scratch_shapes=list(map(_Scratch, consts)),
+    scratch_shapes=scratch,
     compiler_params=tpu.CompilerParams(dimension_semantics=eqn.params["dimension_semantics"]),
   )
   try:

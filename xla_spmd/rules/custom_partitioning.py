@@ -90,7 +90,8 @@ def _factors(
       f"the sharding rule {declared} of a custom_partitioning does not fit its operands and "
       f"results, whose shapes are {[aval.shape for aval in avals]}"
     )
-  sizes, compound = dict(declared.factor_sizes), set()
+  sizes = dict(declared.factor_sizes)
+  compound: set[str] = set()
   for own, aval in zip(names, avals):
     for parts, size in zip(own, aval.shape):
       if len(parts) == 1:
