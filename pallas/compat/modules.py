@@ -1,10 +1,13 @@
 """MLIR modules, outside JAX's own lowering and compilation of a function."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
+
+from smalti.pallas.compat import probe
 
 
 def custom_call(ctx: Any, target: str, operands: Sequence[Any]) -> Sequence[Any]:
@@ -35,3 +38,22 @@ def portable_rule(primitive: Any) -> Any:
 def compiler_options(lowered: Any) -> Sequence[tuple[str, Any]]:
   """Those that the `jit` of a `jax.stages.Lowered` was given."""
   return lowered._lowering._compiler_options_kvs
+
+
+@functools.cache
+def tolerates_own_tpu_calls() -> bool:
+  """Whether JAX can make a cache's key of a `tpu_custom_call` that holds no Mosaic module.
+
+  The target is marked as `jaxlib_ext.call` marks it. JAX 0.11 overlooks the mark.
+  """
+  strip = probe.find("jax._src.cache_key:_strip_mosaic_debug_info")
+  if strip is None:
+    return True
+  attributes = 'backend_config = "", call_target_name = "tpu_custom_call" : i8'
+  with mlir.make_ir_context():
+    module = mlir.ir.Module.parse(f'"stablehlo.custom_call"() {{{attributes}}} : () -> ()')
+    try:
+      strip(module)
+    except RuntimeError:
+      return False
+  return True

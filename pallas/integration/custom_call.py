@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from smalti.jaxlib_ext import call, host
-from smalti.pallas.compat import abstract_values
+from smalti.pallas.compat import abstract_values, modules
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Target
@@ -33,6 +33,12 @@ _location: contextvars.ContextVar[ir.Location] = contextvars.ContextVar("locatio
 _call_p = jax.extend.core.Primitive("smalti_call")
 _call_p.multiple_results = True
 _call_p.def_abstract_eval(lambda *_, out_avals, **__: out_avals)
+
+
+def _target(behaves_as: Target) -> str:
+  if behaves_as is Target.MOSAIC_TPU and not modules.tolerates_own_tpu_calls():
+    return call.OWN
+  return _TARGETS.get(behaves_as, call.OWN)
 
 
 def _lower_call(
@@ -123,7 +129,7 @@ def rule(interface: Interface, metadata: Mapping[str, str] | None) -> Callable[.
     "aliases": tuple(aliases.items()),
     "fills": tuple((i, _stored_fill(results[i], interface)) for i in interface.prefilled),
     "has_side_effect": interface.has_side_effect,
-    "target": _TARGETS.get(interface.semantics.target, call.OWN),
+    "target": _target(interface.semantics.target),
     "metadata": metadata and json.dumps(dict(metadata), sort_keys=True, separators=(",", ":")),
     "load": lambda: (kernel, callbacks),  # JAX caches parameters, but holds a function weakly.
   }

@@ -455,7 +455,7 @@ class HopperTest(_RaceTestCase):
         if not broken:
           plgpu.wgmma(acc, second, second)
         gpu.fetch(a, first, barrier)
-        plgpu.store(out, acc[...] + other[...], optimized=False)
+        any_gpu.store(out, acc[...] + other[...], optimized=False)
 
       scratch = *[gpu.swizzled(64, 64)] * 2, *[plgpu.ACC((64, 64), np.float32)] * 2
       return gpu.kernel(body, gpu.product(a, a), *scratch, plgpu.Barrier())

@@ -183,6 +183,7 @@ class BodiesTest(SparseCoreTestCase):
     meshes = [vector_mesh, scalar_mesh]
     return pl.kernel([vector, scalar], shaped(X), mesh=meshes, scratch_types=scratch)
 
+  @releases.skip_if_jax_raises("subcore_id linearization requested")
   def test_scalar_and_vector_subcores(self):
     self.assert_gives(X * np.arange(4)[:, None], self.producer_and_consumers(4), X)
 
