@@ -38,6 +38,7 @@ class Rounding:
 
 BF16, TF32 = Rounding(7), Rounding(10)
 _BY_NAME = {
+  "BF16_BF16_F32": BF16,  # XLA converts the operands, and on a CPU then optimizes that away.
   "BF16_BF16_F32_X3": Rounding(7, 3),
   "TF32_TF32_F32": TF32,
   "TF32_TF32_F32_X3": Rounding(10, 3),
@@ -51,7 +52,7 @@ _BY_PLATFORM = {
 def rounding(platform: str, precision: Any) -> Rounding | None:
   """For the parameter `precision` of a dot or convolution. None if it keeps every bit.
 
-  An algorithm that only names narrower types needs none, since its operands are converted anyway.
+  Most algorithms that only name narrower types need none: their operands are converted anyway.
   """
   if isinstance(precision, lax.DotAlgorithm):
     return _BY_NAME["BF16_BF16_F32_X3"] if precision.num_primitive_operations == 3 else None

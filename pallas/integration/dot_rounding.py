@@ -1,10 +1,12 @@
 """Under `strict`, rounds the products outside kernels as XLA does on the chip.
 
-A test's reference is computed there, and on the chip it is no more exact than the kernel.
+A test's reference is computed there, and on the chip it is no more exact than the kernel. Under
+any virtual GPU, an algorithm that the CPU lacks is accepted, since libraries choose by the device.
 """
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from smalti.pallas.integration import settings
 _EXACT = lax.Precision.HIGHEST, lax.Precision.HIGHEST
 # A TPU has no f16 arithmetic, and takes such operands for f32.
 _ROUNDED_TYPES = {"tpu": ("float32", "complex64", "float16"), "gpu": ("float32", "complex64")}
+_ONLY_ON_A_GPU = r"TF32_.*|ANY_F8_.*|BF16_BF16_(BF16|F32_X9)"
 
 
 def install() -> None:
@@ -37,6 +40,12 @@ def _lower(
       exact = functools.partial(primitive.bind, **{**params, "precision": _EXACT})
       product = functools.partial(_product, exact, how)
       return mlir.lower_fun(product, multiple_results=False)(ctx, *operands)
+  if current and current.chip and current.chip.platform == "gpu":
+    algorithm = params["precision"]
+    if isinstance(algorithm, lax.DotAlgorithmPreset) and re.fullmatch(
+      _ONLY_ON_A_GPU, algorithm.name
+    ):
+      params["precision"] = _EXACT
   return jax_rule(ctx, *operands, **params)
 
 

@@ -139,6 +139,12 @@ class AroundKernelsTest(parameterized.TestCase):
     self.assertIn('smalti = "kernel"', line)
     np.testing.assert_array_equal(compiled(_X), 2)
 
+  def test_a_call_has_only_the_operands_that_it_has_on_the_chip(self):
+    f = jax.jit(pl.pallas_call(lambda x_ref, o_ref: None, _LIKE_X))
+    with smalti.enabled("tpu-v5e"):
+      self.assertIn("@tpu_custom_call(%arg0)", f.lower(_X).as_text())
+      np.testing.assert_array_equal(f(_X), np.nan)
+
   def test_name_and_metadata_on_several_devices(self):
     call = pl.pallas_call(_double, _LIKE_X, name="twice", metadata={"version": "3"})
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
@@ -158,6 +164,17 @@ class AroundKernelsTest(parameterized.TestCase):
     with smalti.enabled(chip):
       np.testing.assert_array_equal(jax.jit(lambda x: x + 1, compiler_options=options)(_X), 2)
       np.testing.assert_array_equal(jax.jit(lambda x: x + 1).lower(_X).compile(options)(_X), 2)
+
+  @parameterized.parameters(
+    ("h100", False, "TF32_TF32_F32", 1 + 2**-12),
+    ("h100", False, "BF16_BF16_F32_X9", 1 + 2**-12),
+    ("h100", True, "TF32_TF32_F32", 1),
+    ("tpu-v5e", True, "BF16_BF16_F32", 1),
+  )
+  def test_algorithms_of_products(self, chip, strict, algorithm, want):
+    x = np.full((2, 2), 1 + 2**-12, np.float32)
+    with smalti.enabled(chip, strict=strict):
+      np.testing.assert_array_equal(jnp.dot(x, np.eye(2, dtype="f4"), precision=algorithm), want)
 
   @parameterized.parameters(
     ("tpu-v6e", {"xla_cpu_no_such_thing": 1}),
