@@ -32,6 +32,7 @@ def rank(winner: float, rivals: Sequence[float]) -> float:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("chips", nargs="*", default=timings.CHIPS)
+  parser.add_argument("--without", nargs="*", default=(), metavar="OP", help="leave these out")
   parser.add_argument("--problems", type=int, default=2, help="of each op on each chip")
   parser.add_argument("--rivals", type=int, default=20, help="for each problem")
   options = parser.parse_args()
@@ -41,7 +42,7 @@ def main() -> None:
   print("|---|--:|--:|--:|--:|")
   for chip in options.chips:
     model = api.model_of(chip)
-    for op in timings.ops(chip):
+    for op in (op for op in timings.ops(chip) if op not in options.without):
       for timing in problems(chip, op, options.problems):
         every = [timings.traced(timing), *timings.rivals(timing, options.rivals)]
         winner, *rivals = (

@@ -50,6 +50,10 @@ class DType:
 
   __repr__ = __str__
 
+  def __reduce__(self) -> tuple[Any, ...]:
+    """A pickle or a copy gives the one instance again."""
+    return _named, (self.name,)
+
 
 _FLOAT_BITS = {
   "float4_e2m1fn": 4,
@@ -88,6 +92,10 @@ BF16, F16, F32, F64 = ALL["bfloat16"], ALL["float16"], ALL["float32"], ALL["floa
 def from_numpy(dtype: Any) -> DType:
   """The IR's type for a NumPy dtype; KeyError where it has none."""
   return ALL[np.dtype(dtype).name]
+
+
+def _named(name: str) -> DType:
+  return ALL[name]
 
 
 def unsigned(bits: int) -> DType:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import pickle
 import tracemalloc
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.experimental.pallas import tpu_sc as plsc
 import smalti
 from smalti.pallas import chips
 from smalti.pallas.compat import releases_test_util as releases
-from smalti.pallas.profile import api, tpu_model
+from smalti.pallas.profile import api, summary, tpu_model
 from smalti.pallas.profile.profile_test_util import (
   HBM,
   SMEM,
@@ -337,6 +338,13 @@ class InterfaceTest(parameterized.TestCase):
     self.assertAlmostEqual(kernel["seconds"] + outside["seconds"], profile.seconds)
     for part in "kernel `product`", f"bound by {kernel['bound']}", "17.2 GFLOP":
       self.assertIn(part, str(profile))
+
+  def test_a_pickled_program_takes_the_same_time(self):
+    """The benchmarks keep their programs on disk."""
+    model, x = api.model_of("tpu-v6e"), abstract(1024, 1024, dtype=jnp.bfloat16)
+    program = api.Bound(rowwise, (lambda x: (x * x + x) * x, x), {}).program(model.chip)
+    own, restored = (summary.of(p, model) for p in (program, pickle.loads(pickle.dumps(program))))
+    self.assertEqual(own.kernels[0].shares, restored.kernels[0].shares)
 
   def test_a_chip_without_timings_says_so(self):
     self.assertIn("No error was measured", str(smalti.profile(matmul, _X, _X, chip="tpu-v4")))

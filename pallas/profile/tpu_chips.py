@@ -75,6 +75,9 @@ class Constants:
   """A chip that has no timings keeps the defaults."""
 
   hbm_efficiency: float = fitted(0.88, 0.5, 0.95, "the fraction of HBM's peak that copies reach")
+  xla_efficiency: float = fitted(
+    0.85, 0.3, 1, "the fraction of that speed that XLA's fusions reach"
+  )
   mxu_efficiency: float = fitted(0.97, 0.6, 1, "the fraction of the MXUs' peak that is sustained")
   step_cycles: float = fitted(120, 20, 1500, "cycles of the block pipeline's own work in a step")
   launch_seconds: float = fitted(1e-6, 2e-7, 1e-5, "what any kernel or fusion takes")
@@ -87,4 +90,3 @@ class Constants:
   xlu_cycles: float = fitted(2, 0.5, 16, "cycles to move one register across lanes")
   store_cycles: float = fitted(1, 0.25, 3, "cycles to store one register, or to load three")
   exposed: float = fitted(0.15, 0.01, 1, "the fraction of other units' work that is not hidden")
-  xla_efficiency: float = fitted(0.7, 0.2, 1, "the fraction of HBM's peak that XLA reaches")

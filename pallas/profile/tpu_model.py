@@ -83,9 +83,8 @@ class Model(model.Model):
   def roofline(self) -> xla.Roofline:
     c, peaks, links = self.constants, self.peaks, tpu_skeleton.LINKS * self.hardware.link_bytes
     flops = peaks.flops * c.mxu_efficiency * tpu_chips.XLA_MATMUL_EFFICIENCY
-    return xla.Roofline(
-      flops, peaks.hbm_bytes * c.xla_efficiency, links, c.launch_seconds, tiles.LANES
-    )
+    hbm_bytes = c.xla_efficiency / self.rates["hbm"].seconds
+    return xla.Roofline(flops, hbm_bytes, links, c.launch_seconds, tiles.LANES)
 
   def losses(self, kernel: kernels.Kernel, skeleton: Skeleton, run: Run) -> Iterable[Loss]:
     return tpu_losses.of(self, kernel, skeleton, run)
