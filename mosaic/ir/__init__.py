@@ -2,6 +2,7 @@
 
 from smalti.mosaic.ir.core import (
   Axes,
+  Cluster,
   Kernel,
   Op,
   Ref,
@@ -17,6 +18,7 @@ from smalti.mosaic.ir.fills import Fill
 
 __all__ = [
   "Axes",
+  "Cluster",
   "Fill",
   "Kernel",
   "Op",

@@ -264,6 +264,16 @@ class Op:
       yield from region.uses()
 
 
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+  """What each step of a GPU kernel's grid takes of the chip."""
+
+  blocks: int = 1
+  warpgroups: int = 1  # Of each block.
+  smem_bytes: int = 0  # Of each block.
+  waits: bool = False  # Whether it may wait for another cluster.
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Kernel:
   """One call of a kernel, grid and all."""
@@ -276,6 +286,7 @@ class Kernel:
   fill: Fill = Fill.ZERO  # What new memory holds, and a read out of range gives.
   checks: Checks | None = None  # What the sanitizer is to look for.
   traced_values: tuple[str, ...] = ()  # Of "nan" and "inf": those to trace to where they are made.
+  cluster: Cluster | None = None  # Of a `plgpu.kernel` that is lowered for its time.
   # What passes find out for the runtime.
   max_workers: int = 1
   arena_bytes: int = 0

@@ -70,8 +70,9 @@ def lower(call: Call, chip: Chip) -> Kernel:
   rewrite.rewrite(kernel.body, lambda b, op: [] if isinstance(op, ops.Check) else None)
   simplify.run(kernel)
 
+  deciding = [slicing.steering, *[slicing.addresses] * (chip.platform == "gpu")]
   needed = slicing.Slicer(kernel).slice(
-    x for op in kernel.body.walk() for x in slicing.steering(op)
+    x for op in kernel.body.walk() for decides in deciding for x in decides(op)
   )
   operands = [op for op in kernel.body.ops if isinstance(op, ops.Operand) and op.result in needed]
   inputs = {op.index: op.name for op in operands if op.role == "input"}

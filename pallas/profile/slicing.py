@@ -39,6 +39,22 @@ def steering(op: ir.Op) -> Iterable[ir.Value]:
   return []
 
 
+def addresses(op: ir.Op) -> Iterator[ir.Value]:
+  """The values that say which part of an operand `op` touches. A cache's hits follow from them."""
+  if isinstance(op, (ops.Access, ops.Copy)):
+    for ref in (*op.reads, *op.writes):
+      if any(array.made_by(ops.Operand) for array in arrays(ref)):
+        yield from starts(ref)
+        yield from op.sizes if isinstance(op, ops.Copy) else ()
+
+
+def starts(ref: ir.Value) -> Iterator[ir.Value]:
+  """Those of all the windows between `ref` and its array."""
+  while isinstance(ref.op, ops.Derived):
+    yield from ref.op.starts if isinstance(ref.op, ops.Window) else ()
+    ref = ref.op.source
+
+
 class Slicer:
   def __init__(self, kernel: ir.Kernel) -> None:
     self._passed: dict[ir.Value, list[ir.Value]] = {}  # To region arguments and results.

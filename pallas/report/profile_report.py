@@ -131,3 +131,20 @@ class Profile:
     from smalti.pallas.report import profile_json
 
     return profile_json.render(self)
+
+  def to_html(self) -> str:
+    """One page, with charts, that loads nothing and has no scripts."""
+    from smalti.pallas.report import profile_page
+
+    return profile_page.document(self)
+
+  def to_trace(self) -> str:
+    """The timelines in Chrome's trace format, for Perfetto."""
+    from smalti.pallas.report import profile_trace
+
+    return profile_trace.render(self)
+
+  def _repr_html_(self) -> str:
+    from smalti.pallas.report import profile_page
+
+    return profile_page.fragment(self)

@@ -20,6 +20,7 @@ from smalti.pallas.frontend.gpu import (  # noqa: F401
   layouts,
   mma,
   scheduling,
+  spinning,
   stealing,
   tma,
 )
@@ -52,7 +53,13 @@ def launch(call: launchers.Call) -> None:
   blocks = scheduling.resident_blocks(
     call.ctx.semantics.chip, shared.warpgroups * THREADS, shared.peak_smem_bytes
   )
-  scheduling.schedule(b, grid, max(1, blocks // shared.cluster_size), "cluster", shared.pending)
+  resident = max(1, blocks // shared.cluster_size)
+  if call.ctx.semantics.for_time:
+    needs = shared.cluster_size, shared.warpgroups, shared.peak_smem_bytes
+    kernel.cluster = ir.Cluster(*needs, scheduling.may_wait(grid, spinning.find(step)))
+    scheduling.leave_to_profiler(b, grid, resident, shared.pending)
+  else:
+    scheduling.schedule(b, grid, resident, "cluster", shared.pending)
   layouts.answer(kernel, shared)
 
 

@@ -59,10 +59,7 @@ def schedule(
   """
   step, sizes = grid.step, [size.known or 0 for size in grid.sizes]
   total, spins = math.prod(sizes), spinning.find(step)
-  polled = spinning.written_operands(step, spins)
-  waits = any(map(_watches_semaphore, step.walk()))
-  waits = waits or not all(independence.touches_apart(grid, array) for array in polled)
-  together = waits and total > 1 and resident is not None
+  together = may_wait(grid, spins) and total > 1 and resident is not None
   resident = min(total, resident or total)
 
   if spins:
@@ -78,14 +75,35 @@ def schedule(
     with b.fork(resident, member) as first:
       _run_in_turn(b, grid, sizes, first, pending)
   elif stolen_from and total:
-    # Each thief has a share of the pending blocks to itself, so that threads need not agree.
     thieves = resident if resident < total else -(-total // _STEPS_OF_A_THIEF)
-    with b.inside(ir.Region([counter(b.index(0), b.index(thieves))])) as thief:
-      pending.start(b, b.add(thief.args[0], thieves), thieves)
-      _run_in_turn(b, grid, sizes, thief.args[0], pending)
-    b.op(ops.Grid([b.index(thieves)], thief, unordered=True))
+    _steal(b, grid, thieves, pending)
   elif not stolen_from:
     b.region.ops.append(grid)
+
+
+def leave_to_profiler(
+  b: Builder, grid: ops.Grid, resident: int, stolen_from: Pending | None
+) -> None:
+  """Appends a grid of the blocks that start. The profiler's model of the chip says when."""
+  if not stolen_from:
+    b.region.ops.append(grid)
+  elif total := math.prod(size.known or 0 for size in grid.sizes):
+    _steal(b, grid, min(resident, total), stolen_from)
+
+
+def may_wait(grid: ops.Grid, spins: Sequence[spinning.Spin]) -> bool:
+  """Whether one block may wait for another."""
+  polled = spinning.written_operands(grid.step, spins)
+  waits = any(map(_watches_semaphore, grid.step.walk()))
+  return waits or not all(independence.touches_apart(grid, array) for array in polled)
+
+
+def _steal(b: Builder, grid: ops.Grid, thieves: int, pending: Pending) -> None:
+  """Each thief has a share of the pending blocks to itself, so that threads need not agree."""
+  with b.inside(ir.Region([counter(b.index(0), b.index(thieves))])) as thief:
+    pending.start(b, b.add(thief.args[0], thieves), thieves)
+    _run_in_turn(b, grid, [size.known or 0 for size in grid.sizes], thief.args[0], pending)
+  b.op(ops.Grid([b.index(thieves)], thief, unordered=True))
 
 
 def _use_whole_arrays(b: Builder, op: ir.Op) -> list[ir.Value] | None:

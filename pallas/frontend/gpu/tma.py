@@ -58,6 +58,7 @@ def put(
   with semaphores.in_flight(ctx.b, 1, written=groups.written, read=groups.read):
     for gmem in targets:
       _write(ctx, smem, gmem, tiling, reduction)
+  groups.count_copy()
 
 
 def _write(ctx: Context, smem: Any, gmem: refs.Ref, tiling: Tiling, reduction: str | None) -> None:
@@ -111,6 +112,7 @@ def _copy_in(
       mode = "ZEROS" if oob_mode is None else oob_mode.name
       fetch(ctx, smem, gmem, storage.tiling_of(dst, to_smem), mode)
     if not has_barrier:
+      _Groups(ctx, "copies to SMEM").count_copy()
       _Groups(ctx, "copies to SMEM").commit()
   return []
 
@@ -167,7 +169,7 @@ def _store_to_block(
 class _Groups:
   """A warpgroup's copies that no barrier tracks. It waits for all but its last few groups.
 
-  No such wait ever blocks. It is there to say which copies are no longer in flight.
+  Such a wait blocks only in a profile. Elsewhere it says which copies are no longer in flight.
   """
 
   def __init__(self, ctx: Context, name: str) -> None:
@@ -185,10 +187,21 @@ class _Groups:
   def _entry(self, group: ir.Value) -> ir.Value:
     return self._ctx.b.at(self._ring, self._ctx.b.apply("and", group, _REMEMBERED_GROUPS - 1))
 
+  def _issued(self) -> ir.Value:
+    thread = Thread.of(self._ctx)
+    return thread.launch.once((self._name, "issued"), lambda: barriers.private(thread, ()))
+
+  def count_copy(self) -> None:
+    """In a profile copies take time, so `written` is behind the number that were issued."""
+    if self._ctx.semantics.for_time:
+      b = self._ctx.b
+      b.store(self._issued(), b.add(b.load(self._issued()), 1))
+
   def commit(self) -> None:
-    b = self._ctx.b
+    b, for_time = self._ctx.b, self._ctx.semantics.for_time
     count = b.load(self._count)
-    b.store(self._entry(count), semaphores.read(b, self.written))
+    issued = b.load(self._issued()) if for_time else semaphores.read(b, self.written)
+    b.store(self._entry(count), issued)
     b.store(self._count, b.add(count, 1))
 
   def wait(self, cell: ir.Value, allowed: int) -> None:
