@@ -82,7 +82,9 @@ def timeline(events: Sequence[Event]) -> tuple[str, float]:
       for event in row:
         parts += _slice(event, x(event.start), x(event.start + event.seconds), y)
     top += _ROW * min(len(rows), _MOST_ROWS) + _GAP * bool(rows)
-  axis = [_line(x(t), 16, x(t), top) + _text(x(t), 8, time_text(t) if t else 0) for t in _ticks(end)]
+  axis = [
+    _line(x(t), 16, x(t), top) + _text(x(t), 8, time_text(t) if t else 0) for t in _ticks(end)
+  ]
   return _svg(right + 24, top, "Timeline", [*axis, *parts]), end
 
 

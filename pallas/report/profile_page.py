@@ -87,7 +87,9 @@ def _roofline(profile: Profile, parts: Sequence[_Part]) -> Iterator[str]:
   for rank, part in enumerate(parts):
     flops, moved, seconds = part.flops, part.hbm_bytes, part.seconds
     if flops and moved:
-      points.append(profile_charts.Point(str(rank + 1), part.name, _hue(rank), flops, moved, seconds))
+      points.append(
+        profile_charts.Point(str(rank + 1), part.name, _hue(rank), flops, moved, seconds)
+      )
     if seconds:
       peaks = profile.peaks
       shares = flops / seconds / peaks.flops, moved / seconds / peaks.hbm_bytes
@@ -104,7 +106,9 @@ def _kernel(kernel: Kernel, rank: int, is_open: bool) -> str:
   calls = f" in {kernel.calls:,} calls" * (kernel.calls != 1)
   work = scaled_text(kernel.flops, "FLOP"), f"{size_text(kernel.hbm_bytes)} of HBM"
   facts = " · ".join([time_text(kernel.seconds) + calls, *work, _cited(kernel.place)])
-  parts = [tag("summary", [_badge(rank), tag("h2", escape(kernel.name)), tag("span", facts, "faint")])]
+  parts = [
+    tag("summary", [_badge(rank), tag("h2", escape(kernel.name)), tag("span", facts, "faint")])
+  ]
   if kernel.caveat:
     warning = tag("span", "not validated", "badge warning")
     parts.append(tag("p", [warning, prose(kernel.caveat)]))
