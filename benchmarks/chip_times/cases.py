@@ -23,7 +23,10 @@ class Case:
   @staticmethod
   def of(timing: timings.Timing, program: Program, model: Model) -> "Case":
     skeleton = functools.cache(model.skeleton)
-    launches = [(launch, skeleton(launch.kernel)) for launch in program.launches]
+    launches = [
+      (each, model.for_launch(skeleton(each.kernel), {**each.scalars, **each.kernel.positions}))
+      for each in program.launches
+    ]
     return Case(timing, launches, list(xla.fuse(program.operations, model.roofline.lanes)))
 
   def inside(self, model: Model, jumps: int = simulation.MAX_JUMPS) -> list[float]:

@@ -21,11 +21,12 @@ _OUTLIER = 0.1  # A larger error counts linearly.
 _PULL = 0.1  # A constant that is e times its default costs as much as this error on one timing.
 _ROUNDS, _STEPS = 2, 5
 # The solver runs only the beginning of each skeleton, and scales that to the whole as it last was.
-_JUMPS = 1500
+_JUMPS = {"tpu": 1500, "gpu": 50_000}
 
 
 def fit(chip: str, by_op: Sequence[Sequence[cases.Case]]) -> dict[str, float]:
   fields = dataclasses.fields(api.model_of(chip).Constants)
+  jumps = _JUMPS[api.model_of(chip).chip.platform]
   names, defaults = [f.name for f in fields], np.array([f.default for f in fields])
   bounds = np.log(np.array([f.metadata["bounds"] for f in fields]).T / defaults)
   every = [case for own in by_op for case in own]
@@ -38,7 +39,7 @@ def fit(chip: str, by_op: Sequence[Sequence[cases.Case]]) -> dict[str, float]:
   def residuals(x: np.ndarray, scales: Sequence[np.ndarray]) -> np.ndarray:
     model = api.model_of(chip, constants(x))
     times = [
-      c.seconds(model, [*(scale * c.inside(model, _JUMPS))]) for c, scale in zip(every, scales)
+      c.seconds(model, [*(scale * c.inside(model, jumps))]) for c, scale in zip(every, scales)
     ]
     errors = np.log(times / measured)
     robust = errors * np.sqrt(2 / (1 + np.hypot(1, errors / _OUTLIER)))
@@ -47,7 +48,7 @@ def fit(chip: str, by_op: Sequence[Sequence[cases.Case]]) -> dict[str, float]:
   x = np.clip(np.zeros(len(names)), *bounds)
   for _ in range(_ROUNDS):
     model = api.model_of(chip, constants(x))
-    scales = [np.divide(case.inside(model), case.inside(model, _JUMPS)) for case in every]
+    scales = [np.divide(case.inside(model), case.inside(model, jumps)) for case in every]
 
     def slopes(x: np.ndarray, scales: Sequence[np.ndarray]) -> np.ndarray:
       return optimize.approx_fprime(x, residuals, 0.02, scales)
@@ -72,9 +73,10 @@ def main() -> None:
   for chip in options.chips:
     ops = [op for op in timings.ops(chip) if timings.is_fitted(chip, op)]
     samples = [cases.sample(api.model_of(chip), op, options.sample)[0] for op in ops]
-    constants = fit(chip, list(filter(None, samples)))
-    save(chip, {"constants": constants})
-    print(chip, constants)
+    if any(samples):
+      constants = fit(chip, list(filter(None, samples)))
+      save(chip, {"constants": constants})
+      print(chip, constants)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ OPS = {
 }
 # No constant is ever fitted to the others: they tell whether the model is general.
 FITTED = {"tpu": ("attention", "cross_entropy", "ragged_dot"), "gpu": ("attention",)}
-CHIPS = ("tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-7x")
+CHIPS = ("tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-7x", "h100", "b200")
 
 # Delete it after a change to the frontend or the tile IR.
 CACHE = pathlib.Path(

@@ -272,6 +272,7 @@ class Cluster:
   warpgroups: int = 1  # Of each block.
   smem_bytes: int = 0  # Of each block.
   waits: bool = False  # Whether it may wait for another cluster.
+  exact_math: bool = False  # Whether functions are CUDA's routines, and not approximations.
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -10,7 +10,7 @@ from smalti.pallas import chips
 from smalti.pallas.check import api as check
 from smalti.pallas.check import arguments
 from smalti.pallas.compat import programs
-from smalti.pallas.profile import program, summary, tpu_model, values
+from smalti.pallas.profile import gpu_model, program, summary, tpu_model, values
 from smalti.pallas.profile.model import Model
 from smalti.pallas.report.profile_report import Profile
 
@@ -40,9 +40,7 @@ def model_of(name: str, constants: Mapping[str, float] | None = None) -> Model:
   chip = chips.lookup(name)
   if chip is None:
     raise ValueError(f"A profile needs a chip: one of {', '.join(chips.CHIPS)}.")
-  if chip.platform == "tpu":
-    return tpu_model.Model(chip, constants)
-  raise ValueError(f"Smalti has no model of the time that kernels take on {chip}.")
+  return (tpu_model if chip.platform == "tpu" else gpu_model).Model(chip, constants)
 
 
 class Bound(arguments.Bound):

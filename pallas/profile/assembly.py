@@ -91,6 +91,13 @@ class Assembler:
   def variable(self, initial: Operand) -> Register:
     return self.value("Move", initial)
 
+  def known_or(self, x: Operand, otherwise: Operand) -> Register:
+    """As `Guess`, for what is not worth reporting. Only the unknown differs from itself."""
+    result = self.variable(x)
+    with self.when(self.value("Ne", x, x)):
+      self.emit("Move", result, otherwise)
+    return result
+
   def assign(self, variables: Iterable[Register], values: Iterable[Operand]) -> None:
     """All at once: a value may be one of the variables."""
     pairs = [(to, x) for to, x in zip(variables, values, strict=True) if to != x]
@@ -144,7 +151,7 @@ class Assembler:
       yield [loops.enter_context(self.loop(0, size)) for size in sizes]
 
   @contextlib.contextmanager
-  def fork(self, count: int) -> Iterator[Register]:
+  def fork(self, count: Operand) -> Iterator[Register]:
     member = self.register()
     with self._over("Fork", member, count):
       yield member

@@ -267,6 +267,9 @@ def _elementwise(code: Assembler, op: ops.Elementwise, xs: Sequence[Operand]) ->
     case "shr_logical" if dtype.bits < 64:
       bits = _wrapped(code, xs[0], dtypes.unsigned(dtype.bits))
       return _wrapped(code, code.apply("Shr", bits, xs[1]), dtype)
+    case "shr_logical":
+      kept = code.apply("Shr", (1 << 63) - 1, code.apply("Sub", xs[1], 1))
+      return code.select(xs[1], code.apply("And", code.apply("Shr", *xs), kept), xs[0])
     case kind if kind in _BINARY:
       x = code.apply(_opcode(kind, given), *xs)
       return _wrapped(code, x, dtype) if _may_overflow(op) else x

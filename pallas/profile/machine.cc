@@ -182,6 +182,9 @@ void Machine::Execute(int32_t id, int64_t& jumps) {
       case Opcode::kYield:
         if (!has_turn()) return;
         break;
+      case Opcode::kMute:
+        agent.muted |= a != 0;
+        break;
       case Opcode::kFork:
         agent.pc = pc;
         return Fork(id, i);
@@ -285,7 +288,7 @@ int64_t Machine::Perform(int32_t id, int32_t task, int64_t quantity,
   ++tally.count;
   tally.quantity += quantity;
   tally.time += end - now;
-  if (events_.size() < max_events_) {
+  if (events_.size() < max_events_ && !agents_[id].muted) {
     events_.push_back({id, task, start, end, quantity});
   }
   return end;
@@ -295,7 +298,9 @@ void Machine::Stall(int32_t id, int32_t site, int64_t from, int64_t to) {
   if (to == from) return;
   ++sites_[site].count;
   sites_[site].time += to - from;
-  if (events_.size() < max_events_) events_.push_back({id, ~site, from, to, 0});
+  if (events_.size() < max_events_ && !agents_[id].muted) {
+    events_.push_back({id, ~site, from, to, 0});
+  }
 }
 
 void Machine::Fork(int32_t id, const Instruction& fork) {
@@ -311,6 +316,7 @@ void Machine::Fork(int32_t id, const Instruction& fork) {
     child.registers[fork.d] = index;
     child.clock = parent.clock;
     child.pc = parent.pc;
+    child.muted = parent.muted;
     child.origin = {id, parent.pc, static_cast<int32_t>(index)};
     Schedule(parent.children[index], parent.clock);
   }

@@ -57,6 +57,7 @@ inline constexpr int64_t kUnknown = std::numeric_limits<int64_t>::min();
   X(Signal)     /* adds b to memory[a] at the time d, or now if later */      \
   X(Wait)       /* stalls at the SITE c until memory[a] >= b, and takes d */  \
   X(Yield)      /* lets all that is due happen first */                       \
+  X(Mute)       /* if a: it and its children leave no more events */          \
   X(Fork)       /* a agents go on, with indices in d; it joins at LABEL c */  \
   X(Exit)
 
@@ -136,6 +137,7 @@ class Machine {
     std::vector<int32_t> children;  // Kept from one fork to the next.
     int64_t awaited = kUnknown;     // The cell that it is blocked on.
     int32_t next_waiter = kNone;
+    bool muted = false;
     bool forced = false;  // Its wait is to end whatever the cell holds.
     int64_t blocked_since = kUnknown;
   };

@@ -10,6 +10,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from smalti.pallas.chips import Chip
 from smalti.pallas.profile import kernels, xla
 from smalti.pallas.profile.tasks import Cost, Run, Skeleton, Task
@@ -33,7 +35,7 @@ class Model(abc.ABC):
   FIT: ClassVar[str]  # The file in this package that the benchmark writes them to.
 
   def __init__(self, chip: Chip, constants: Mapping[str, float] | None = None) -> None:
-    fit = _read(self.FIT).get(chip.name, {})
+    fit = read(self.FIT).get(chip.name, {})
     self.chip = chip
     self.constants = self.Constants(
       **(fit.get("constants", {}) if constants is None else constants)
@@ -43,6 +45,10 @@ class Model(abc.ABC):
   @abc.abstractmethod
   def skeleton(self, kernel: kernels.Kernel) -> Skeleton:
     """It must not depend on the constants, so that a fit can keep it."""
+
+  def for_launch(self, skeleton: Skeleton, scalars: Mapping[int, np.ndarray]) -> Skeleton:
+    """What is run for a call with these scalars, which may be a sample of the chip's cores."""
+    return skeleton
 
   @abc.abstractmethod
   def cost(self, task: Task) -> Cost:
@@ -90,5 +96,5 @@ class Model(abc.ABC):
 
 
 @functools.cache
-def _read(file: str) -> Mapping[str, Any]:
+def read(file: str) -> Mapping[str, Any]:
   return json.loads((importlib.resources.files(__package__) / file).read_text(encoding="utf-8"))

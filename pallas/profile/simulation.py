@@ -37,11 +37,12 @@ def load(
     if size := np.size(contents):
       memory[cells].reshape(-1, size)[:] = np.ravel(contents)
   first = dict(zip(skeleton.shared, itertools.accumulate(skeleton.shared.values(), initial=0)))
+  crowding = skeleton.crowding.get
   costs = [
     (
       each / _TICK,
       latency / _TICK,
-      [(first[u], fixed / _TICK, per / _TICK) for u, fixed, per in holds],
+      [(first[u], fixed / _TICK, per * crowding(u, 1) / _TICK) for u, fixed, per in holds],
     )
     for each, latency, holds in map(cost, skeleton.tasks)
   ]
@@ -61,7 +62,7 @@ def run(skeleton: Skeleton, cost: Callable[[Task], Cost], scalars: Mapping[int, 
     raise TooLong(f"has not ended after {MAX_JUMPS:,} steps and iterations")
 
   def tally(count: int, quantity: float, time: float) -> Tally:
-    return Tally(*(x / skeleton.devices for x in (count, quantity, time * _TICK)))
+    return Tally(*(x * skeleton.scale / skeleton.devices for x in (count, quantity, time * _TICK)))
 
   sites = list(zip(skeleton.sites, machine.sites()))
   timeline = []

@@ -37,6 +37,8 @@ _TIMED = (ops.Grid, ops.Fork, ops.Async, ops.Drain, ops.RuntimeOp, ops.For, ops.
 class Compiler(abc.ABC):
   """`code` takes the instructions, and `integers[x]` is the register or number of a scalar."""
 
+  QUEUE = "a queue of asynchronous operations"  # What a report says that a drain waits for.
+
   def __init__(self, kernel: ir.Kernel, devices: int) -> None:
     self.kernel, self.devices = kernel, devices
     self.code = Assembler()
@@ -117,14 +119,17 @@ class Compiler(abc.ABC):
     return found
 
   @contextlib.contextmanager
-  def fork(self, count: int, name: str, *, is_kernels: bool = False) -> Iterator[Operand]:
-    """What is compiled meanwhile runs as each of `count` agents, and gets the agent's index."""
+  def fork(self, count: int, name: str, *, is_kernels: bool = False, running: Register | None = None) -> Iterator[Operand]:
+    """What is compiled meanwhile runs as each of `count` agents, and gets the agent's index.
+
+    Only the first few start, if `running` says how many.
+    """
     if count == 1:
       yield 0
       return
     self.flush()
     outer, code = self.integers.team, self.code
-    with code.fork(count) as member:
+    with code.fork(running or count) as member:
       self._forks[code.position] = name
       self._agents = max(self._agents, outer.count * count)
       index = code.apply("Add", code.apply("Mul", outer.index, count), member)
@@ -205,20 +210,21 @@ class Compiler(abc.ABC):
   def _op(self, op: ir.Op) -> None:
     if self._is_timed and _takes_control(op):
       self.flush()
-      self._control(op)
+      self.control(op)
       return
     if self._is_timed:
       self._straight += op.walk()
     if any(map(self._is_needed, op.walk())):
       with self._untimed():
-        self._control(op) if op.regions else self.integers.compile(op)
+        self.control(op) if op.regions else self.integers.compile(op)
 
   def _is_needed(self, op: ir.Op) -> bool:
     if isinstance(op, (ops.Writing, ops.Copy)):
       return not self._needed.isdisjoint(slicing.arrays(op.writes[0]))
     return not self._needed.isdisjoint(op.results)
 
-  def _control(self, op: ir.Op) -> None:
+  def control(self, op: ir.Op) -> None:
+    """Compiles an operation that ends straight-line code."""
     code, integers = self.code, self.integers
     match op:
       case ops.If():
@@ -237,18 +243,18 @@ class Compiler(abc.ABC):
       case ops.Drain():
         ends = self._queue(op.queue)
         if (left := op.count.known or 0) < len(ends):
-          self.until(ends[left], Wait("a queue of asynchronous operations", op.loc))
+          self.until(ends[left], Wait(self.QUEUE, op.loc))
       case ops.SemaphoreSignal():
         code.emit("Signal", self.signal_time(op), integers.address(op.cell), integers[op.amount])
       case ops.SemaphoreWait():
-        site, cell = self._site(self._wait(op)), integers.address(op.cell)
+        site, cell = self._site(self.wait(op)), integers.address(op.cell)
         code.emit("Wait", integers[op.decrement], cell, integers[op.at_least], site)
       case ops.SemaphoreRead():
         integers.compile(op)
       case ops.Yield():
         code.emit("Yield")
 
-  def _wait(self, op: ops.SemaphoreWait) -> Wait:
+  def wait(self, op: ops.SemaphoreWait) -> Wait:
     """Names it for the copies that signal its semaphore, if any do."""
     roots = sorted(memory.roots(op.cell), key=lambda root: root.serial)
     copies = [copy for root in roots for copy in self._signallers[root]]
@@ -325,9 +331,9 @@ class Compiler(abc.ABC):
     return ends
 
   def _async(self, op: ops.Async) -> None:
-    code, end = self.code, self.asynchronous(op)
     with self._untimed():
       self.region(op.accesses)
+    code, end = self.code, self.asynchronous(op)
     if op.queue:
       ends = self._queue(op.queue)
       end = code.apply("Max", end, ends[0])

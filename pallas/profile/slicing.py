@@ -44,15 +44,20 @@ def addresses(op: ir.Op) -> Iterator[ir.Value]:
   if isinstance(op, (ops.Access, ops.Copy)):
     for ref in (*op.reads, *op.writes):
       if any(array.made_by(ops.Operand) for array in arrays(ref)):
-        yield from starts(ref)
+        yield from placement(op, ref)
         yield from op.sizes if isinstance(op, ops.Copy) else ()
 
 
-def starts(ref: ir.Value) -> Iterator[ir.Value]:
-  """Those of all the windows between `ref` and its array."""
-  while isinstance(ref.op, ops.Derived):
-    yield from ref.op.starts if isinstance(ref.op, ops.Window) else ()
-    ref = ref.op.source
+def placement(op: ir.Op, ref: ir.Value) -> Iterator[ir.Value]:
+  """The scalars that the starts of `ref` in its array, and any indices of `op`, are made of."""
+  pending, seen = [ref, *getattr(op, "indices", ())], set()
+  while pending:
+    if (x := pending.pop()) not in seen:
+      seen.add(x)
+      if not (x.is_ref or x.is_array):
+        yield x
+      elif x.op and not x.op.regions:
+        pending += x.op.operands
 
 
 class Slicer:

@@ -33,6 +33,8 @@ def of(program: Program, model: Model) -> report.Profile:
   for launch in sites.merged(program.launches):
     timed = _time(launch, skeletons, model)
     assumptions += [_assumption(guess, launch) for guess in timed.run.guesses]
+    if sampling := timed.skeleton.sampling:
+      assumptions.append(f"{launch.kernel.place}: in `{launch.kernel.name}`, {sampling}.")
     by_kernel[launch.kernel].append(timed)
   return report.Profile(
     model.chip.name,
@@ -47,8 +49,9 @@ def of(program: Program, model: Model) -> report.Profile:
 def _time(launch: Launch, skeletons: Callable[[Kernel], Skeleton], model: Model) -> _Timed:
   kernel = launch.kernel
   try:
-    skeleton = skeletons(kernel)
-    run = simulation.run(skeleton, model.cost, {**launch.scalars, **kernel.positions})
+    scalars = {**launch.scalars, **kernel.positions}
+    skeleton = model.for_launch(skeletons(kernel), scalars)
+    run = simulation.run(skeleton, model.cost, scalars)
   except TooLong as reason:
     message = f"Kernel `{kernel.name}` at {kernel.place} {reason}, the most that a profile follows."
     raise ValueError(message) from None
@@ -118,7 +121,7 @@ def _traffic(timed: Sequence[_Timed]) -> list[report.Traffic]:
   moved: dict[tuple[str, bool, int], float] = collections.defaultdict(float)
   for each in timed:
     for task, tally in each.run.tasks.items():
-      if array := task.traffic:
+      if (array := task.traffic) and task.hbm_bytes:
         count = each.launch.count * tally.quantity * task.hbm_bytes
         moved[array.name, array.is_write, array.array_bytes] += count
   calls = sum(each.launch.count for each in timed)
@@ -132,7 +135,8 @@ def _traffic(timed: Sequence[_Timed]) -> list[report.Traffic]:
 def _parts(run: Run, model: Model) -> Iterator[tuple[Location, str, float]]:
   """Where the agents' time goes. A task's is shared out by what each line asks of the units."""
   for wait, tally in run.stalls.items():
-    yield wait.place, _WAIT, tally.seconds
+    if not wait.is_idle:
+      yield wait.place, _WAIT, tally.seconds
   for task, tally in run.tasks.items():
     asked = [
       (c.place, model.rates[c.resource].unit, c.amount * model.rates[c.resource].seconds)
@@ -151,9 +155,11 @@ def _timeline(skeleton: Skeleton, run: Run) -> Iterator[report.Event]:
   for agent, what, start, end, quantity in sorted(run.timeline, key=lambda each: each.start):
     if not isinstance(what, Task):
       unit, kind, name = "compute", "wait", f"wait for {what.what}"
+    elif not what.is_shown:
+      continue
     elif what.track:
       size = f" ({size_text(quantity * what.hbm_bytes)})" if what.hbm_bytes else ""
-      unit, kind, name = what.track, "copy", what.name + size
+      unit, kind, name = what.track, "compute" if what.flops else "copy", what.name + size
     else:
       unit, kind, name = "compute", "compute", what.name
     yield report.Event(track(agent) + unit, kind, name, start, end - start, Place.of(what.place))

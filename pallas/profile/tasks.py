@@ -63,6 +63,7 @@ class Task:
   hbm_bytes: float = 0
   traffic: Traffic | None = None
   track: str = ""  # The unit that does it in the background, if one does.
+  is_shown: bool = True  # On the timeline.
 
   @functools.cached_property
   def amounts(self) -> Mapping[str, float]:
@@ -79,6 +80,7 @@ class Wait:
   place: Location
   copies: tuple[Traffic, ...] = ()  # If those are what it waits for.
   is_single: bool = False  # Whether they have one buffer.
+  is_idle: bool = False  # Whether its agent is only ahead of the others, so that it costs nothing.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,7 +110,7 @@ class Cost(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Skeleton:
-  """It depends on no fitted constant, and on the value of no operand."""
+  """It depends on no fitted constant."""
 
   code: np.ndarray
   registers: np.ndarray
@@ -121,6 +123,10 @@ class Skeleton:
   forks: Mapping[int, str]  # What the agents are called, by the first instruction that they run.
   devices: int
   workers: int  # The most agents that one device has at a time.
+  # If only a sample of a device's cores is run:
+  scale: float = 1  # What tallies are multiplied by.
+  crowding: Mapping[str, float] = dataclasses.field(default_factory=dict)  # And holds, by unit.
+  sampling: str = ""  # What the report says of it.
 
 
 class Tally(NamedTuple):

@@ -56,7 +56,8 @@ def launch(call: launchers.Call) -> None:
   resident = max(1, blocks // shared.cluster_size)
   if call.ctx.semantics.for_time:
     needs = shared.cluster_size, shared.warpgroups, shared.peak_smem_bytes
-    kernel.cluster = ir.Cluster(*needs, scheduling.may_wait(grid, spinning.find(step)))
+    is_exact = not getattr(call.ctx.interface.compiler_params, "approx_math", False)
+    kernel.cluster = ir.Cluster(*needs, scheduling.may_wait(grid, spinning.find(step)), is_exact)
     scheduling.leave_to_profiler(b, grid, resident, shared.pending)
   else:
     scheduling.schedule(b, grid, resident, "cluster", shared.pending)
