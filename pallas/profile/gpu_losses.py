@@ -127,7 +127,8 @@ class _Finder:
     vectors = [x for x in self._charges() if x[0].resource in ("fma", "alu", "sfu")]
     if not vectors or not self._busy["tensor"]:
       return
-    lost = min(max(self._busy["cuda"], self._busy["sfu"]), self._run.seconds - self._busy["tensor"])
+    others = max(self._busy[unit] for unit in ("tensor", "l2", "hbm"))
+    lost = min(max(self._busy["cuda"], self._busy["sfu"]), self._run.seconds - others)
     if self._cluster.warpgroups * self._occupancy.resident > 2:
       rewrite = "Do less for each element: scale an operand, and mask only the tiles that need it."
     else:

@@ -49,7 +49,7 @@ class Model(model.Model):
     return gpu_skeleton.Compiler(kernel, self.chip, self.hardware).compile()
 
   def for_launch(
-    self, skeleton: Skeleton, scalars: Mapping[int, np.ndarray], jumps: int = PILOT_JUMPS
+    self, skeleton: Skeleton, scalars: Mapping[int, np.ndarray]
   ) -> Skeleton:
     """A pilot runs on the whole chip. Unless it ends, it tells a sample how often L2 misses."""
     assert isinstance(skeleton, gpu_skeleton.Skeleton)
@@ -58,7 +58,7 @@ class Model(model.Model):
     if skeleton.cluster.waits or skeleton.devices > 1 or not 0 < places < used:
       return skeleton
     pilot = simulation.load(skeleton, Model(self.chip, {}).cost, scalars)
-    if pilot.advance(jumps):
+    if pilot.advance(PILOT_JUMPS):
       return skeleton
     clusters = -(-occupancy.clusters * places // used)
     scale, registers = occupancy.clusters / clusters, skeleton.registers.copy()

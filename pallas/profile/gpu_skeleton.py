@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import ops
+from smalti.mosaic.ir import errors, ops
 from smalti.pallas.chips import Chip
 from smalti.pallas.profile import (
   gpu_chips,
@@ -24,7 +24,7 @@ from smalti.pallas.profile import (
 from smalti.pallas.profile.assembly import Operand, Register
 from smalti.pallas.profile.gpu_chips import THREADS
 from smalti.pallas.profile.gpu_memory import Access
-from smalti.pallas.profile.tasks import Charge, Task, TooLong, Wait
+from smalti.pallas.profile.tasks import Charge, Task, Wait
 
 IN_EACH_SM = "tensor", "cuda", "sfu", "smem", "tma"
 IN_EACH_DEVICE = "l2", "hbm", "nvlink"
@@ -98,11 +98,11 @@ class Compiler(skeleton.Compiler):
         self.region(op.step, ids)
       return
     if any(size.known is None for size in op.sizes):
-      raise TooLong("has a grid of dynamic size, which Mosaic GPU refuses, and is beyond")
+      raise errors.UnsupportedError(f"{op.loc}: Mosaic GPU takes no grid of dynamic size.")
     code, sample, sizes = self.code, self._sample, [size.known or 0 for size in op.sizes]
     in_turn = [axis for axis, claim in enumerate(op.declared) if claim == "sequential"]
     spread = [1 if axis in in_turn else size for axis, size in enumerate(sizes)]
-    self.sizes(op)
+    self.sizes(op)  # It refuses a grid that is too long to follow.
     occupancy = self._occupancy = self._occupy(math.prod(spread))
     self._memory.begin()
     started = self.integers.allocate((), 0)
@@ -170,7 +170,7 @@ class Compiler(skeleton.Compiler):
     }
     if cluster.waits:  # Its author has made sure that enough are resident.
       del limits["registers"]
-    limit = min(limits, key=limits.__getitem__)
+    limit = min(limits, key=lambda name: max(1, limits[name]))
     return Occupancy(clusters, max(1, chip.cores // cluster.blocks), max(1, limits[limit]), limit)
 
   @property

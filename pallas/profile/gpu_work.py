@@ -58,11 +58,19 @@ class Counter:
     self._mixes = _EXACT if kernel.cluster and kernel.cluster.exact_math else _APPROXIMATE
     self._users: dict[ir.Value, list[ir.Op]] = collections.defaultdict(list)
     self._varying: dict[ir.Value, frozenset[int]] = {}
+    self._addresses: set[ir.Value] = set()
     for op in kernel.body.walk():
       for x in (*op.operands, *(y for region in op.regions for y in region.yields)):
         self._users[x].append(op)
       if (dims := self._dims_of_result(op)) is not None:
         self._varying[op.result] = frozenset(dims)
+      if isinstance(op, ops.Elementwise) and self._is_addressing(op):
+        self._addresses.add(op.result)
+
+  def _is_addressing(self, op: ops.Elementwise) -> bool:
+    """Only the frontend's own indices have 64 bits. On the chip they are a layout's offsets."""
+    is_mask = all(x.dtype is dtypes.BOOL and x in self._addresses for x in op.args)
+    return is_mask or any(x.dtype is dtypes.I64 for x in (*op.args, op.result))
 
   def _dims(self, x: ir.Value) -> frozenset[int]:
     """Those along which its elements differ."""
@@ -100,7 +108,7 @@ class Counter:
 
   def _charges(self, op: ir.Op) -> Iterator[Charge]:
     match op:
-      case ops.Elementwise() if op.result.is_array:
+      case ops.Elementwise() if op.result.is_array and op.result not in self._addresses:
         yield from self._instructions(op, self._mix(op), self.elements(op.result))
       case ops.Reduce() if op.source.dtype.is_float:
         mix, left = self._mixes[op.kind], self.elements(op.result)

@@ -30,7 +30,7 @@ from smalti.pallas.profile.tasks import Guess, Skeleton, Task, TooLong, Wait
 # A bound above this says more about an integer's type than about the kernel.
 _PLAUSIBLE = 1 << 20
 MAX_STEPS = 1 << 26  # Of a grid.
-_QUEUE_DEPTH = 16  # How many of a queue's last operations have their ends remembered.
+_QUEUE_DEPTH = 8  # How many of a queue's last operations have their ends remembered.
 _TIMED = (ops.Grid, ops.Fork, ops.Async, ops.Drain, ops.RuntimeOp, ops.For, ops.While)
 
 
@@ -241,9 +241,7 @@ class Compiler(abc.ABC):
       case ops.Async():
         self._async(op)
       case ops.Drain():
-        ends = self._queue(op.queue)
-        if (left := op.count.known or 0) < len(ends):
-          self.until(ends[left], Wait(self.QUEUE, op.loc))
+        self.until(self._end_before(op), Wait(self.QUEUE, op.loc))
       case ops.SemaphoreSignal():
         code.emit("Signal", self.signal_time(op), integers.address(op.cell), integers[op.amount])
       case ops.SemaphoreWait():
@@ -329,6 +327,16 @@ class Compiler(abc.ABC):
     ends = self._queues[queue]
     ends += [self.code.register(0) for _ in range(_QUEUE_DEPTH - len(ends))]
     return ends
+
+  def _end_before(self, op: ops.Drain) -> Operand:
+    """That of the latest operation which may not be left in flight."""
+    ends, left = self._queue(op.queue), self.integers[op.count]
+    if isinstance(left, int):
+      return ends[left] if 0 <= left < len(ends) else 0
+    found: Operand = 0
+    for count, end in enumerate(ends):
+      found = self.code.select(self.code.apply("Eq", left, count), end, found)
+    return found
 
   def _async(self, op: ops.Async) -> None:
     with self._untimed():

@@ -153,10 +153,10 @@ def _timeline(skeleton: Skeleton, run: Run) -> Iterator[report.Event]:
     return "" if parent < 0 else f"{track(parent)}{skeleton.forks[fork]} {index}: "
 
   for agent, what, start, end, quantity in sorted(run.timeline, key=lambda each: each.start):
+    if not what.is_shown if isinstance(what, Task) else what.is_idle:
+      continue
     if not isinstance(what, Task):
       unit, kind, name = "compute", "wait", f"wait for {what.what}"
-    elif not what.is_shown:
-      continue
     elif what.track:
       size = f" ({size_text(quantity * what.hbm_bytes)})" if what.hbm_bytes else ""
       unit, kind, name = what.track, "compute" if what.flops else "copy", what.name + size

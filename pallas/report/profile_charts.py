@@ -12,7 +12,7 @@ from smalti.pallas.report.words import scaled_text, time_text
 _MOST_TRACKS = 28
 _MOST_ROWS = 4  # Of one track. The last takes all that are left.
 _MOST_EVENTS = 24  # Of the kind that takes most time on a track, so that each can be made out.
-_ROW, _GAP, _CHARACTER = 14, 7, 6.2  # In pixels.
+_ROW, _GAP, _CHARACTER, _RADIUS = 14, 7, 6.2, 9  # In pixels.
 
 
 class Point(NamedTuple):
@@ -56,11 +56,16 @@ def roofline(points: Sequence[Point], peaks: Peaks) -> str:
     _text(right - 4, roof - 10, f"bfloat16: {scaled_text(peaks.flops, 'FLOP/s')}", "end"),
     _text((left + right) / 2, bottom + 30, "FLOPs of matrix products for each byte of HBM"),
   ]
-  for point, at, rate in reversed(list(zip(points, xs, ys))):
+  taken: list[tuple[float, float]] = []
+  for point, at, rate in zip(points, xs, ys):
+    cx, cy = x(at), y(rate)
+    while any(math.dist((cx, cy), other) < 2 * _RADIUS for other in taken):
+      cx += _RADIUS / 2  # Beside those that it would hide, at its own rate.
+    taken.append((cx, cy))
     title = f"{point.title}: {scaled_text(rate, 'FLOP/s')}, {at:,.1f} FLOPs a byte"
-    dot = f'<circle class="{point.hue}" cx="{x(at):.1f}" cy="{y(rate):.1f}" r="9">'
+    dot = f'<circle class="{point.hue}" cx="{cx:.1f}" cy="{cy:.1f}" r="{_RADIUS}">'
     parts += [f"{dot}<title>{escape(title)}</title></circle>"]
-    parts += [_text(x(at), y(rate), point.label, "inside")]
+    parts += [_text(cx, cy, point.label, "inside")]
   return _svg(right + 30, bottom + 42, "Roofline", parts)
 
 

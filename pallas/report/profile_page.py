@@ -66,7 +66,7 @@ def _summary(profile: Profile, parts: Sequence[_Part]) -> Iterator[str]:
 
 
 def _limit(kernel: Kernel) -> str:
-  return escape(f"bound by {kernel.bound}, which is busy {kernel.shares[kernel.bound]:.0%} of it")
+  return escape(f"bound by {kernel.bound}, {_percent(kernel.shares[kernel.bound])} busy")
 
 
 def _loss(loss: Loss, kernel: Kernel) -> str:
@@ -94,7 +94,7 @@ def _roofline(profile: Profile, parts: Sequence[_Part]) -> Iterator[str]:
       peaks = profile.peaks
       shares = flops / seconds / peaks.flops, moved / seconds / peaks.hbm_bytes
       name = tag("td", [_badge(rank), tag("code", escape(part.name))])
-      rows.append([name, *(tag("td", f"{share:.0%}", "number") for share in shares)])
+      rows.append([name, *(tag("td", _percent(share), "number") for share in shares)])
   if points:
     chart = tag("div", profile_charts.roofline(points, profile.peaks), "scrolls")
   else:
@@ -134,7 +134,7 @@ def _timeline(kernel: Kernel) -> Iterator[str]:
 def _units(kernel: Kernel) -> Iterator[str]:
   yield "<h3>How busy each unit is</h3>"
   yield _table(
-    [tag("td", escape(unit)), _meter(share), tag("td", f"{share:.0%}", "number")]
+    [tag("td", escape(unit)), _meter(share), tag("td", _percent(share), "number")]
     for unit, share in kernel.shares.items()
   )
 
@@ -175,7 +175,11 @@ def _table(rows: Iterable[Sequence[str]], *headings: str) -> str:
 
 
 def _time(seconds: float, whole: float) -> list[str]:
-  return [tag("td", text, "number") for text in (time_text(seconds), f"{seconds / whole:.0%}")]
+  return [tag("td", text, "number") for text in (time_text(seconds), _percent(seconds / whole))]
+
+
+def _percent(share: float) -> str:
+  return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def _meter(share: float, classes: str = "") -> str:
