@@ -52,7 +52,9 @@ class Constants:
   issue_cycles: float = fitted(1.2, 1, 2.5, "for an instruction, when warps compete to issue")
   stalls: float = fitted(1.3, 1, 3, "how much longer a warp takes alone, for its dependences")
   exposed: float = fitted(0.4, 0.02, 1, "the part of a warp's other units' time that is not hidden")
-  sync_cycles: float = fitted(25, 5, 150, "to pass a barrier, or to issue a copy or a matrix product")
+  sync_cycles: float = fitted(
+    25, 5, 150, "to pass a barrier, or to issue a copy or a matrix product"
+  )
   copy_seconds: float = fitted(5e-7, 2e-7, 1.5e-6, "the latency of a copy that hits in L2")
   l2_efficiency: float = fitted(0.5, 0.3, 1, "the part of all SMs' ports that L2 can keep busy")
   hbm_efficiency: float = fitted(0.88, 0.7, 0.95, "the part of HBM's bandwidth that copies get")

@@ -50,15 +50,22 @@ class _Finder:
     waves, sms = -(-clusters // places), self._model.chip.cores
     if not clusters:
       return
-    noun, lost = "block" if self._cluster.blocks == 1 else "cluster", 1 - clusters / (waves * places)
+    noun, lost = (
+      "block" if self._cluster.blocks == 1 else "cluster",
+      1 - clusters / (waves * places),
+    )
     if waves == 1:
-      message = f"{counted(clusters, noun)} can use only {clusters * self._cluster.blocks} of {sms} SMs."
+      message = (
+        f"{counted(clusters, noun)} can use only {clusters * self._cluster.blocks} of {sms} SMs."
+      )
       rewrite = f"Make the grid {places} or more: use smaller tiles, or split the reduction."
     else:
       last = clusters - (waves - 1) * places
       message = f"The last of {waves} waves has {counted(last, noun)}, where {places} would fit."
       rewrite = f"Choose tiles that make the grid {places * (waves - 1)}, or just under a multiple of {places}."
-    yield Loss("waves", min(self._spare, lost * self._run.seconds), self._kernel.place, message, rewrite)
+    yield Loss(
+      "waves", min(self._spare, lost * self._run.seconds), self._kernel.place, message, rewrite
+    )
 
   def copies(self) -> Iterator[Loss]:
     waits = {wait: seconds for wait, seconds in self._stalls.items() if wait.copies}

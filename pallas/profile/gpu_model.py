@@ -48,9 +48,7 @@ class Model(model.Model):
       )
     return gpu_skeleton.Compiler(kernel, self.chip, self.hardware).compile()
 
-  def for_launch(
-    self, skeleton: Skeleton, scalars: Mapping[int, np.ndarray]
-  ) -> Skeleton:
+  def for_launch(self, skeleton: Skeleton, scalars: Mapping[int, np.ndarray]) -> Skeleton:
     """A pilot runs on the whole chip. Unless it ends, it tells a sample how often L2 misses."""
     assert isinstance(skeleton, gpu_skeleton.Skeleton)
     occupancy = skeleton.occupancy

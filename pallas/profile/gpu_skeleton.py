@@ -77,7 +77,12 @@ class Compiler(skeleton.Compiler):
   def compile(self) -> Skeleton:
     plain, occupancy = super().compile(), self._occupancy or Occupancy(0, 1, 1, "")
     slots = min(occupancy.clusters, occupancy.places * occupancy.resident)
-    plain.registers[[r.number for r in self._sample]] = 0, occupancy.places, slots, occupancy.clusters
+    plain.registers[[r.number for r in self._sample]] = (
+      0,
+      occupancy.places,
+      slots,
+      occupancy.clusters,
+    )
     return Skeleton(
       **vars(plain),
       cluster=self._cluster,

@@ -119,7 +119,9 @@ class Compiler(abc.ABC):
     return found
 
   @contextlib.contextmanager
-  def fork(self, count: int, name: str, *, is_kernels: bool = False, running: Register | None = None) -> Iterator[Operand]:
+  def fork(
+    self, count: int, name: str, *, is_kernels: bool = False, running: Register | None = None
+  ) -> Iterator[Operand]:
     """What is compiled meanwhile runs as each of `count` agents, and gets the agent's index.
 
     Only the first few start, if `running` says how many.

@@ -40,7 +40,10 @@ class _Page(html.parser.HTMLParser):
 
 
 def _kernel(name="k", seconds=1e-5, flops=10**8, hbm_bytes=10**6, events=()):
-  lines, losses = [report.Line(_PLACE, seconds, name)], [report.Loss("wait", 1e-6, _PLACE, name, name)]
+  lines, losses = (
+    [report.Line(_PLACE, seconds, name)],
+    [report.Loss("wait", 1e-6, _PLACE, name, name)],
+  )
   traffic = [report.Traffic(name, False, hbm_bytes, 2)]
   return report.Kernel(
     name, _PLACE, 1, seconds, flops, hbm_bytes, {name: 0.5}, lines, losses, events, name, traffic
@@ -59,7 +62,10 @@ def _squares():
   def square(x_ref, o_ref):
     o_ref[...] = jnp.where(x_ref[...] < 0, 0, x_ref[...] @ x_ref[...])
 
-  x, spec = jax.ShapeDtypeStruct((4096, 256), jnp.float32), pl.BlockSpec((256, 256), lambda i: (i, 0))
+  x, spec = (
+    jax.ShapeDtypeStruct((4096, 256), jnp.float32),
+    pl.BlockSpec((256, 256), lambda i: (i, 0)),
+  )
   call = pl.pallas_call(square, x, grid=(16,), in_specs=[spec], out_specs=spec)
   return smalti.profile(lambda x: call(x) + 1, x, chip="tpu-v5e")
 
@@ -81,7 +87,9 @@ class PageTest(absltest.TestCase):
     profile = _profile(_kernel(_TEXT, events=[event]), outside=outside, assumptions=[_TEXT])
     page = _Page(profile.to_html())
     self.assertNoCommonElements({"img", "script", "link"}, {tag for tag, _ in page.elements})
-    self.assertNoCommonElements({"src", "href", "onerror"}, {k for _, a in page.elements for k in a})
+    self.assertNoCommonElements(
+      {"src", "href", "onerror"}, {k for _, a in page.elements for k in a}
+    )
     self.assertNotRegex(profile.to_html(), r"url\(|@import|https?:")
     self.assertGreater(page.text.count(_TEXT), 10)
     self.assertIn(_TEXT, [event["name"] for event in json.loads(profile.to_trace())["traceEvents"]])
@@ -92,7 +100,9 @@ class PageTest(absltest.TestCase):
     self.assertEqual((dot["cx"], dot["cy"]), (slope["x2"], slope["y2"]))
 
   def test_equal_kernels_do_not_hide_each_other(self):
-    self.assertLen({x["cx"] for x in _Page(_profile(_kernel(), _kernel()).to_html()).all("circle")}, 2)
+    self.assertLen(
+      {x["cx"] for x in _Page(_profile(_kernel(), _kernel()).to_html()).all("circle")}, 2
+    )
 
   def test_the_longest_comes_first(self):
     page = _Page(_profile(_kernel("short", 1e-5), _kernel("long", 1e-3)).to_html())
@@ -116,7 +126,9 @@ class TraceTest(absltest.TestCase):
   def test_copies_in_flight_together_get_a_row_each(self):
     events = [_copy(0, 2e-6, "a"), _copy(1e-6, 2e-6, "b"), _copy(2e-6, 1e-6, "c")]
     call, a, c, b = self.slices(_profile(_kernel(events=events)))
-    self.assertEqual([(x["ts"], x["dur"]) for x in (call, a, b, c)], [(0, 10), (0, 2), (1, 2), (2, 1)])
+    self.assertEqual(
+      [(x["ts"], x["dur"]) for x in (call, a, b, c)], [(0, 10), (0, 2), (1, 2), (2, 1)]
+    )
     self.assertEqual(a["tid"], c["tid"])
     self.assertNotEqual(a["tid"], b["tid"])
 
