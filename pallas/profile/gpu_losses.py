@@ -62,7 +62,7 @@ class _Finder:
     else:
       last = clusters - (waves - 1) * places
       message = f"The last of {waves} waves has {counted(last, noun)}, where {places} would fit."
-      rewrite = f"Choose tiles that make the grid {places * (waves - 1)}, or just under a multiple of {places}."
+      rewrite = f"Choose tiles that make the grid a multiple of {places}, or just under one."
     yield Loss(
       "waves", min(self._spare, lost * self._run.seconds), self._kernel.place, message, rewrite
     )
@@ -82,7 +82,7 @@ class _Finder:
       Place.of(wait.place),
       f"Too little is in flight to hide {wait.what}.",
       "Start copies earlier: raise `max_concurrent_steps`, or add a stage. "
-      f"{size_text(max(0, spare))} of SMEM is spare; for more, halve the tiles along the contraction.",
+      f"{size_text(max(0, spare))} of SMEM is spare; for more, make each stage shallower.",
     )
 
   def _refetches(self, unit: str) -> Iterator[Loss]:

@@ -78,8 +78,8 @@ class Model(model.Model):
       initial=[*skeleton.initial, *allowed],
       scale=scale,
       crowding=dict.fromkeys(gpu_skeleton.IN_EACH_DEVICE, used / places),
-      sampling=f"{places * skeleton.cluster.blocks} of the SMs stand for them all, so its FLOPs and "
-      "bytes are estimates",
+      sampling=f"{places * skeleton.cluster.blocks} of the SMs stand for them all, so its FLOPs "
+      "and bytes are estimates",
     )
 
   @functools.cached_property
