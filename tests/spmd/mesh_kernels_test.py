@@ -191,6 +191,13 @@ class PipelineTest(KernelTestCase):
 
     check(fn, (2,), [ramp(32, 128)], X)
 
+  def test_a_kernel_that_is_the_pipeline_itself(self):
+    def step(x_ref, o_ref):
+      o_ref[...] = x_ref[...] * pl.program_id(0)
+
+    pipeline = pltpu.emit_pipeline(step, grid=(4,), in_specs=[ROWS], out_specs=ROWS)
+    check(lambda x: on_cores(pipeline, S(x.shape, x.dtype), x), (2,), [ramp(32, 128)], X)
+
   def test_steps_that_only_accumulate(self):
     fn = functools.partial(totals, out_spec=pl.BlockSpec((8, 128), lambda _: (0, 0)), rows=8)
     check(fn, (4,), [ramp(40, 128) * 9], X, tolerance=0)

@@ -6,6 +6,7 @@ partitioner's annotations stands for both.
 
 import contextlib
 import functools
+import importlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -283,9 +284,30 @@ def reads_pipelines() -> bool:
   return hasattr(pipeline, "_rebind_grid_mapping_consts")
 
 
-def pipelines_as_primitives() -> contextlib.AbstractContextManager[None]:
+class _BindsToNone:
+  """Stands in for a primitive with no results. A kernel may return None, but not a list."""
+
+  def __init__(self, primitive: Any):
+    self.primitive = primitive
+
+  def bind(self, *args: Any, **params: Any) -> None:
+    self.primitive.bind(*args, **params)
+
+
+@contextlib.contextmanager
+def pipelines_as_primitives() -> Iterator[None]:
   """Makes a TPU's `emit_pipeline` one equation and not copies and a loop, if that can be read."""
-  return config.use_emit_pipeline_primitive(True) if reads_pipelines() else contextlib.nullcontext()
+  if not reads_pipelines():
+    yield
+    return
+  module: Any = importlib.import_module("jax._src.pallas.mosaic.pipeline")
+  primitive = getattr(module.emit_pipeline_p, "primitive", module.emit_pipeline_p)
+  module.emit_pipeline_p = _BindsToNone(primitive)
+  try:
+    with config.use_emit_pipeline_primitive(True):
+      yield
+  finally:
+    module.emit_pipeline_p = primitive
 
 
 def _block_field(mapping: Any) -> str:

@@ -28,6 +28,8 @@ def _mesh_call(op: Operation) -> Rule:
   if meshes[0].core_type == "gpu":
     bind = functools.partial(_bind, body=gpu_blocks.run, is_grid=True)
     return grid_slices.rule(op, name, gpu_blocks.verdicts(op), bind)
+  if not pipelines.is_for_tensor_cores(meshes[0]):
+    return replicated(op, f"the kernel {name} is for cores whose steps cannot be split")
   verdicts, accumulators = pipelines.verdicts(op)
   bind = functools.partial(_bind, body=pipelines.run, is_grid=False)
   return grid_slices.rule(op, name, verdicts, bind, accumulators)

@@ -29,12 +29,16 @@ _OPTIONS = (
 ).split()
 
 
+def is_for_tensor_cores(mesh: Any) -> bool:
+  return getattr(mesh.core_type, "name", None) == "TC"
+
+
 def may_be_in(jaxpr: Jaxpr) -> bool:
   """Whether `jaxpr` calls a `pl.kernel` for a TPU, with copies that may be a pipeline's."""
   return any(
     inner.primitive.name == "dma_start"
     for eqn in evaluate.equations(jaxpr)
-    if eqn.primitive.name == "mpmd_map"
+    if eqn.primitive.name == "mpmd_map" and is_for_tensor_cores(eqn.params["meshes"][0])
     for inner in evaluate.equations(eqn.params["jaxprs"][0])
   )
 
