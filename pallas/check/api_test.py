@@ -26,7 +26,7 @@ from smalti.pallas.integration import compiler, settings
 jax.config.update("jax_num_cpu_devices", 4)
 
 X, ROWS = f32(64, 128), jax.P("x")
-GOOD, BAD = blocked(X, (8, 128), name="good"), blocked(X, (4, 128), name="bad")
+GOOD, BAD = blocked(X, (8, 128), name="good"), blocked(X, (3, 128), name="bad")
 
 
 class FindingTest(util.TestCase):
@@ -34,10 +34,10 @@ class FindingTest(util.TestCase):
     ("jit", jax.jit(BAD)),
     ("loop", lambda x: lax.fori_loop(0, 3, lambda _, x: BAD(x), x)),
     ("branch", lambda x: lax.cond(x[0, 0] > 0, BAD, lambda x: x, x)),
-    ("twice", lambda x: BAD(blocked(X, (4, 128), name="bad")(x))),
+    ("twice", lambda x: BAD(blocked(X, (3, 128), name="bad")(x))),
     ("platform", lambda x: lax.platform_dependent(x, tpu=BAD, default=GOOD)),
-    ("interpreted", blocked(X, (4, 128), name="bad", interpret=True)),
-    ("simulated", blocked(X, (4, 128), name="bad", interpret=pltpu.InterpretParams())),
+    ("interpreted", blocked(X, (3, 128), name="bad", interpret=True)),
+    ("simulated", blocked(X, (3, 128), name="bad", interpret=pltpu.InterpretParams())),
     ("printing", lambda x: (jax.debug.print("{}", x, ordered=True), BAD(x))),
     ("callback", lambda x: BAD(jax.pure_callback(np.sin, X, x))),
     ("vmap", lambda x: jax.vmap(BAD)(jnp.stack([x, x]))),
@@ -51,8 +51,8 @@ class FindingTest(util.TestCase):
     def fill(o_ref):
       o_ref[...] = jnp.ones_like(o_ref)
 
-    spec = pl.BlockSpec((4, 128), lambda i: (0, 0))
-    calls = [pl.pallas_call(fill, f32(rows, 128), grid=(1,), out_specs=spec) for rows in (64, 4)]
+    spec = pl.BlockSpec((3, 128), lambda i: (0, 0))
+    calls = [pl.pallas_call(fill, f32(rows, 128), grid=(1,), out_specs=spec) for rows in (64, 3)]
     report = smalti.check(lambda: [call() for call in calls])
     self.assertLen(report.kernels, 2)
     self.assertFinds(report, "block-shape")
@@ -159,8 +159,8 @@ class ErrorsTest(util.TestCase):
 
   def test_block_with_no_index_map_has_the_line_of_the_call(self):
     def function(x):
-      specs = {"in_specs": [pl.BlockSpec((4, 128))], "out_specs": pl.BlockSpec()}
-      return pl.pallas_call(util.copy_kernel, f32(4, 128), grid=(2,), **specs)(x)
+      specs = {"in_specs": [pl.BlockSpec((3, 128))], "out_specs": pl.BlockSpec()}
+      return pl.pallas_call(util.copy_kernel, f32(3, 128), grid=(2,), **specs)(x)
 
     self.assertFinds(smalti.check(function, X), "block-shape", at="pl.pallas_call(")
 
@@ -224,9 +224,9 @@ class ShardingTest(util.TestCase):
     function = plgpu.kernel(util.copy_kernel, out_type=X)
     self.assertFinds(smalti.check(function, _sharded(X.shape), chip="h100"), None)
 
-  @parameterized.parameters((16, True), (32, False))
+  @parameterized.parameters((12, True), (24, False))
   def test_custom_partitioning_is_checked_by_the_shard(self, total, is_ok):
-    function = _custom(lambda x: _by_rows(x, 4))  # A block of four rows must be the whole shard.
+    function = _custom(lambda x: _by_rows(x, 3))  # A block of three rows must be the whole shard.
     report = smalti.check(lambda x: function(x + 1), _sharded((total, 128)))
     self.assertLen(report.kernels, 1)
     self.assertEqual({d.code for d in report.diagnostics}, set() if is_ok else {"block-shape"})
@@ -261,7 +261,7 @@ class ShardingTest(util.TestCase):
 
 class ArgumentsTest(util.TestCase):
   def test_what_is_no_array_is_passed_as_it_is(self):
-    options, seen = {"rows": 4, "names": ["a"]}, []
+    options, seen = {"rows": 3, "names": ["a"]}, []
 
     def function(tree, given, *, scale, mode):
       seen.extend([given is options, tree["n"], mode])
@@ -283,7 +283,7 @@ class ArgumentsTest(util.TestCase):
     self.assertFinds(report, None)
     self.assertIn("set by compiler_options", str(report))
 
-  @parameterized.parameters((8, set()), (4, {"block-shape"}), (1 << 15, {"vmem-limit"}))
+  @parameterized.parameters((8, set()), (3, {"block-shape"}), (1 << 15, {"vmem-limit"}))
   def test_symbolic_shapes(self, rows, codes):
     def function(x):
       spec = pl.BlockSpec((rows, 128), lambda i: (i, 0))

@@ -27,7 +27,7 @@ _HINTS = (
   ),
   (
     None,
-    r"cannot be automatically partitioned",
+    r"cannot be automatically partitioned|requires all mesh axes to be Manual",
     "Call the kernel in a `jax.shard_map` over every axis of the mesh, or in `smalti.partition`.",
   ),
   (None, r"[Oo]ut of bound", "Keep the slice within the ref, whose shape is the block's."),

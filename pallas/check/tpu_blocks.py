@@ -10,7 +10,7 @@ from smalti.pallas.check import tiles
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.walk import Body, Ref
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat import indexing
+from smalti.pallas.compat import indexing, pipelines
 from smalti.pallas.frontend import avals, locations
 from smalti.pallas.report.diagnostics import Diagnostic, Place
 
@@ -74,7 +74,7 @@ def _matrix(block: Block) -> Iterator[Diagnostic]:
   # JAX asks for 8 rows whatever the chip's sublanes.
   for dim, unit, word in (-2, 8, "second to last"), (-1, tiles.LANES, "last"):
     size, whole = block.sizes[dim], block.mapping.array_aval.shape[dim]
-    if size != whole and size % unit:
+    if size != whole and size % unit and not (dim == -2 and _is_retiled(block)):
       faults.append(f"its {word} size, {size}, is neither a multiple of {unit} nor {whole}")
       mended[dim] = min(tiles.round_up(size, unit), block.array.shape[dim])
       if dim == -2 and isinstance(block.mapping.block_shape[dim], indexing.Squeezed):
@@ -83,6 +83,11 @@ def _matrix(block: Block) -> Iterator[Diagnostic]:
   if faults:
     hint = f"Use the block shape {tuple(mended)}, with a grid and index map to match.{advice}"
     yield _complaint(block, ", and ".join(faults), hint)
+
+
+def _is_retiled(block: Block) -> bool:
+  is_short = block.sizes[-2] in (1, 2, 4) and block.sizes[-2] >= tiles.packing(block.array.dtype)
+  return is_short and block.ref.tpu_space == "vmem" and pipelines.takes_short_blocks()
 
 
 def _vector(block: Block, chip: Chip) -> Iterator[Diagnostic]:

@@ -17,7 +17,7 @@ from smalti.pallas import chips
 from smalti.pallas.check import check_test_util as util
 from smalti.pallas.check import tiles
 from smalti.pallas.check.check_test_util import ANY, MIB, S, blocked, check_indexed, f32
-from smalti.pallas.compat import probe
+from smalti.pallas.compat import pipelines, probe
 
 
 class BlockShapeTest(util.TestCase):
@@ -30,7 +30,7 @@ class BlockShapeTest(util.TestCase):
     ((64, 256), (8, 100), "(8, 128)"),
     ((64, 256), (12, 128), "(16, 128)"),
     ((6, 100), (3, 50), "(6, 100)"),
-    ((64, 256), (None, 128), "(64, 1, 256)"),
+    ((64, 256), (None, 128), None if pipelines.takes_short_blocks() else "(64, 1, 256)"),
     ((4096,), (384,), "(1024,)"),
   )
   def test_rule(self, shape, block, rewrite):

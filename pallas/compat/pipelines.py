@@ -39,3 +39,10 @@ class Body:
     takes_step = len(jaxpr.constvars) + len(jaxpr.invars) > len(consts) + len(windows)
     scalars = [*consts, *(jax.tree.leaves(step) if takes_step else ())]
     return Body(scalars, windows, () if isinstance(step, tuple) else step.index)
+
+
+def takes_short_blocks() -> bool:
+  """Whether JAX lets a TPU's block in VMEM have 1, 2 or 4 rows, which its copies then retile."""
+  if jax.__version_info__ < (0, 12, 2):
+    return False
+  return probe.require("jax._src.pallas.mosaic.lowering:is_libtpu_at_least")("0.0.54")

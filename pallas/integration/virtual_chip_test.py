@@ -38,7 +38,7 @@ class AnswersTest(parameterized.TestCase):
       self.assertEqual((device.platform, device.device_kind), (chip.platform, chip.device_kind))
       self.assertEqual((device.num_cores, device.core_count), (chip.cores, chip.cores))
       self.assertEqual(virtual_chip.real_platform(device), "cpu")
-      self.assertEqual(pltpu.is_tpu_device(), chip.platform == "tpu")
+      self.assertEqual(pltpu.is_tpu_device(), name in [f"tpu-{v}" for v in pltpu.ChipVersion])
       self.assertEqual(hasattr(device, "compute_capability"), chip.platform == "gpu")
 
   @parameterized.parameters(("tpu-v4", 4), ("tpu-v5e", 5), ("tpu-v5p", 5), ("tpu-v6e", 6))
