@@ -9,7 +9,7 @@ scripts(
             "fit",
             "ranking",
         ]
-    },
+    } | {"ragged_gather.py": ["@tokamax//:packages"]},
     deps = [
         "//:smalti",
         "//tests:harness",

@@ -13,7 +13,7 @@ from smalti.pallas.frontend import all_rules, lowering  # noqa: F401
 
 PAGE = pathlib.Path("docs/primitives.md")
 
-# Each primitive that JAX lowers for a TensorCore or for Triton and Smalti does not, and why.
+# Each primitive that JAX lowers for a TPU or for Triton and Smalti does not, and why.
 UNSUPPORTED = {
   "dim_as_value": "Only a kernel exported with symbolic shapes has it, and compiling needs sizes.",
 }
@@ -28,14 +28,16 @@ differs from a chip's.
 
 Smalti compiles the {count} primitives below, and any kernel may use any of them that its release of
 JAX has. Under each release, a test shows that they include all that JAX lowers for a TPU's
-TensorCore or for Triton, except those listed last. [`check`](checking.md) tells which a chip takes.
+TensorCore, for its [SparseCore](sparsecore.md) or for Triton, except those listed last. `sc_` marks
+one of SparseCore's that JAX names like another. [`check`](checking.md) tells which a chip takes.
 """
 
 
 def jax_rules() -> dict[str, set[str]]:
   """The names of the primitives that each of JAX's own backends has a rule for."""
   backends = {"tpu": Backend.MOSAIC_TPU, "triton": Backend.TRITON}
-  return {name: rule_tables.primitives_of(backend) for name, backend in backends.items()}
+  found = {name: rule_tables.primitives_of(backend) for name, backend in backends.items()}
+  return found | {"sparsecore": rule_tables.primitives_of_sparse_core()}
 
 
 def _names(primitives: Iterable[str]) -> str:

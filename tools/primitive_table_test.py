@@ -13,6 +13,7 @@ class PrimitiveTableTest(absltest.TestCase):
   def test_each_rule_of_jax_is_supported_or_excused(self):
     backends = primitive_table.jax_rules()
     self.assertContainsSubset({"dot_general", "dma_start", "einshape_lo"}, backends["tpu"])
+    self.assertContainsSubset({"sc_gather", "scan_count", "parallel_loop"}, backends["sparsecore"])
     if releases.has("pltriton"):
       self.assertContainsSubset({"dot_general", "atomic_rmw"}, backends["triton"])
     missing = set().union(*backends.values()) - lowering.RULES[lowering.COMMON].keys()

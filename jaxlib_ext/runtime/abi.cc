@@ -100,10 +100,14 @@ void smalti_queue_copy(Context* context, char* dst, const char* src,
     helpers->WakeForCopies();
 }
 
-void smalti_log_write(Context* context, const char* address, int64_t length,
+void smalti_log_write(Context* context, char* address, int64_t length,
                       int64_t count, int64_t stride) {
-  if (WriteLog* log = context->worker.write_log)
-    log->Add(reinterpret_cast<uintptr_t>(address), length, count, stride);
+  context->worker.write_log.Add(address, length, count, stride);
+}
+
+void smalti_fill_unlogged(Context* context, char* array, int64_t bytes,
+                          const char* element, int64_t itemsize) {
+  context->worker.write_log.FillLater({array, bytes, element, itemsize});
 }
 
 void smalti_await_copies(Context* context, const char* address, int64_t first,
@@ -258,6 +262,7 @@ std::map<std::string, uintptr_t> AbiSymbols() {
   std::map<std::string, uintptr_t> symbols = {
       SMALTI_SYMBOL(smalti_next_task),
       SMALTI_SYMBOL(smalti_log_write),
+      SMALTI_SYMBOL(smalti_fill_unlogged),
       SMALTI_SYMBOL(smalti_fail),
       SMALTI_SYMBOL(smalti_print),
       SMALTI_SYMBOL(smalti_poll),

@@ -41,8 +41,13 @@ int64_t smalti_next_task(Context* context);
 // Notes that a task writes `count` runs of `length` bytes, `stride` apart. If
 // two workers turn out to have written the same byte, the call is run again on
 // one. So nothing that is logged may be read.
-void smalti_log_write(Context* context, const char* address, int64_t length,
+void smalti_log_write(Context* context, char* address, int64_t length,
                       int64_t count, int64_t stride);
+
+// When the call ends, the elements of `array` that no task has logged become
+// copies of `element`. Every worker asks for this, before its first task.
+void smalti_fill_unlogged(Context* context, char* array, int64_t bytes,
+                          const char* element, int64_t itemsize);
 
 // Runs pieces 0 to count - 1, on several threads if the call has only one
 // worker and there are cores to spare. A piece cannot fail or wait.

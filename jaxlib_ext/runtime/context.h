@@ -95,7 +95,7 @@ struct Worker {
   Scheduler scheduler;
   std::function<void()> before_task;  // Optional.
   HelperThreads* helpers = nullptr;   // Optional.
-  WriteLog* write_log = nullptr;      // If the call has other workers.
+  WriteLog write_log;
   BoundBarriers barriers;
   int64_t barrier_arrivals = 0;  // The semaphore behind smalti_device_barrier.
   // Set by a deadlock: its task, and a line for each wait on a semaphore.

@@ -33,16 +33,14 @@ void RunMain(Worker& worker, Device& device, char* arena) {
 }
 
 void RunWorker(Call& call, Device& device, const Arena& arena,
-               HelperThreads* helpers, WriteLogs* logs,
+               HelperThreads* helpers, WriteLogs& logs,
                std::function<void()> before_task = nullptr) {
   Worker worker(call, &device, 1);
   worker.helpers = helpers;
-  WriteLog log;
-  if (logs) worker.write_log = &log;
   worker.before_task = std::move(before_task);
   RunMain(worker, device, arena.data());
   if (helpers) helpers->FinishCopies();
-  if (logs) logs->Add(std::move(log));
+  logs.Add(std::move(worker.write_log));
   worker.Finish();
 }
 
@@ -98,19 +96,20 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
   if (!arena.data()) return NoArena(kernel);
   Call call(kernel, cancellation);
   Device device{&operands};
+  WriteLogs logs;
   if (workers <= 1) {
-    RunWorker(call, device, arena, helpers, nullptr);
+    RunWorker(call, device, arena, helpers, logs);
+    logs.Finish();
     return call.TakeOutcome();
   }
 
   std::shared_ptr<JoinCounter> join;
-  WriteLogs logs;
   std::atomic<Clock::rep> work{0};
   const auto help = [&] {
     // A helper that gets no memory leaves its share to the others.
     const Arena own(kernel.arena_bytes, kernel.zeroed_bytes);
     const auto start = Clock::now();
-    if (own.data()) RunWorker(call, device, own, nullptr, &logs);
+    if (own.data()) RunWorker(call, device, own, nullptr, logs);
     work += (Clock::now() - start).count();
   };
   const auto start_helpers = [&] {
@@ -128,13 +127,13 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
   const auto start_helpers_if_long = [&] {
     if (!join && Clock::now() - start > kShortCall) start_helpers();
   };
-  RunWorker(call, device, arena, nullptr, &logs,
+  RunWorker(call, device, arena, nullptr, logs,
             std::cref(start_helpers_if_long));
   work += (Clock::now() - start).count();
   if (join) join->CloseAndWait(call);
   profile.was_short = Clock::duration(work) < kShortCall;
   Outcome outcome = call.TakeOutcome();
-  if (outcome || !logs.MayOverlap()) return outcome;
+  if (outcome || logs.Finish()) return outcome;
   return Launch(kernel, operands, 1, schedule, profile, nullptr, cancellation);
 }
 

@@ -1,24 +1,38 @@
 #include "jaxlib_ext/runtime/write_log.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
-namespace smalti::runtime {
+#include "jaxlib_ext/runtime/fill.h"
 
-void WriteLog::Add(uintptr_t address, int64_t length, int64_t count,
+namespace smalti::runtime {
+namespace {
+
+void Repeat(const WriteLog::Fill& fill, char* begin, char* end) {
+  if (begin >= end) return;
+  uint64_t word;
+  for (size_t at = 0; at < sizeof(word); at += fill.itemsize) {
+    std::memcpy(reinterpret_cast<char*>(&word) + at, fill.element,
+                fill.itemsize);
+  }
+  FillWithWord(begin, end - begin, word, 1, nullptr);
+}
+
+}  // namespace
+
+void WriteLog::Add(char* address, int64_t length, int64_t count,
                    int64_t stride) {
   if (length <= 0 || count <= 0) return;
   if (stride == length) length *= std::exchange(count, 1);
-  for (; count > 0 && !overflowed_; --count, address += stride) {
-    if (!runs_.empty() && runs_.back().end == address) {
+  for (int64_t i = 0; i < count; ++i) {
+    char* const begin = address + i * stride;
+    if (!runs_.empty() && runs_.back().end == begin) {
       runs_.back().end += length;
       continue;
     }
-    if (runs_.size() == 2 * kMaxRuns) {
-      Compact();
-      overflowed_ = runs_.size() > kMaxRuns;
-    }
-    runs_.push_back({address, address + length});
+    if (runs_.size() == compact_at_) Compact();
+    runs_.push_back({begin, begin + length});
   }
 }
 
@@ -35,28 +49,37 @@ void WriteLog::Compact() {
     }
   }
   runs_.resize(kept);
+  compact_at_ = std::max(compact_at_, 4 * kept);
 }
 
 void WriteLogs::Add(WriteLog log) {
-  if (log.runs_.empty()) return;
-  if (!log.overflowed_) log.Compact();
+  if (log.runs_.empty() && log.fills_.empty()) return;
+  log.Compact();
   std::lock_guard lock(mutex_);
-  logs_.push_back(std::move(log));
+  auto& runs = all_.runs_;
+  const auto added =
+      runs.insert(runs.end(), log.runs_.begin(), log.runs_.end());
+  std::inplace_merge(runs.begin(), added, runs.end());
+  all_.fills_ = std::move(log.fills_);
 }
 
-bool WriteLogs::MayOverlap() {
-  if (logs_.size() < 2) return false;
-  std::vector<WriteLog::Run> all;
-  for (const WriteLog& log : logs_) {
-    if (log.overflowed_) return true;
-    const auto added =
-        all.insert(all.end(), log.runs_.begin(), log.runs_.end());
-    std::inplace_merge(all.begin(), added, all.end());
+bool WriteLogs::Finish() {
+  using Run = WriteLog::Run;
+  const std::vector<Run>& runs = all_.runs_;
+  const auto overlap = [](Run a, Run b) { return b.begin < a.end; };
+  if (std::adjacent_find(runs.begin(), runs.end(), overlap) != runs.end()) {
+    return false;
   }
-  const auto overlap = [](const auto& a, const auto& b) {
-    return b.begin < a.end;
-  };
-  return std::adjacent_find(all.begin(), all.end(), overlap) != all.end();
+  for (const WriteLog::Fill& fill : all_.fills_) {
+    char *next = fill.begin, *const end = fill.begin + fill.bytes;
+    // A run may reach from one array into its neighbour.
+    for (const Run run : runs) {
+      Repeat(fill, next, std::min(run.begin, end));
+      next = std::max(next, run.end);
+    }
+    Repeat(fill, next, end);
+  }
+  return true;
 }
 
 }  // namespace smalti::runtime

@@ -1,5 +1,5 @@
-// The bytes that each worker of a call has written, for a kernel whose tasks
-// could not be proved beforehand to write different places.
+// The bytes that each worker of a call has written, for a kernel of which that
+// could not be proved beforehand.
 //
 // A worker takes its tasks in order. So if no two workers have written the same
 // byte, memory is as one worker would have left it.
@@ -17,17 +17,25 @@ namespace smalti::runtime {
 // One worker's.
 class WriteLog {
  public:
-  // Beyond this many separate runs it gives up, and may overlap any other.
-  static constexpr size_t kMaxRuns = 1 << 20;
+  // An array whose unwritten elements are to become copies of `element`.
+  struct Fill {
+    char* begin;
+    int64_t bytes;
+    const char* element;
+    int64_t itemsize;  // 1, 2, 4 or 8.
+  };
 
   // Adds `count` runs of `length` bytes, `stride` apart.
-  void Add(uintptr_t address, int64_t length, int64_t count, int64_t stride);
+  void Add(char* address, int64_t length, int64_t count, int64_t stride);
+
+  // Every worker of a call asks for the same.
+  void FillLater(Fill fill) { fills_.push_back(fill); }
 
  private:
   friend class WriteLogs;
 
   struct Run {
-    uintptr_t begin, end;
+    char *begin, *end;
     bool operator<(const Run& other) const { return begin < other.begin; }
   };
 
@@ -35,7 +43,8 @@ class WriteLog {
   void Compact();
 
   std::vector<Run> runs_;
-  bool overflowed_ = false;
+  size_t compact_at_ = 1 << 16;  // So that rewriting a place takes no memory.
+  std::vector<Fill> fills_;
 };
 
 // Those of one call.
@@ -43,12 +52,13 @@ class WriteLogs {
  public:
   void Add(WriteLog log);  // Thread-safe.
 
-  // Whether two of the logs may have a byte in common.
-  bool MayOverlap();
+  // False if two of the logs have a byte in common. Otherwise it fills what
+  // none of them has written, and is true.
+  bool Finish();
 
  private:
   std::mutex mutex_;
-  std::vector<WriteLog> logs_;
+  WriteLog all_;  // Its runs are sorted.
 };
 
 }  // namespace smalti::runtime

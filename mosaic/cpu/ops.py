@@ -162,6 +162,13 @@ class LogWrite(ops.RuntimeOp, mnemonic="log_write"):
   stride: int
 
 
+class FillUnlogged(ops.RuntimeOp, mnemonic="fill_unlogged"):
+  """As the call ends, what no `LogWrite` has named of `array` becomes copies of `element`."""
+
+  array: Value
+  element: Value
+
+
 class RuntimeCall(ops.Reporting, mnemonic="call"):
   """Calls a function of `runtime/abi.h`, which may do anything to the refs that it is given."""
 

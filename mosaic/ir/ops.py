@@ -110,6 +110,12 @@ class Operand(Buffer, mnemonic="operand"):
   index: int
   role: Literal["input", "output"] = "input"
   aliased: bool = False  # An input that is an output too.
+  filled_last: bool = False  # An output whose unwritten elements get the `fill` as the call ends.
+
+  @property
+  def has_side_effect(self) -> bool:  # type: ignore[override]
+    return self.filled_last
+
   shard: Shard | None = None
 
 

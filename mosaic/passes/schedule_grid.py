@@ -6,7 +6,7 @@ becomes
 """
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import independence, memory
+from smalti.mosaic.analysis import independence, loggable, memory
 from smalti.mosaic.ir import ops
 
 
@@ -16,33 +16,33 @@ def run(kernel: ir.Kernel) -> None:
     if not isinstance(grid, ops.Grid):
       continue
     if grid in top:
-      found = _dependences(grid)
+      found = _dependences(grid, loggable.arrays(kernel))
       grid.ordered_because = tuple(d.reason if d else None for d in found)
     else:
       grid.ordered_because = (independence.ON_CORES,) * len(grid.sizes)
     grid.independent = tuple(reason is None for reason in grid.ordered_because)
 
 
-def _dependences(grid: ops.Grid) -> list[independence.Dependence | None]:
-  """Steps write the same to an array that none reads, however often and in whatever order they run.
-
-  So those of a replayable grid need only be shown, afterwards, to have written different places.
-  """
-  if not grid.replayable:
-    return independence.dependences(grid)
-  walk = list(grid.step.walk())
-  scatters = (op for op in walk if isinstance(op, ops.Scatter))  # Too many places to log.
-  excluded = memory.read_roots(walk) | memory.written_roots(scatters)
+def _dependences(grid: ops.Grid, arrays: set[ir.Value]) -> list[independence.Dependence | None]:
+  """That the steps write different places of `arrays` may be left for a log to show."""
   logged: dict[ir.Value, None] = {}
+  if arrays and _updates_in_place(grid):
+    arrays = set()
 
   def is_logged(dependence: independence.Dependence) -> bool:
-    if dependence.array is None or dependence.array in excluded:
+    if dependence.array is None or dependence.array not in arrays:
       return False
     logged[dependence.array] = None
     return True
 
   found = independence.dependences(grid, is_logged)
-  if any(found):  # A log takes each thread to run whole steps in order.
+  if logged and any(found):  # Only a grid that is wholly independent can be run twice.
     return independence.dependences(grid)
   grid.logged = list(logged)
   return found
+
+
+def _updates_in_place(grid: ops.Grid) -> bool:
+  """Whether running it again could give another result."""
+  walk = list(grid.step.walk())
+  return any(map(memory.is_operand, memory.read_roots(walk) & memory.written_roots(walk)))

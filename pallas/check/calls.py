@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from smalti.pallas.check import custom_partitions, intermediates, placeholders, places
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat import backends, jaxprs
+from smalti.pallas.compat import backends, jaxprs, sparsecore
 from smalti.pallas.frontend import avals, locations, names, nesting
 from smalti.pallas.integration import compiler_options, hook, observers
 from smalti.pallas.report.diagnostics import Place
@@ -84,7 +84,9 @@ class Call:
 
   @property
   def on_sparse_core(self) -> bool:
-    return getattr(getattr(self.mesh, "core_type", None), "name", "").startswith("SC_")
+    """Whether any of its bodies is."""
+    kinds = map(sparsecore.kind_of, self.params.get("meshes", ()))
+    return any(kind not in (None, sparsecore.CoreKind.TC) for kind in kinds)
 
   @functools.cached_property
   def identity(self) -> Hashable:
@@ -98,7 +100,8 @@ class Call:
     windows = [(b.block_shape, b.pipeline_mode, b.index_map_jaxpr) for b in blocks]
     grid = getattr(self.grid_mapping, "grid", ())
     types = self.in_avals, self.out_avals, self.vmem_limit, self.is_per_device
-    return self.name, self.place, str((types, grid, self.mesh, windows, options, self.jaxpr))
+    bodies = self.params.get("meshes", self.mesh), self.params.get("jaxprs", self.jaxpr)
+    return self.name, self.place, str((types, grid, windows, options, bodies))
 
   @contextlib.contextmanager
   def context(self) -> Iterator[None]:

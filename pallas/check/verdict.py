@@ -16,6 +16,7 @@ from smalti.pallas.check import (
   gpu_rules,
   jax_lowering,
   libtpu,
+  sparsecore,
   tpu_alignment,
   tpu_blocks,
   tpu_bounds,
@@ -119,12 +120,12 @@ def _of_layouts(
 
 
 def _rules(call: calls.Call, chip: chips.Chip) -> tuple[list[Budget], list[Diagnostic]]:
-  if call.on_sparse_core:
-    return [], []
   if _are_symbolic(v.aval for v in call.jaxpr.invars):
     message = "A ref has a symbolic shape, so only JAX's lowering has checked this kernel."
     hint = "Check it with the sizes that it will be called with."
     return [], [Diagnostic("warning", "symbolic-shape", message, call.place, hint)]
+  if call.on_sparse_core:
+    return sparsecore.rules(call, chip, _rules)
   with call.context():
     body = Body(call)
   if backends.backend_of(call.params, chip.platform) is backends.Backend.TRITON:

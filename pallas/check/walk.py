@@ -15,7 +15,7 @@ from smalti.jaxlib_ext.jaxprs import calls
 from smalti.pallas.check import formulas, places, scalars
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.scalars import Scalar
-from smalti.pallas.compat import indexing, jaxprs, pipelines, unions
+from smalti.pallas.compat import indexing, jaxprs, pipelines, sparsecore, unions
 from smalti.pallas.frontend import avals, names
 from smalti.pallas.report.diagnostics import Place
 
@@ -146,6 +146,8 @@ class Body:
         return self._scan(scope, eqn, args)
       case "while":
         return self._while(scope, eqn, args)
+      case "parallel_loop":
+        return self._parallel_loop(scope, eqn, args)
       case "run_scoped":
         return self._run_scoped(scope, params["jaxpr"], args)
       case "run_state":
@@ -194,6 +196,13 @@ class Body:
     self._visit(scope.replace(stored=set()), params["cond_jaxpr"], [*args[:split], *carried])
     inner = scope.replace(stored=set(), in_loop=True, guards=(*scope.guards, formulas.Guard(None)))
     self._visit(inner, params["body_jaxpr"], [*args[split:first], *carried])
+    return carried
+
+  def _parallel_loop(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known]:
+    loop = sparsecore.ParallelLoop.of(eqn.params["tree"], args)
+    carried: list[Known] = [Scalar()] * len(loop.carry)
+    inner = scope.replace(stored=set(), in_loop=True, guards=(*scope.guards, formulas.Guard(None)))
+    self._visit(inner, eqn.params["jaxpr"], [*loop.consts, Scalar(), *carried])
     return carried
 
   def _run_scoped(self, scope: _Scope, jaxpr: Any, args: list[Known]) -> list[Known]:

@@ -18,3 +18,12 @@ def primitives_of(backend: Backend) -> set[str]:
     case Backend.TRITON:
       tables = [lowering.triton_lowering_rules]
   return {jaxprs.name_of(primitive) for table in tables for primitive in table}
+
+
+def primitives_of_sparse_core() -> set[str]:
+  """Those of its scalar subcore, and those of its vector subcores."""
+  probe.require("jax.experimental.pallas.tpu_sc")
+  probe.require("jax._src.pallas.mosaic.sc_lowering")
+  tables = probe.require("jax._src.pallas.mosaic.lowering:lowering_rules")
+  own = (table for kind, table in tables.items() if kind.name.startswith("SC_"))
+  return {jaxprs.name_of(primitive) for table in own for primitive in table}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import initialization, memory
+from smalti.mosaic.analysis import initialization, loggable, memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.frontend import avals, semaphores
@@ -114,7 +114,11 @@ class Interface:
       for op in self.kernel.body.walk():
         if isinstance(op, ops.Alloc):
           op.fill = ir.Fill.SIGN_BIT
-    self.prefilled = [output.index for output in initialization.unwritten_outputs(self.kernel)]
+    logged = loggable.arrays(self.kernel)
+    for output in initialization.unwritten_outputs(self.kernel):
+      output.filled_last = output.result in logged
+      if not output.filled_last:
+        self.prefilled.append(output.index)
 
   def written_inputs(self) -> list[int]:
     """The inputs that the kernel writes in place though no output aliases them."""

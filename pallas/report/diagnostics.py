@@ -32,6 +32,7 @@ RULES = {
   "symbolic-shape": "Smalti's rules need the sizes of a kernel's refs.",
   "tmem-limit": "What a block keeps in TMEM at once must fit in its 512 columns.",
   "trace": "The function must trace with the shapes given.",
+  "vector-shape": "A vector subcore computes on whole registers, and a scalar one on scalars.",
   "vmem-limit": "Blocks and scratch, padded to tiles and multiply buffered, fit the VMEM limit.",
 }
 

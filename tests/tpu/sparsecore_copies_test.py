@@ -202,6 +202,25 @@ class ThreadsTest(SparseCoreTestCase):
       runtime.set_max_threads(threads)
       np.testing.assert_array_equal(call(table, ids), want)
 
+  def test_update_in_place_is_not_repeated(self):
+    def kernel(counts_ref, o_ref, rows):
+      pltpu.sync_copy(counts_ref.at[_mine(256)], rows)
+      rows[...] += 1
+      pltpu.sync_copy(rows, counts_ref.at[_mine(256)])
+      pltpu.sync_copy(rows, o_ref)
+
+    def call(counts):
+      like, ref = counts[:256], jax.new_ref(counts)
+      last = pl.kernel(kernel, shaped(like), mesh=vectors(2, 16), scratch_types=[vmem(like)])(ref)
+      return ref[...], last
+
+    self.addCleanup(runtime.set_max_threads, None)
+    runtime.set_max_threads(4)
+    counts = np.arange(1 << 21, dtype=np.int32).reshape(-1, 256)
+    updated, last = jax.jit(call)(counts)
+    np.testing.assert_array_equal(updated, counts + 1)
+    np.testing.assert_array_equal(last, counts[-256:] + 1)
+
   def test_subcores_that_scatter_to_one_row(self):
     race = "race at.*`o_ref` by subcore 0 of core 1.*`o_ref` by subcore . of core 0"
     self.assert_fails(race, _scatter, TABLE, np.arange(64, dtype=np.int32) % 32, sanitize=True)

@@ -8,7 +8,7 @@ becomes
 from collections.abc import Sequence
 
 from smalti.mosaic import ir
-from smalti.mosaic.cpu.ops import AwaitCopies, LogWrite, RuntimeCall
+from smalti.mosaic.cpu.ops import AwaitCopies, FillUnlogged, LogWrite, RuntimeCall
 from smalti.mosaic.ir import errors, ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 
@@ -53,6 +53,9 @@ def _call(b: Builder, op: ops.RuntimeOp) -> RuntimeCall:
       return _reporting(op, "smalti_note_origin", shape, fallible=False)
     case ops.ReportOrigin():
       return _reporting(op, "smalti_report_origin", [op.number])
+    case FillUnlogged():
+      arguments = [*_bytes_of(b, op.array), *_bytes_of(b, op.element)]
+      return RuntimeCall("smalti_fill_unlogged", arguments)
     case LogWrite():
       return RuntimeCall("smalti_log_write", [op.ref, op.length, op.count, b.index(op.stride)])
     case AwaitCopies():

@@ -1,6 +1,7 @@
-"""Tells the runtime of each write to an array that a grid's steps are not proved to share out.
+"""Logs each write to an array that a grid's steps are not proved to share out, or to cover.
 
-If two threads turn out to have written the same byte, the runtime runs the kernel again on one.
+If two threads turn out to have written the same byte, the runtime runs the kernel again on one. It
+then fills what none has written of each output that is `filled_last`.
 
     grid(32, logged=[%out]):  copy(%out[%row : %row + 8, :], %rows)
 becomes
@@ -11,18 +12,27 @@ becomes
 import contextlib
 from collections.abc import Sequence
 
+import numpy as np
+
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.cpu.ops import LogWrite
+from smalti.mosaic.cpu.ops import FillUnlogged, LogWrite
 from smalti.mosaic.ir import errors, ops
 from smalti.mosaic.ir.builder import Builder, Index
 
 
 def run(kernel: ir.Kernel) -> None:
+  filled = [op for op in kernel.body.ops if isinstance(op, ops.Operand) and op.filled_last]
+  for op in filled:
+    b, dtype = Builder(ir.Region(), op.loc), op.result.dtype
+    element = b.table(np.asarray([kernel.fill.of(dtype)]).astype(dtype.numpy), dtype)
+    b.op(FillUnlogged(op.result, element))
+    after = kernel.body.ops.index(op) + 1
+    kernel.body.ops[after:after] = b.region.ops
   for grid in kernel.body.ops:
-    if isinstance(grid, ops.Grid) and grid.logged:
+    if isinstance(grid, ops.Grid) and (arrays := {*grid.logged, *(op.result for op in filled)}):
       for region in grid.step.regions():
-        _instrument(region, set(grid.logged))
+        _instrument(region, arrays)
       grid.logged = ()
 
 

@@ -63,7 +63,7 @@ def _owner(
   aval: avals.Aval, calls: Sequence[launchers.Call]
 ) -> tuple[tuple[Axis, ...], CoreKind | None]:
   """The axes along which each has its own of a ref, and the kind of core whose memory it is in."""
-  if not avals.is_ref(aval):
+  if not avals.is_ref(aval) or aval.memory_space is None:  # A ref that names no space is in HBM.
     return (), None
   mesh = sparsecore.owner_of(aval)
   if avals.memory_space(aval) is ir.Space.VMEM_SHARED:
