@@ -23,17 +23,18 @@ def _version(package: str) -> str:
 def run(options: argparse.Namespace) -> int:
   import llvmlite.binding
 
+  from smalti.jaxlib_ext.system import cores
   from smalti.mosaic.cpu.llvm import target
 
   host = target.host()
   vector_features = ("avx", "amx", "fma", "f16c", "neon", "sve", "bf16", "dotprod", "i8mm")
-  present = (name for name, has in llvmlite.binding.get_host_cpu_features().items() if has)
+  present = (name[1:] for name in host.features.split(",") if name.startswith("+"))
   rows = {
     "smalti": smalti.__version__,
     "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
     **{name: _version(name) for name in ("jax", "jaxlib", "numpy", "llvmlite", "libtpu")},
     "LLVM": ".".join(map(str, llvmlite.binding.llvm_version_info)),
-    "CPU": f"{host.cpu}, {len(os.sched_getaffinity(0))} cores, {host.vector_bytes * 8}-bit vectors",
+    "CPU": f"{host.cpu}, {cores.usable()} cores, {host.vector_bytes * 8}-bit vectors",
     "features": " ".join(sorted(name for name in present if name.startswith(vector_features))),
     **{name: value for name, value in sorted(os.environ.items()) if name.startswith("SMALTI_")},
   }

@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from smalti.jaxlib_ext import host, interrupts, jit
 from smalti.jaxlib_ext.runtime import _runtime
+from smalti.jaxlib_ext.system import cores
 
 # The targets that a kernel's call may have. Under any of them, the attribute `smalti` marks it.
 OWN, MOSAIC_TPU, MOSAIC_GPU = "smalti_kernel", "tpu_custom_call", "mosaic_gpu_v2"
@@ -65,7 +66,8 @@ def lower(
         f"Kernel {kernel.handle.name} reaches other devices, so it must be called in a shard_map "
         "over all the axes of the mesh."
       )
-    _check_one_process(kernel, devices)
+    if devices > jax.local_device_count("cpu") and jax.process_count("cpu") > 1:
+      raise _in_several_processes(kernel, devices, jax.local_device_count("cpu"))
     kind, has_side_effect = "collective_kernel", True
     operands = [*operands, stablehlo.partition_id()]
     ctx = ctx.replace(avals_in=[*ctx.avals_in, _WORD])
@@ -111,7 +113,7 @@ def _default_threads() -> int:
   setting = os.environ.get("SMALTI_THREADS")
   if not setting:
     # XLA's pool has a thread for each device, even where there are fewer cores.
-    return len(os.sched_getaffinity(0))
+    return cores.usable()
   if not setting.isdecimal() or not 0 < int(setting) < 2**31:
     raise ValueError(f"SMALTI_THREADS must be a positive integer, not {setting!r}.")
   return int(setting)
@@ -141,13 +143,25 @@ def _register() -> None:
   host.install()
 
 
-def spans_processes(devices: int) -> bool:
-  return devices > jax.local_device_count("cpu") and jax.process_count("cpu") > 1
+def may_span_processes(kept: Sequence[Any]) -> bool:
+  """For a module on several devices, with the keepalives `kept`. JAX lowers it for any devices."""
+  return jax.process_count("cpu") > 1 and not _collective_kernels(kept)
 
 
-def _check_one_process(kernel: jit.Kernel, devices: int) -> None:
-  if spans_processes(devices):
-    raise NotImplementedError(
-      f"Kernel {kernel.handle.name} reaches other devices, which must all be in one process. Its "
-      f"mesh has {devices} devices, and this process has {jax.local_device_count('cpu')}."
-    )
+def check_devices(kept: Sequence[Any], devices: Sequence[Any]) -> None:
+  """Makes sure of what `may_span_processes` assumed, once the module's devices are known."""
+  for kernel in _collective_kernels(kept):
+    here = sum(device.process_index == jax.process_index("cpu") for device in devices)
+    if 0 < here < len(devices):
+      raise _in_several_processes(kernel, len(devices), here)
+
+
+def _collective_kernels(kept: Sequence[Any]) -> list[jit.Kernel]:
+  return [x for x in kept if isinstance(x, jit.Kernel) and x.handle.collective]
+
+
+def _in_several_processes(kernel: jit.Kernel, devices: int, here: int) -> NotImplementedError:
+  return NotImplementedError(
+    f"Kernel {kernel.handle.name} reaches other devices, which must all be in one process. Its "
+    f"mesh has {devices} devices, and this process has {here}."
+  )

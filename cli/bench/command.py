@@ -45,12 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _machine() -> str:
-  from smalti.cli.bench import peak
+  from smalti.jaxlib_ext.system import cores
   from smalti.mosaic.cpu.llvm import target
 
   host = target.host()
   vectors = f"{8 * host.vector_bytes}-bit vectors"
-  return f"{peak.threads()} cores of {platform.machine()} {host.cpu}, {vectors}"
+  return f"{cores.usable()} cores of {platform.machine()} {host.cpu}, {vectors}"
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ import smalti
 from smalti.cli.bench import catalog, interpreters, peak, workload
 from smalti.cli.bench.results import ONE_THREAD, SMALTI, XLA, Result, Timing
 from smalti.jaxlib_ext import call
+from smalti.jaxlib_ext.system import cores
 
 _LIBRARIES = {"torch": "PyTorch", "numpy": "OpenBLAS"}
 _PEAK = "peak"
@@ -28,19 +28,11 @@ Contender = Callable[[], Any]
 @contextlib.contextmanager
 def _on_one_core() -> Iterator[None]:
   """A limit on each kernel's threads is not enough: XLA runs independent kernels side by side."""
-  cores = os.sched_getaffinity(0)
-
-  def confine(allowed: set[int]) -> None:
-    for thread in os.listdir("/proc/self/task"):
-      with contextlib.suppress(ProcessLookupError):
-        os.sched_setaffinity(int(thread), allowed)
-
   call.set_max_threads(1)
-  confine({max(cores)})
   try:
-    yield
+    with cores.confined_to_one():
+      yield
   finally:
-    confine(cores)
     call.set_max_threads(None)
 
 

@@ -2,17 +2,13 @@
 
 import concurrent.futures
 import ctypes
-import os
 from collections.abc import Callable
 
 from smalti.jaxlib_ext import linker
+from smalti.jaxlib_ext.system import cores
 from smalti.mosaic.cpu.llvm import builder, compile, target
 
 _TRIPS = 4_000_000
-
-
-def threads() -> int:
-  return len(os.sched_getaffinity(0))
 
 
 def multiply_adds() -> tuple[Callable[[], object], float]:
@@ -34,6 +30,7 @@ def multiply_adds() -> tuple[Callable[[], object], float]:
     zeros = ctypes.create_string_buffer(len(slots) * host.vector_bytes)
     ctypes.CFUNCTYPE(None, ctypes.c_char_p)(library.entry)(zeros)
 
-  pool = concurrent.futures.ThreadPoolExecutor(threads())
-  operations = 2 * vector.lanes * chains * _TRIPS * threads()
-  return lambda: list(pool.map(spin, range(threads()))), operations
+  threads = cores.usable()
+  pool = concurrent.futures.ThreadPoolExecutor(threads)
+  operations = 2 * vector.lanes * chains * _TRIPS * threads
+  return lambda: list(pool.map(spin, range(threads))), operations

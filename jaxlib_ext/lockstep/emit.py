@@ -22,7 +22,7 @@ class Place:
 
   Attributes:
     devices: how many run the program.
-    one_process: whether they are all in this process.
+    one_process: whether they are known to be all in this process.
     mesh: the name of an `sdy.mesh` of all the devices.
     axes: that mesh's axes, with their sizes.
     manual: the axes that `shard_map`s around the place have made manual.

@@ -61,7 +61,7 @@ def run(lowered: mlir.LoweringResult, axis_context: Any, *, may_splice_kernels: 
         "`jax_use_shardy_partitioner` to false."
       )
     call.register()
-    place = Place(devices, one_process=not call.spans_processes(devices))
+    place = Place(devices, one_process=not call.may_span_processes(kept))
     if not is_spliced:
       place = rewriter.on_mesh(place, rewriter.any_mesh(devices))
     rewriter.block(rewriter.symbols["main"].entry_block, place)

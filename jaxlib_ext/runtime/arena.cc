@@ -7,12 +7,13 @@
 #include <mutex>
 #include <vector>
 
+#include "jaxlib_ext/runtime/system.h"
+
 namespace smalti::runtime {
 namespace {
 
 // A multiple of every system's page size.
 constexpr size_t kGranule = size_t{64} << 10;
-constexpr size_t kHugePage = size_t{2} << 20;
 // From here on an arena competes for L2, which only a huge page fills evenly.
 constexpr size_t kHugeThreshold = size_t{256} << 10;
 // A vector load of the last elements may reach this far past them.
@@ -98,15 +99,6 @@ Arena::~Arena() {
     pool.bytes -= oldest.capacity;
     munmap(oldest.data, oldest.capacity);
   }
-}
-
-void PreferHugePages([[maybe_unused]] void* data, size_t bytes) {
-  const size_t head = -reinterpret_cast<uintptr_t>(data) % kHugePage;
-  if (bytes < head + kHugePage) return;
-#ifdef MADV_HUGEPAGE
-  madvise(static_cast<char*>(data) + head,
-          (bytes - head) / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
 }
 
 size_t PooledArenaBytes() {

@@ -28,11 +28,6 @@ class Arena {
 
 size_t PooledArenaBytes();
 
-// Asks that a large buffer which is about to be written get huge pages. XLA
-// maps its results afresh, and faulting them in 4 KiB at a time takes longer
-// than most kernels take to fill them.
-void PreferHugePages(void* data, size_t bytes);
-
 }  // namespace smalti::runtime
 
 #endif  // JAXLIB_EXT_RUNTIME_ARENA_H_

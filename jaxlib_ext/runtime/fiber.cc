@@ -4,6 +4,8 @@
 
 #include <atomic>
 
+#include "jaxlib_ext/runtime/system.h"
+
 #ifndef __has_feature
 #define __has_feature(feature) 0
 #endif
@@ -22,16 +24,12 @@
 // add a system call.
 extern "C" void SmaltiSwitchStack(void* argument, void** save, void* resume);
 
-#define SMALTI_SWITCH_LABEL                               \
-  ".globl SmaltiSwitchStack\n.hidden SmaltiSwitchStack\n" \
-  ".type SmaltiSwitchStack, %function\nSmaltiSwitchStack:\n"
-
 // kFrameWords is the size of a new fiber's first frame, and kReturnWord the
 // place in it of the address to return to.
 #if defined(__x86_64__)
 // The last word stands for the return address that a call would have pushed.
 constexpr int kFrameWords = 8, kReturnWord = 6;
-asm(".text\n.p2align 4\n" SMALTI_SWITCH_LABEL R"(
+asm(SMALTI_ASM_FUNCTION(SmaltiSwitchStack) R"(
   pushq %rbp
   pushq %rbx
   pushq %r12
@@ -50,7 +48,7 @@ asm(".text\n.p2align 4\n" SMALTI_SWITCH_LABEL R"(
 )");
 #elif defined(__aarch64__)
 constexpr int kFrameWords = 20, kReturnWord = 11;
-asm(".text\n.p2align 4\n" SMALTI_SWITCH_LABEL R"(
+asm(SMALTI_ASM_FUNCTION(SmaltiSwitchStack) R"(
   sub sp, sp, #160
   stp x19, x20, [sp, #0]
   stp x21, x22, [sp, #16]

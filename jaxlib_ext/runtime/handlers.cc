@@ -15,6 +15,7 @@
 #include "jaxlib_ext/runtime/fill.h"
 #include "jaxlib_ext/runtime/kernel.h"
 #include "jaxlib_ext/runtime/launch.h"
+#include "jaxlib_ext/runtime/system.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace smalti::runtime {

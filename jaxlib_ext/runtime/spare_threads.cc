@@ -4,10 +4,10 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "jaxlib_ext/runtime/denormals.h"
+#include "jaxlib_ext/runtime/system.h"
 
 namespace smalti::runtime {
 namespace {
@@ -19,7 +19,8 @@ struct Pool {
   size_t idle = 0;  // At least queue.size().
 };
 
-void Serve(Pool& pool) {
+void* Serve(void* argument) {
+  Pool& pool = *static_cast<Pool*>(argument);
   // XLA runs the rest of a program on the thread that completes a call.
   const FlushDenormals flush;
   std::unique_lock lock(pool.mutex);
@@ -34,6 +35,7 @@ void Serve(Pool& pool) {
     ++pool.idle;
   }
   --pool.idle;
+  return nullptr;
 }
 
 }  // namespace
@@ -45,7 +47,7 @@ void RunOnSpareThread(std::function<void()> work) {
     pool.queue.push_back(std::move(work));
     if (pool.idle < pool.queue.size()) {
       ++pool.idle;
-      std::thread(Serve, std::ref(pool)).detach();
+      StartThread(Serve, &pool);
     }
   }
   pool.work_added.notify_one();

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 
+from smalti.jaxlib_ext import call
 from smalti.pallas.compat import devices, modules, patches
 from smalti.pallas.integration import settings
 
@@ -92,6 +93,7 @@ def _compile(
   compile: Callable[..., Any], *args: Any, compiler_options_kvs: _Options, **keywords: Any
 ) -> Any:
   options = dict(compiler_options_kvs)
+  call.check_devices(keywords["keepalive"] or (), keywords["device_list"] or ())
   is_virtual = _is_for_a_tpu() and devices.real_platform(keywords["backend"].devices()[0]) == "cpu"
   with _in_force(compiler_options_kvs):
     for kept in keywords["keepalive"] or ():

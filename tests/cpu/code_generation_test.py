@@ -16,32 +16,12 @@ from absl.testing import absltest, parameterized
 
 import smalti
 from smalti.cli.bench import catalog, workload
-from smalti.mosaic.cpu import pipeline
 from smalti.mosaic.cpu.llvm import compile, dot_products, target
-from smalti.pallas.frontend.semantics import Semantics
-from smalti.pallas.integration import hook
+from smalti.tests.cpu.cross_compilation import cross_compile
 from smalti.tests.kernels import assert_same, in_kernel, sample
 
 _AVX_VNNI = dataclasses.replace(target.AVX2, features=target.AVX2.features + ",+avxvnni")
 _DOTPROD = dataclasses.replace(target.NEON, features=target.NEON.features + ",+dotprod")
-
-
-def _kernel_equations(jaxpr):
-  for eqn in jaxpr.eqns:
-    if eqn.primitive in hook.FRONTENDS:
-      yield eqn
-    elif "jaxpr" in eqn.params or "call_jaxpr" in eqn.params:
-      yield from _kernel_equations(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
-
-
-def _cross_compile(function, args, machine):
-  """The LLVM IR of the one kernel that `function` calls, and the kernel."""
-  (eqn,) = _kernel_equations(jax.make_jaxpr(function)(*args))
-  sides = ([v.aval for v in side] for side in (eqn.invars, eqn.outvars))
-  kernel = hook.FRONTENDS[eqn.primitive](
-    *sides, eqn.params, Semantics.of_call(eqn.params, None)
-  ).kernel
-  return pipeline.to_llvm(kernel, machine, verify=True), kernel
 
 
 def _innermost_loops(assembly):
@@ -61,7 +41,7 @@ def _dot(dtype):
 
 class HotLoopsTest(parameterized.TestCase):
   def loops(self, function, args, machine):
-    text, _ = _cross_compile(function, args, machine)
+    text, _ = cross_compile(function, args, machine)
     return _innermost_loops(compile.to_assembly(text, machine))
 
   @parameterized.named_parameters(
@@ -184,7 +164,7 @@ class AArch64Test(parameterized.TestCase):
     with smalti.enabled("tpu-v5e"):
       job = catalog.WORKLOADS[name].build(1)
       args = [x[:, :1] if x.ndim == 4 else x for x in job.args]  # One head is enough.
-      text, kernel = _cross_compile(job.kernel, args, _DOTPROD)
+      text, kernel = cross_compile(job.kernel, args, _DOTPROD)
     want = np.asarray(job.plain(*args))
     folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
     (folder / "kernel.o").write_bytes(compile.to_object(text, _DOTPROD))

@@ -11,6 +11,7 @@ import functools, sys
 import jax, numpy as np, smalti
 from jax import P, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jaxlib import _jax
 
 gloo = _jax.make_gloo_tcp_collectives
@@ -46,6 +47,22 @@ for f in (
       print("result", np.asarray(f(at).addressable_data(0)).item())
     except (ValueError, jax.errors.JaxRuntimeError) as error:
       print("result", "out of bounds write to `o_ref`: [9:10]" in str(error) or error)
+
+# A mesh that is no larger than one process's share, and yet in both.
+mesh = jax.sharding.Mesh(jax.devices()[1:3], ("x",))
+zeros = jax.make_array_from_callback((2,), jax.NamedSharding(mesh, P("x")), lambda _: np.int32([0]))
+print("across", jax.jit(lambda at: sharded(one)(at).sum())(zeros))
+
+def signal(at_ref, o_ref, sem):
+  pl.semaphore_signal(sem, device_id=(1 - lax.axis_index("x"),))
+  pl.semaphore_wait(sem)
+
+scratch = [pltpu.SemaphoreType.REGULAR]
+peers = pl.pallas_call(signal, jax.ShapeDtypeStruct((1,), np.int32), scratch_shapes=scratch)
+try:
+  jax.jit(sharded(peers))(zeros)
+except NotImplementedError as error:
+  print("across", "must all be in one process" in str(error))
 """
 
 
@@ -61,6 +78,7 @@ class ProcessesTest(absltest.TestCase):
       lines = worker.communicate(timeout=120)[0].splitlines()
       results = [line for line in lines if line.startswith("result")]
       self.assertEqual((results, worker.returncode), (["result True", "result 4"] * 6, 0))
+      self.assertContainsSubsequence(lines, ["across 2", "across True"])
 
 
 if __name__ == "__main__":

@@ -83,6 +83,7 @@ X86_64 = Target(_X86, "x86-64", "+sse2")
 AVX2 = Target(_X86, "x86-64-v3", _V3)
 AVX512 = Target(_X86, "x86-64-v4", f"{_V4},+avx512bf16,+avx512vnni")
 NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+APPLE = Target("arm64-apple-darwin23.0.0", "apple-m1", "+neon,+dotprod")
 
 
 @functools.cache
@@ -95,6 +96,8 @@ def host() -> Target:
   triple = llvm.get_process_triple()
   if triple.startswith(("aarch64", "arm64")):
     detected["neon"] = True
+    if "apple" in triple:  # LLVM lists few features there, and every such processor has this one.
+      detected["dotprod"] = True
   features = ",".join("-+"[present] + name for name, present in detected.items())
   masks = os.environ.get("SMALTI_CPU_FEATURES", "").replace(",", " ").split()
   for mask in masks:
