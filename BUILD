@@ -68,15 +68,43 @@ py_library(
     deps = [":components"],
 )
 
+_METADATA = [
+    "LICENSE",
+    "README.md",
+    "pyproject.toml",
+]
+
+_VERSION = "0.1.0"
+
+# For this machine.
 wheel(
     name = "wheel",
     library = ":components",
-    metadata = [
-        "LICENSE",
-        "README.md",
-        "pyproject.toml",
+    metadata = _METADATA,
+    version = _VERSION,
+)
+
+# For any Linux with glibc 2.28. It fetches Zig, so it is built only when named.
+wheel(
+    name = "manylinux_wheel",
+    cc_sources = [":extension_sources"],
+    library = ":components",
+    metadata = _METADATA,
+    tags = ["manual"],
+    tool = "//tools:build_manylinux_wheel",
+    version = _VERSION,
+    visibility = ["//tools:__pkg__"],
+)
+
+filegroup(
+    name = "extension_sources",
+    srcs = [
+        "setup.py",
+        "//jaxlib_ext:sources",
+        "//mosaic:sources",
+        "//pallas:sources",
+        "//xla_spmd:sources",
     ],
-    version = "0.1.0",
     visibility = ["//tools:__pkg__"],
 )
 

@@ -1,6 +1,7 @@
 """Builds Smalti without Bazel, by the same rules about file names as tools/defs.bzl."""
 
 import importlib.util
+import os
 import pathlib
 
 import setuptools
@@ -50,16 +51,21 @@ class BuildWithoutTests(build_py):
     return [m for m in modules if not m[1].endswith(("_test", "_test_util"))]
 
 
-with ParallelCompile("SMALTI_BUILD_JOBS"):
-  setuptools.setup(
-    package_dir={"": "src"},
-    packages=[
-      "smalti",
-      *sorted({module_name(path.parent) for glob in ("*.py", *DATA) for path in find(glob)}),
-    ],
-    package_data={"": DATA},
-    ext_modules=extensions(),
-    cmdclass={"build_py": BuildWithoutTests},
-    # Not `build`, which is the file BUILD where names ignore case.
-    options={"build": {"build_base": ".build"}},
-  )
+def main() -> None:
+  # Before 13.3, macOS's C++ library cannot print a float. A wheel's tag has only the major version.
+  os.environ.setdefault("MACOSX_DEPLOYMENT_TARGET", "14.0")
+  folders = {module_name(path.parent) for glob in ("*.py", *DATA) for path in find(glob)}
+  with ParallelCompile("SMALTI_BUILD_JOBS"):
+    setuptools.setup(
+      package_dir={"": "src"},
+      packages=["smalti", *sorted(folders)],
+      package_data={"": DATA},
+      ext_modules=extensions(),
+      cmdclass={"build_py": BuildWithoutTests},
+      # Not `build`, which is the file BUILD where names ignore case.
+      options={"build": {"build_base": ".build"}},
+    )
+
+
+if __name__ == "__main__":  # tools/cross_compile.py reads the extensions from here.
+  main()

@@ -62,12 +62,46 @@ py_binary(
     deps = ["@python//:packages"],
 )
 
+py_library(
+    name = "cross_compile",
+    srcs = ["cross_compile.py"],
+    tags = ["manual"],
+    deps = [
+        "@%s//:packages" % jax_repository(JAX_RELEASES[0]),  # For its headers.
+        "@python//:packages",
+        "@wheel//:packages",
+    ],
+)
+
+py_test(
+    name = "cross_compile_test",
+    timeout = "eternal",
+    srcs = ["cross_compile_test.py"],
+    data = ["//:extension_sources"],
+    tags = [
+        "manual",
+        "no-sandbox",
+    ],
+    deps = [":cross_compile"],
+)
+
+py_binary(
+    name = "build_manylinux_wheel",
+    srcs = [
+        "build_manylinux_wheel.py",
+        "build_wheel.py",
+    ],
+    tags = ["manual"],
+    deps = [":cross_compile"],
+)
+
 py_binary(
     name = "check_install",
     srcs = ["check_install.py"],
-    args = ["$(rootpath //:wheel)"],
-    data = ["//:wheel"],
+    args = ["$(rootpath //:manylinux_wheel)"],
+    data = ["//:manylinux_wheel"],
     tags = ["manual"],
+    deps = [":build_manylinux_wheel"],
 )
 
 py_binary(

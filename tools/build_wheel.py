@@ -13,6 +13,7 @@ import tempfile
 import warnings
 
 import setuptools
+from setuptools.command.bdist_wheel import bdist_wheel
 
 
 class _BinaryDistribution(setuptools.Distribution):
@@ -21,9 +22,16 @@ class _BinaryDistribution(setuptools.Distribution):
 
 
 def build(layout: dict[str, str], wheel: pathlib.Path) -> None:
+  """The name of `wheel` gives its tags."""
   os.environ["SOURCE_DATE_EPOCH"] = "315532800"  # The same inputs give the same bytes.
   # bdist_wheel uses that command itself; setuptools' own build backend silences it too.
   warnings.filterwarnings("ignore", "setup.py install is deprecated")
+
+  class Tagged(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+      python, abi, platform = wheel.stem.split("-")[-3:]
+      return python, abi, platform
+
   with tempfile.TemporaryDirectory() as folder:
     project = pathlib.Path(folder)
     for path, source in layout.items():
@@ -32,6 +40,7 @@ def build(layout: dict[str, str], wheel: pathlib.Path) -> None:
     with contextlib.chdir(project):
       setuptools.setup(
         script_args=["--quiet", "bdist_wheel"],
+        cmdclass={"bdist_wheel": Tagged},
         distclass=_BinaryDistribution,
         package_dir={"": "src"},
         packages=setuptools.find_namespace_packages("src"),

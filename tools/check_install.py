@@ -1,68 +1,100 @@
-"""Installs Smalti both ways, outside the checkout: `./bazelw run //tools:check_install`.
+"""Installs Smalti beside a JAX, outside the checkout: `./bazelw run //tools:check_install`.
 
-Bazel's wheel and the one that pip builds from the git URL must hold the same files, and each must
-run a kernel. pip builds the last commit, so commit first.
+Under the oldest Python and JAX and under the newest, the manylinux wheel and the git URL must each
+install without changing a package that is there, hold the same files, and pass try_installed.py.
+pip builds the last commit, so commit first.
 """
 
+import glob
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import tempfile
-import venv
 import zipfile
 
-_SMOKE_TEST = """
-import importlib, pkgutil
-import jax, numpy as np
-from jax.experimental import pallas as pl
+from smalti.tools import build_manylinux_wheel
 
-assert jax.default_backend() == "tpu", "the plugin did not start"
-import smalti
-for module in pkgutil.walk_packages(smalti.__path__, "smalti."):
-  if not module.name.endswith("__main__"):
-    importlib.import_module(module.name)
-
-def double(x_ref, o_ref):
-  o_ref[...] = x_ref[...] * 2
-
-x = np.arange(1024, dtype=np.float32).reshape(8, 128)
-out = pl.pallas_call(double, out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
-np.testing.assert_array_equal(out, x * 2)
-"""
+# Python's version, and JAX's.
+_ENVIRONMENTS = ("3.11", "0.10.2"), ("3.13", "0.12.2")
+_METADATA = "LICENSE", "README.md", "pyproject.toml"
+_HEADERS = "import sysconfig; print(sysconfig.get_path('include'))"
 
 
-def _files(wheel: pathlib.Path) -> set[str]:
-  """Its file names, without the ABI tag that setuptools gives an extension."""
+def _python(version: str, checkout: pathlib.Path) -> str:
+  """From PATH, pyenv or conda-forge. Each is run, because a pyenv shim may be there and fail."""
+  pyenv = os.environ.get("PYENV_ROOT", os.path.expanduser("~/.pyenv"))
+  found = [
+    shutil.which(f"python{version}"),
+    *glob.glob(f"{pyenv}/versions/{version}.*/bin/python3"),
+  ]
+  probe = "import ensurepip, os, sysconfig; os.stat(sysconfig.get_path('include') + '/Python.h')"
+  for python in filter(None, found):
+    if not subprocess.run([python, "-c", probe], capture_output=True).returncode:
+      return python
+  command = [str(checkout / "tools/conda_env.sh"), f"python={version}"]
+  return subprocess.check_output(command, text=True).strip() + "/bin/python3"
+
+
+def _retarget(
+  wheel: pathlib.Path, version: str, headers: str, checkout: pathlib.Path, folder: pathlib.Path
+) -> pathlib.Path:
+  """The wheel that Bazel would have built under another Python."""
   with zipfile.ZipFile(wheel) as archive:
-    names = archive.namelist()
+    names = [n for n in archive.namelist() if n.startswith("smalti/") and not n.endswith(".so")]
+    layout = {f"src/{name}": archive.extract(name, folder / "files") for name in names}
+  layout |= {name: str(checkout / name) for name in _METADATA}
+  name, release, _, _, platform = wheel.name.split("-")
+  abi = "cp" + version.replace(".", "")
+  built = folder / "-".join([name, release, abi, abi, platform])
+  build_manylinux_wheel.build(checkout, layout, headers, built)
+  return built
+
+
+def _files(folder: pathlib.Path) -> set[str]:
+  """The names in the installed package, without the ABI tag that setuptools gives an extension."""
+  (package,) = folder.glob("venv/lib/*/site-packages/smalti")
+  paths = (p for p in package.rglob("*") if p.is_file() and p.suffix != ".pyc")
+  names = (str(path.relative_to(package)) for path in paths)
   return {name.partition(".")[0] + ".so" if name.endswith(".so") else name for name in names}
 
 
-def main() -> None:
-  from_bazel = pathlib.Path(sys.argv[1]).absolute()
-  url = "git+" + pathlib.Path(os.environ["BUILD_WORKSPACE_DIRECTORY"]).as_uri()
-  os.environ.pop("PYTHONPATH", None)
-  with tempfile.TemporaryDirectory() as folder:
-    os.environ.update(SMALTI_CACHE_DIR=f"{folder}/cache", JAX_PLATFORMS="cpu")
-    venv.create(f"{folder}/venv", with_pip=True, symlinks=True)
+def _check(version: str, jax: str, wheel: pathlib.Path, folder: pathlib.Path) -> None:
+  checkout = pathlib.Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
+  subprocess.run([_python(version, checkout), "-m", "venv", folder / "venv"], check=True)
 
-    def run(program: str, *arguments: str, **variables: str) -> None:
-      command = [f"{folder}/venv/bin/{program}", *arguments]
-      subprocess.run(command, cwd=folder, env=os.environ | variables, check=True)
+  def run(program: str, *arguments: str) -> str:
+    env = os.environ | {"SMALTI_CACHE_DIR": "off"}
+    command = [f"{folder}/venv/bin/{program}", *arguments]
+    return subprocess.check_output(command, cwd=folder, env=env, text=True).strip()
 
-    run("pip", "wheel", "--quiet", "--no-deps", url)
-    (from_git,) = pathlib.Path(folder).glob("*.whl")
-    if differing := _files(from_bazel) ^ _files(from_git):
-      sys.exit("In only one of the wheels:\n  " + "\n  ".join(sorted(differing)))
-    print(f"Both wheels hold the same {len(_files(from_git))} files.", flush=True)
-
-    for source, wheel in (("Bazel", from_bazel), ("git", from_git)):
-      run("pip", "uninstall", "--quiet", "--quiet", "--yes", "smalti")
-      run("pip", "install", "--quiet", str(wheel))
-      run("python", "-c", _SMOKE_TEST, SMALTI_CHIP="tpu-v5e")
-      print(f"The wheel from {source} works.", flush=True)
+  install = "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"
+  run(*install, f"jax=={jax}", f"jaxlib=={jax}")
+  before = set(run("pip", "freeze").splitlines())
+  wheel = _retarget(wheel, version, run("python", "-c", _HEADERS), checkout, folder)
+  files = []
+  for source in str(wheel), "git+" + checkout.as_uri():
+    run(*install, source)
+    if changed := before - set(run("pip", "freeze").splitlines()):
+      sys.exit(f"Installing {source} replaced {', '.join(sorted(changed))}.")
+    print(
+      f"From {source}:\n  {run('python', str(checkout / 'tools/try_installed.py'))}", flush=True
+    )
     run("smalti", "info")
+    files.append(_files(folder))
+    run("pip", "uninstall", "--quiet", "--yes", "smalti")
+  if differing := files[0] ^ files[1]:
+    sys.exit("In only one of the installations:\n  " + "\n  ".join(sorted(differing)))
+  print(f"Under Python {version}, both hold the same {len(files[0])} files.", flush=True)
+
+
+def main() -> None:
+  wheel = pathlib.Path(sys.argv[1]).absolute()
+  os.environ.pop("PYTHONPATH", None)
+  for version, jax in _ENVIRONMENTS:
+    with tempfile.TemporaryDirectory() as folder:
+      _check(version, jax, wheel, pathlib.Path(folder))
 
 
 if __name__ == "__main__":

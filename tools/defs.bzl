@@ -73,11 +73,11 @@ def _cc_targets(deps):
     return list(extensions)
 
 def sources():
-    """Every file at or below this package, for the test of imports."""
+    """Every file at or below this package, for the test of imports and for Zig."""
     below = native.subpackages(include = ["**"], allow_empty = True)
     native.filegroup(
         name = "sources",
-        srcs = _glob(["BUILD", "**/*.py", "**/*.pyi"]) +
+        srcs = _glob(["BUILD", "**/*.cc", "**/*.h", "**/*.py", "**/*.pyi"]) +
                ["//%s/%s:sources" % (native.package_name(), folder) for folder in below],
         visibility = ["//:__subpackages__"],
     )

@@ -124,7 +124,7 @@ def _forward(*rules):
 def smalti_repositories():
     """Declares every external repository."""
     python_environment(name = "python", lock = "//tools:requirements/base.txt")
-    for name in ["cuda", "flax", "gpt2", "libtpu", "lint", "tokamax"]:
+    for name in ["cuda", "flax", "gpt2", "libtpu", "lint", "tokamax", "wheel"]:
         python_packages(name = name, lock = "//tools:requirements/%s.txt" % name)
     for release in JAX_RELEASES:
         lock = "//tools:requirements/jax-%s.txt" % release
