@@ -409,6 +409,19 @@ class ParallelAxisTest(util.TestCase):
       found = self.check(kernel, index_map, claims, vmap=vmap)
       self.assertEqual(found, [f"Grid axis {axis}" for axis in axes])
 
+  @parameterized.parameters(False, True)
+  def test_named_axes(self, vmap):
+    def kernel(table, x_ref, o_ref, first):
+      @pl.when(jax.lax.axis_index("j") == 0)
+      def _():
+        first[...] = x_ref[...]
+
+      o_ref[...] = first[...]
+
+    options = {"grid": (("i", 4), ("j", 4)), "vmap": vmap}
+    found = self.check(kernel, lambda i, j, table: (i, j), "pp", **options)
+    self.assertEqual(found, ["Grid axis 1"])
+
   def test_axis_of_one_step(self):
     def kernel(table, x_ref, o_ref, spare):
       o_ref[...] = x_ref[...]

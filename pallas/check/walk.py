@@ -122,9 +122,7 @@ class Body:
         return [Scalar(vague=True)]
       return [Scalar(vague=grid[axis:][:1] == (1,), formula=formulas.Index(axis))]
     elif name == "axis_index":
-      axis, named = eqn.params["axis_name"], getattr(self._call.grid_mapping, "grid_names", None)
-      is_of_grid = self._call.mesh is None and axis in (named or ())
-      return [Scalar(formula=formulas.Index(named.index(axis) if is_of_grid else axis))]  # type: ignore[union-attr]
+      return [Scalar(formula=formulas.Index(self._axis(eqn.params["axis_name"])))]
     elif name == "broadcast_in_dim":
       return [known[0]]
     elif len(eqn.outvars) == 1 and getattr(eqn.outvars[0].aval, "shape", None) == ():
@@ -133,6 +131,15 @@ class Body:
     return [
       Ref(name, v.aval, scope.place) if avals.is_ref(v.aval) else Scalar() for v in eqn.outvars
     ]
+
+  def _axis(self, name: Any) -> Any:
+    """A named axis of a `pallas_call`'s grid goes by its number, as `program_id` counts."""
+    if self._call.mesh is not None or name not in (self._call.grid_mapping.grid_names or ()):
+      return name
+    mapping = self._call.grid_mapping
+    return [n for a, n in enumerate(mapping.grid_names) if a not in mapping.vmapped_dims].index(
+      name
+    )
 
   def _nested(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known] | None:
     """The results of an equation that holds jaxprs."""
