@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import smalti
 from smalti.pallas import chips
+from smalti.pallas.compat import modules
 from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.integration import virtual_chip
 
@@ -121,9 +122,12 @@ _X = np.ones((8, 128), np.float32)
 _LIKE_X = jax.ShapeDtypeStruct(_X.shape, _X.dtype)
 
 
+_TPU_TARGET = "tpu_custom_call" if modules.tolerates_own_tpu_calls() else "smalti_kernel"
+
+
 class AroundKernelsTest(parameterized.TestCase):
   @parameterized.parameters(
-    ("tpu-v5e", pl.pallas_call, {}, "tpu_custom_call"),
+    ("tpu-v5e", pl.pallas_call, {}, _TPU_TARGET),
     ("h100", plgpu.kernel, {}, "mosaic_gpu_v2"),
     ("a100", pl.pallas_call, {}, "__gpu$xla.gpu.triton"),
     ("tpu-v5e", pl.pallas_call, {"interpret": True}, "smalti_kernel"),
@@ -150,7 +154,7 @@ class AroundKernelsTest(parameterized.TestCase):
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
     f = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=P(), out_specs=P("x"), check_vma=False))
     with smalti.enabled("tpu-v5e"):
-      (line,) = (line for line in f.lower(_X).as_text().splitlines() if "@tpu_custom_call" in line)
+      (line,) = (line for line in f.lower(_X).as_text().splitlines() if f"@{_TPU_TARGET}" in line)
       np.testing.assert_array_equal(f(_X), np.full((16, 128), 2))
     self.assertIn('kernel_name = "twice"', line)
     self.assertRegex(line, "kernel_metadata = .*version.*3")

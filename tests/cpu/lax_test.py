@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import smalti
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.kernels import assert_matches_xla, in_kernel, sample
 
 SPECIAL = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1, -1, 0, np.nan, 1], np.float32)
@@ -242,6 +243,9 @@ class ComplexTest(LaxTestCase):
     self.assertSameParts(getattr(lax, name), _complex_grid(0, 1e-30, 1e-3, 1, 2.5, 89, 100, 3e38))
 
   def test_division_at_zeros_infinities_and_overflow(self):
+    tiny = np.full(16, 2.0**-100 * 1j, np.complex64)
+    differs = np.signbit(np.real(jax.jit(lax.div)(tiny, 1 - tiny))).any()
+    releases.skip_if_jax_has_fault(differs, "a part that underflows gets another sign")
     z = _complex_grid(0, 2.0**-100, 1, 2.0**127)
     self.assertSameParts(lax.div, np.repeat(z, z.size), np.tile(z, z.size))
 
@@ -255,7 +259,7 @@ class DecompositionTest(LaxTestCase):
     "sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "exp2m1", "log2p1"
   )
   def test_function(self, name):
-    assert_matches_xla(getattr(lax, name), sample((20,)) / 4.3, tolerance=1e-6)
+    assert_matches_xla(releases.function(f"lax.{name}"), sample((20,)) / 4.3, tolerance=1e-6)
 
   def test_wrappers(self):
     doubled = jax.custom_batching.sequential_vmap(lambda x: 2 * x)

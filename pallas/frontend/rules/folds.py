@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir.builder import Builder
+from smalti.pallas.compat import jaxprs
 from smalti.pallas.frontend.lowering import Context, rule
 from smalti.pallas.frontend.rules import reductions
 
@@ -25,7 +26,7 @@ def elementwise(ctx: Context, jaxpr: Any, consts: Sequence[Any] = ()) -> Combine
 
   def combine(*xs: ir.Value) -> Sequence[ir.Value]:
     function: Callable[..., Any]
-    function = functools.partial(jax.core.eval_jaxpr, jaxpr, consts or jaxpr.consts)
+    function = functools.partial(jax.core.eval_jaxpr, jaxpr, consts or jaxprs.constants_of(jaxpr))
     for _ in range(xs[0].rank):
       function = jax.vmap(function)
     return ctx.call(function, *xs)
