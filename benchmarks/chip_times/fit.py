@@ -21,7 +21,7 @@ _OUTLIER = 0.1  # A larger error counts linearly.
 _PULL = 0.1  # A constant that is e times its default costs as much as this error on one timing.
 _ROUNDS, _STEPS = 2, 5
 # The solver runs only the beginning of each skeleton, and scales that to the whole as it last was.
-_JUMPS = {"tpu": 1500, "gpu": 50_000}
+_JUMPS = {"tpu": 1500, "gpu": 25_000}
 
 
 def fit(chip: str, by_op: Sequence[Sequence[cases.Case]]) -> dict[str, float]:

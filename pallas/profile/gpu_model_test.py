@@ -3,6 +3,7 @@
 import functools
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -15,6 +16,8 @@ from smalti.pallas import chips
 from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.profile import api, gpu_chips, gpu_model
 from smalti.pallas.profile.profile_test_util import abstract
+
+jax.config.update("jax_num_cpu_devices", 2)
 
 pltriton = releases.Module("pltriton")
 
@@ -270,6 +273,37 @@ class MemoryTest(parameterized.TestCase):
 
     kernel = _profile(_launch(body, _rows(100), 1, plgpu.SMEM((64, 128), jnp.float32)), _X)
     self.assertGreater(kernel.seconds, 100 * _ROW / 64 * _H100.cycle)
+
+  def test_a_pallas_call_copies_its_blocks(self):
+    def add(x_ref, o_ref):
+      o_ref[...] = x_ref[...] + 1
+
+    x, spec = _rows(2000), pl.BlockSpec((None, 64, 128), lambda i: (i, 0, 0))
+    options = {"in_specs": [spec], "out_specs": spec, "compiler_params": plgpu.CompilerParams()}
+    kernel = _profile(pl.pallas_call(add, x, grid=(2000,), **options), x)
+    self.assertEqual((kernel.hbm_bytes, kernel.bound), (4000 * _ROW, "hbm"))
+
+  def test_a_collective_gets_its_time_on_the_links(self):
+    def body(x, out, smem, arrived):
+      right = (lax.axis_index("d") + 1) % 2
+
+      @pl.loop(0, 100)
+      def _(turn):
+        plgpu.copy_smem_to_gmem(smem, plgpu.remote_ref(out, right).at[lax.axis_index("i"), turn])
+
+      plgpu.wait_smem_to_gmem(0)
+      pl.semaphore_signal(arrived, device_id=right)
+      pl.semaphore_wait(arrived)
+
+    scratch = plgpu.SMEM((64, 128), jnp.float32), plgpu.SemaphoreType.REGULAR(())
+    call = _launch(body, abstract(16, 100, 64, 128), 16, *scratch)
+    mesh, whole = jax.sharding.Mesh(jax.devices()[:2], ("d",)), jax.sharding.PartitionSpec()
+    kernel = _profile(
+      jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False), _X
+    )
+    self.assertBetween(kernel.seconds / (1600 * _ROW / 450e9), 1, 1.1)
+    self.assertEqual(kernel.bound, "nvlink")
+    self.assertIn("collective", kernel.caveat)
 
 
 class MatmulTest(parameterized.TestCase):

@@ -73,7 +73,7 @@ def timeline(events: Sequence[Event]) -> tuple[str, float]:
   """A chart of the beginning of `events`, and the time that it reaches."""
   tracks = dict(list(profile_trace.tracks(events).items())[:_MOST_TRACKS])
   end = _legible([[event for row in rows for event in row] for rows in tracks.values()])
-  left, right, top = 12 + _CHARACTER * max(map(len, tracks)), 1130, 22.0
+  left, right, top = 20 + _CHARACTER * max(map(len, tracks)), 1130, 22.0
 
   def x(time: float) -> float:
     return left + (right - left) * min(time, end) / end
@@ -116,8 +116,9 @@ def _slice(event: Event, left: float, right: float, top: float) -> Iterator[str]
   title = f"{name}: {time_text(event.seconds)}\n{event.place}\n{event.place.source.strip()}"
   box = f'x="{left:.1f}" y="{top:.0f}" width="{width:.1f}" height="{_ROW - 1}"'
   yield f'<rect class="is-{event.kind}" {box}><title>{escape(title)}</title></rect>'
-  if width > _CHARACTER * len(name):
-    yield _text(left + width / 2, top + _ROW / 2 - 0.5, name, "inside small")
+  labels = name, *event.name.split("`")[1:2]  # If the whole does not fit, its array's name may.
+  if label := next((label for label in labels if width > _CHARACTER * len(label)), None):
+    yield _text(left + width / 2, top + _ROW / 2 - 0.5, label, "inside small")
 
 
 def _svg(width: float, height: float, label: str, parts: Sequence[str]) -> str:

@@ -31,7 +31,7 @@ def fragment(profile: Profile) -> str:
     tag("p", escape(profile_text.accuracy(profile)), "faint"),
     tag("div", _summary(profile, parts), "kernel") if profile.seconds else "",
     tag("div", _roofline(profile, parts[:_MOST_PARTS]), "kernel") if profile.seconds else "",
-    *(_kernel(kernel, rank, i < _MOST_OPEN) for i, (rank, kernel) in enumerate(kernels)),
+    *(_kernel(profile, x, rank, i < _MOST_OPEN) for i, (rank, x) in enumerate(kernels)),
   ]
   style = importlib.resources.files(__package__).joinpath("profile.css").read_text()
   return markup.fragment(content, style)
@@ -57,12 +57,15 @@ def _summary(profile: Profile, parts: Sequence[_Part]) -> Iterator[str]:
   if rest:
     rows.append([tag("td", f"{len(rest)} more"), *_time(sum(x.seconds for x in rest), whole)])
   yield _table(rows)
-  losses = [(kernel, loss) for kernel in profile.kernels for loss in kernel.losses]
-  for kernel, loss in sorted(losses, key=lambda pair: -pair[1].seconds)[:_MOST_LOSSES]:
-    yield _loss(loss, kernel)
+  yield from (_loss(loss, kernel) for kernel, loss in _largest_losses(profile))
   if profile.assumptions:
     yield "<h3>Assumed</h3>"
     yield from (tag("p", prose(assumption)) for assumption in profile.assumptions)
+
+
+def _largest_losses(profile: Profile) -> list[tuple[Kernel, Loss]]:
+  losses = [(kernel, loss) for kernel in profile.kernels for loss in kernel.losses]
+  return sorted(losses, key=lambda pair: -pair[1].seconds)[:_MOST_LOSSES]
 
 
 def _limit(kernel: Kernel) -> str:
@@ -102,7 +105,7 @@ def _roofline(profile: Profile, parts: Sequence[_Part]) -> Iterator[str]:
   yield tag("div", [chart, _table(rows, "", "Of peak FLOP/s", "Of peak bytes/s")], "columns")
 
 
-def _kernel(kernel: Kernel, rank: int, is_open: bool) -> str:
+def _kernel(profile: Profile, kernel: Kernel, rank: int, is_open: bool) -> str:
   calls = f" in {kernel.calls:,} calls" * (kernel.calls != 1)
   work = scaled_text(kernel.flops, "FLOP"), f"{size_text(kernel.hbm_bytes)} of HBM"
   facts = " · ".join([time_text(kernel.seconds) + calls, *work, _cited(kernel.place)])
@@ -116,8 +119,9 @@ def _kernel(kernel: Kernel, rank: int, is_open: bool) -> str:
     parts += _timeline(kernel)
   parts.append(tag("div", [tag("div", _units(kernel)), tag("div", _traffic(kernel))], "columns"))
   parts += ["<h3>Time by source line</h3>", tag("div", _table(_lines(kernel)), "lines timed")]
-  if kernel.losses:
-    parts += ["<h3>Losses, which may overlap</h3>", *(_loss(x, kernel) for x in kernel.losses)]
+  shown = [loss for _, loss in _largest_losses(profile)]
+  if rest := [_loss(loss, kernel) for loss in kernel.losses if loss not in shown]:
+    parts += ["<h3>Smaller losses</h3>", *rest]
   return f'<details class="kernel"{" open" * is_open}>{"".join(parts)}</details>'
 
 
