@@ -30,7 +30,10 @@ def explain(call: Call, chip: Chip) -> Explanation:
     return Explanation(gap=str(error).partition(" `smalti.enable")[0])
   simplify.drop_dead_code(kernel)
   try:
-    found = Explanation(tuple(_lines(kernel, chip)))
+    if call.on_sparse_core:
+      found = Explanation(gap="Smalti does not infer the layouts of a SparseCore's vectors.")
+    else:
+      found = Explanation(tuple(_lines(kernel, chip)))
   except layout.LayoutConflict as conflict:
     found = Explanation(conflict=conflict, gap=_gap(conflict, chip))
   pipeline.schedule(kernel)

@@ -79,7 +79,7 @@ class OperationsTest(parameterized.TestCase):
   )
   def test_vector_shapes(self, chip, needs_layout_passes, want):
     def body(x_ref, o_ref, total):
-      total[0] = jnp.arange(8).sum()
+      total[0] = jnp.full(8, total[0]).sum()
 
     scratch = [words(1, space=pltpu.SMEM)]
     found = findings(body, scratch, chip, needs_layout_passes=needs_layout_passes)

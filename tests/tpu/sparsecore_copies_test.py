@@ -169,6 +169,16 @@ class StreamsTest(SparseCoreTestCase):
     call = self.push(lambda src, dst, _: pltpu.async_copy(src, dst, None))
     self.assert_fails("race.*`rows`.*in flight", call, TABLE, sanitize=True)
 
+  @harness.virtual_only
+  @releases.needs(_STREAMS)
+  def test_push_that_nothing_waits_for(self):
+    def kernel(table_ref, o_ref, rows):
+      pltpu.sync_copy(table_ref, rows)
+      pltpu.async_copy(rows, o_ref, None)
+
+    call = pl.kernel(kernel, shaped(TABLE), mesh=vectors(), scratch_types=[vmem(TABLE)])
+    self.assert_fails("in flight at the end.*copies_test.py", call, TABLE, sanitize=True)
+
   def test_scalar_subcores(self):
     def kernel(x_ref, o_ref, x):
       core = lax.axis_index("core")

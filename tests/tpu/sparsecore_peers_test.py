@@ -93,11 +93,11 @@ class SubcoresTest(SparseCoreTestCase):
     want = np.array([[0], [100]]) + [0, 14, 10, 6]
     self.assert_gives(np.broadcast_to(want[..., None], X.shape), call)
 
-  def test_spinning_on_a_counter(self):
+  def taking_turns(self, first):
     @_on_subcores(VECTOR, pltpu.SMEM((1,), jnp.int32))
     def call(x_ref, o_ref, own, turn):
       core, subcore = _position()
-      turn[0] = 3
+      turn[0] = first
       plsc.subcore_barrier()
       lax.while_loop(
         lambda now: now != subcore, lambda _: plsc.fetch_and_add(turn.at[0], 0, subcore_id=0), -1
@@ -106,7 +106,14 @@ class SubcoresTest(SparseCoreTestCase):
       pltpu.sync_copy(own, o_ref.at[core, subcore])
       plsc.fetch_and_add(turn.at[0], -1, subcore_id=0)
 
-    self.assert_gives(X, call, X)
+    return call
+
+  def test_spinning_on_a_counter(self):
+    self.assert_gives(X, self.taking_turns(3), X)
+
+  @harness.virtual_only
+  def test_spinning_for_a_turn_that_never_comes(self):
+    self.assert_fails("(?s)deadlock.*spins on `turn`", self.taking_turns(2), X)
 
   def test_signals_across_cores(self):
     @_on_subcores(VECTOR, REGULAR)

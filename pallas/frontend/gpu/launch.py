@@ -12,7 +12,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, counter
 from smalti.pallas.compat import mosaic_gpu
-from smalti.pallas.frontend import avals, launchers, locations, names, refs
+from smalti.pallas.frontend import avals, launchers, locations, names, refs, spinning
 from smalti.pallas.frontend.gpu import (  # noqa: F401
   accesses,
   allocation,
@@ -20,7 +20,6 @@ from smalti.pallas.frontend.gpu import (  # noqa: F401
   layouts,
   mma,
   scheduling,
-  spinning,
   stealing,
   tma,
 )

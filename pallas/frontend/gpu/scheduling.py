@@ -12,7 +12,7 @@ from smalti.mosaic.analysis import independence, memory
 from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, counter
 from smalti.pallas import chips
-from smalti.pallas.frontend.gpu import spinning
+from smalti.pallas.frontend import spinning
 
 # What one core holds at once, if registers allow.
 _THREADS_PER_CORE, _BLOCKS_PER_CORE = 2048, 32

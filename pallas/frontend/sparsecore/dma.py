@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from smalti.mosaic import ir
+from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
 from smalti.pallas.compat import indexing, sparsecore
@@ -14,10 +15,11 @@ from smalti.pallas.frontend import avals, copies, peers, refs, semaphores
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 from smalti.pallas.frontend.refs import transforms
 from smalti.pallas.frontend.rules import atomics
-from smalti.pallas.frontend.sparsecore.members import DIALECT
+from smalti.pallas.frontend.sparsecore.members import DIALECT, Member
 from smalti.pallas.frontend.tpu import dma
 
 _COUNT = ir.Tile((), dtypes.I64)
+_AWAITED = "the bytes awaited"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +88,10 @@ def _fenced(ctx: Context, amount: ir.Value, read: ir.Value | None) -> Iterator[N
   if read is None:
     issued, read = _stream(ctx, "read")
     b.store(issued, b.add(b.load(issued), amount))
+    if ctx.semantics.sanitize:
+      ends = _member(ctx).findings.unsignalled
+      ends.append(peers.register(ctx, _COUNT, f"the end of copy {len(ends)}"))
+      b.store(ends[-1], b.load(issued))
   with semaphores.in_flight(b, amount, written=written, read=read):
     yield
 
@@ -94,6 +100,19 @@ def _stream(ctx: Context, event: str) -> tuple[ir.Value, ir.Value]:
   """The bytes of this member's copies with no semaphore: those issued, and a cell of those done."""
   issued = peers.register(ctx, _COUNT, f"the bytes to be {event}")
   return issued, peers.register(ctx, _COUNT, f"the bytes {event}", ir.Space.BARRIER)
+
+
+def _member(ctx: Context) -> Member:
+  return ctx.state[peers.Core]
+
+
+def check_all_awaited(ctx: Context) -> None:
+  """At a member's end. A copy that has a semaphore leaves a count there if nothing waits for it."""
+  b = Builder(ctx.b.region)
+  for end in _member(ctx).findings.unsignalled:
+    b.loc = memory.definition(end).loc
+    awaited = b.apply("le", b.load(end), b.load(peers.register(ctx, _COUNT, _AWAITED)))
+    b.check(awaited, "a copy is still in flight at the end", hint="Wait for it first.")
 
 
 @rule("dma_start", dialect=DIALECT, ignores="priority _unsafe_no_write_effect")
@@ -139,6 +158,8 @@ def _wait(ctx: Context, *leaves: Lowered, tree: Any, is_wait_send: bool) -> list
   elif copy.destination_semaphore is None:
     issued, done = _stream(ctx, "read" if is_wait_send else "written")
     b.op(ops.SemaphoreWait(done, b.load(issued), b.index(0)))
+    if ctx.semantics.sanitize:
+      b.store(peers.register(ctx, _COUNT, _AWAITED), b.load(_stream(ctx, "read")[0]))
   else:
     ctx.lower_commonly(*leaves)
   return []

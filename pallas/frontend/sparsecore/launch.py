@@ -18,7 +18,8 @@ from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, counter
 from smalti.pallas.compat import sparsecore
 from smalti.pallas.compat.sparsecore import CoreKind
-from smalti.pallas.frontend import avals, launchers, lowering, peers, refs, scratch
+from smalti.pallas.frontend import avals, launchers, lowering, peers, refs, scratch, spinning
+from smalti.pallas.frontend.sparsecore import dma
 from smalti.pallas.frontend.sparsecore.members import DIALECT, Axis, Member, Replicated
 
 _OFF_CORE = (ir.Space.HBM, ir.Space.ANY, ir.Space.DEVICE, ir.Space.HOST)
@@ -43,13 +44,15 @@ def launch(calls: Sequence[launchers.Call]) -> None:
       for made, owner in zip(first.scratch, owners[len(first.operands) :])
     ),
   ]
+  members = []
   if len(calls) == 1:
-    _run(first, arguments, every_axis, is_alone=True)
+    members.append(_run(first, arguments, every_axis, is_alone=True))
   else:
     with b.fork(len(calls), "body") as index:
       for i, call in enumerate(calls):
         with b.when(b.apply("eq", index, i)):
-          _run(call, arguments, every_axis, is_alone=False)
+          members.append(_run(call, arguments, every_axis, is_alone=False))
+  _let_spins_sleep(b, members)
   for operand, argument, (axes, _) in zip(first.operands, arguments, owners):
     if isinstance(operand, refs.Strided) and math.prod(axis.size for axis in axes) > 1:
       _hand_back(b, operand.value, argument)
@@ -132,7 +135,7 @@ def _scratch(
 
 def _run(
   call: launchers.Call, arguments: Sequence[_Argument], every_axis: dict[Any, Axis], is_alone: bool
-) -> None:
+) -> Member:
   b, axes, kind = call.ctx.b, _axes(call.mesh), sparsecore.kind_of(call.mesh)
   assert kind is not None
   sizes = [b.index(axis.size) for axis in axes]
@@ -167,6 +170,7 @@ def _run(
       return argument or scratch.allocate(b, *call.scratch[i - len(call.operands)])
 
     ctx.lower(call.jaxpr, *(own(argument, i) for i, argument in enumerate(arguments)))
+    dma.check_all_awaited(ctx)
     regions[-1].ops[:0] = head
   _reject_foreign_accesses(member)
   if len(regions) > 1:
@@ -184,6 +188,7 @@ def _run(
     b.op(ops.Grid(sizes, regions[0], declared=("parallel",) * len(sizes), replayable=True))
   else:
     b.op(ops.Fork(sizes[0], regions[0], is_grid_axis=True))
+  return member
 
 
 def _must_take_turns(ctx: lowering.Context, member: Member) -> bool:
@@ -198,23 +203,27 @@ def _must_take_turns(ctx: lowering.Context, member: Member) -> bool:
   shared = written - allocated
   if any(memory.buffer(root).space is ir.Space.SEMAPHORE for root in shared):
     return True
-  loops = (op for op in walk if isinstance(op, ops.While) and not _is_counted(op))
-  return any(not shared.isdisjoint(memory.read_roots(loop.walk())) for loop in loops)
+  return bool(_spins(member.home, _private(member)))
 
 
-def _is_counted(loop: ops.While) -> bool:
-  """Whether it counts up to a limit that is fixed, and so does not spin on memory."""
-  test, args = ops.computing(loop.test.yields[0], "lt"), loop.test.args
-  if test is None or test.args[0] not in args:
-    return False
-  carried = dict(zip(args, zip(loop.body.args, loop.body.yields)))
-  (before, after), limit = carried[test.args[0]], test.args[1]
-  step = ops.computing(after, "add")
-  if step is None or step.args[0] is not before or (step.args[1].known or 0) < 1:
-    return False
-  if limit in carried:
-    return carried[limit][0] is carried[limit][1]
-  return limit.known is not None or limit.op not in loop.test.ops
+def _private(member: Member) -> set[ir.Value]:
+  """The memory that no other member reaches."""
+  walk = list(member.home.walk())
+  reached = {root for op in walk if isinstance(op, ops.Peer) for root in memory.roots(op.result)}
+  return {op.result for op in walk if isinstance(op, ops.Alloc)} - reached
+
+
+def _spins(region: ir.Region, private: set[ir.Value]) -> list[spinning.Spin]:
+  """The loops that go on until another member has written."""
+  shared = memory.written_roots(region.walk()) - private
+  return [spin for spin in spinning.find(region) if not shared.isdisjoint(spin.polled)]
+
+
+def _let_spins_sleep(b: Builder, members: Sequence[Member]) -> None:
+  if spins := _spins(b.region, set().union(*map(_private, members))):
+    head = Builder(ir.Region(), b.loc)
+    spinning.instrument(b.region, spins, spinning.counter(head))
+    b.region.ops[:0] = head.region.ops
 
 
 def _share_vmem(subcore: ir.Region, core: ir.Region) -> None:

@@ -45,6 +45,8 @@ class Findings:
 
   addresses_peers: bool = False
   barrier: ir.Value | None = None
+  # For each copy with no semaphore at all: a ref of where its last one ends in the stream of those.
+  unsignalled: list[ir.Value] = dataclasses.field(default_factory=list)
   # The refs of another kind of core, of which the body has not said whose it means.
   foreign: dict[ir.Value, CoreKind] = dataclasses.field(default_factory=dict)
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.frontend.gpu import scheduling, spinning
+from smalti.pallas.frontend import spinning
+from smalti.pallas.frontend.gpu import scheduling
 from smalti.pallas.frontend.gpu.threads import LANES
 from smalti.pallas.frontend.semantics import Semantics, Target
 
