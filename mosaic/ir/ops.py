@@ -337,6 +337,7 @@ class Dot(TileOp, mnemonic="dot"):
   lhs: Value
   rhs: Value
   unit: str = ""  # The GPU instruction that the kernel asked for.
+  passes: int = 1  # How many products of narrower parts a chip makes of it. Only timing sets it.
 
   def is_well_formed(self) -> bool:
     (*batch, m, k), n = self.lhs.shape, self.rhs.shape[-1]

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from jax import lax
 
 from smalti.mosaic import ir
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.frontend.semantics import Semantics
+from smalti.pallas.frontend.semantics import Semantics, Target
 
 _Array = TypeVar("_Array")
 
@@ -62,6 +62,12 @@ def rounding(platform: str, precision: Any) -> Rounding | None:
   return _BY_PLATFORM[platform].get(min(sides, key=lambda side: side.value))
 
 
+def tpu_passes(precision: Any) -> int:
+  """How many products of bf16 parts a TPU makes of one of f32."""
+  how = rounding("tpu", precision)
+  return how.passes if how else 6
+
+
 def dot(
   b: Builder,
   semantics: Semantics,
@@ -75,7 +81,11 @@ def dot(
   if semantics.strict and semantics.backend and dtypes.F32 in (lhs.dtype, rhs.dtype):
     how = rounding(semantics.backend.platform, precision)
   if how is None or dtype is not dtypes.F32:
-    return b.dot(lhs, rhs, dtype)
+    product = b.dot(lhs, rhs, dtype)
+    is_timed = semantics.for_time and semantics.target is Target.MOSAIC_TPU
+    if is_timed and dtypes.F32 in (lhs.dtype, rhs.dtype) and (op := product.made_by(ops.Dot)):
+      op.passes = tpu_passes(precision)
+    return product
 
   def rounded(x: ir.Value) -> ir.Value:
     if how.mantissa_bits == BF16.mantissa_bits:

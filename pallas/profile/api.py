@@ -12,6 +12,7 @@ from smalti.pallas.check import arguments
 from smalti.pallas.compat import programs
 from smalti.pallas.profile import gpu_model, program, summary, tpu_model, values
 from smalti.pallas.profile.model import Model
+from smalti.pallas.report.check_report import Report
 from smalti.pallas.report.profile_report import Profile
 
 
@@ -48,9 +49,23 @@ class Bound(arguments.Bound):
 
   def program(self, chip: chips.Chip) -> program.Program:
     with check.as_if_on(chip):
-      jaxpr = programs.jaxpr_of(self.function.trace(*self.arrays.values()))
+      jaxpr = programs.jaxpr_of(self.trace()) if self.is_partitioned else None
+      # A partitioned function may trace more than the arrays, such as Python's numbers.
+      if jaxpr is None or len(jaxpr.in_avals) != len(self.arrays):
+        jaxpr = programs.jaxpr_of(self.function.trace(*self.arrays.values()))
       typed = zip(self.arrays.items(), jaxpr.in_avals, strict=True)
       return program.of(jaxpr, [_value(x, aval, path) for (path, x), aval in typed], chip)
+
+  def check(self, chip: chips.Chip) -> Report:
+    """As `smalti.check`. What it traces serves `program` too."""
+    if self.is_partitioned:
+      return check.check(self._call.func, *self._call.args, chip=chip.name, **self._call.keywords)
+    return check.check(self.function, *self.arrays.values(), chip=chip.name)
+
+  @property
+  def is_partitioned(self) -> bool:
+    """Then it reads its arguments' shardings, which an outer `jit` would hide."""
+    return hasattr(self._call.func, "plan") and isinstance(self._call.func, jax.stages.Wrapped)
 
 
 def _value(x: Any, aval: Any, path: Sequence[Any]) -> values.Value:

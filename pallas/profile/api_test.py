@@ -252,6 +252,7 @@ class ScheduleTest(parameterized.TestCase):
     ("tpu-v5e", jnp.bfloat16, (512, 512, 512), None, 1),
     ("tpu-v5e", jnp.int8, (512, 512, 512), None, 1 / 2),
     ("tpu-v5e", jnp.float32, (512, 512, 512), None, 1),
+    ("tpu-v5e", jnp.float32, (512, 512, 512), "highest", 6),
     ("tpu-v6e", jnp.bfloat16, (512, 128, 512), None, 2),
     ("tpu-v6e", jnp.bfloat16, (512, 128, 128), None, 4),
   )

@@ -164,6 +164,16 @@ class DevicesTest(parameterized.TestCase):
       profile = smalti.profile(profiled, abstract(4096, 1024))
       self.assertEqual((profile.kernels[0].hbm_bytes, profile.assumptions), (2 * 4 * _MIB, []))
 
+  def test_a_partitioned_function_reads_the_shardings_of_its_arguments(self):
+    sharding = jax.NamedSharding(
+      jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x")
+    )
+    function = smalti.partition(lambda x, rows: rowwise(jnp.exp, x, rows), static_argnames="rows")
+    x = jax.ShapeDtypeStruct((4096, 1024), jnp.float32, sharding=sharding)
+    profile = smalti.profile(function, x, rows=256)
+    self.assertEqual(profile.kernels[0].hbm_bytes, 2 * 4 * _MIB)
+    self.assertEqual(smalti.tune(function, [{"rows": 256}], x), [({"rows": 256}, profile.seconds)])
+
   def test_a_ring_goes_at_the_speed_of_a_link(self):
     def gather(x_ref, o_ref, sent, arrived):
       me = lax.axis_index("x")

@@ -232,7 +232,7 @@ class Counter:
     rows = round_up(m, hardware.sublanes)
     wasted = 1 - m * k * n / (rows * deep * wide * size * size)
     note = f"[{m},{k}] x [{k},{n}]" if wasted else ""
-    passes = getattr(op, "passes", 1)
+    passes = op.passes
     yield Charge(op.loc, "stream", weights * rows * passes / speed, wasted, note)
     yield Charge(op.loc, "latch", weights * size * passes * min(16, op.rhs.dtype.bits) / 16)
     yield self._vector(op, "load", wide - 1, op.lhs)

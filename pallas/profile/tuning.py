@@ -73,7 +73,7 @@ def tune(
 
 def objections(bound: api.Bound, chip: Chip) -> tuple[str, str]:
   """The first error and the first warning that `check` finds, if it finds any."""
-  found = check.check(bound.function, *bound.arrays.values(), chip=chip.name).diagnostics
+  found = bound.check(chip).diagnostics
   first = {d.severity: f"{d.code} at {d.place}: {d.message}" for d in reversed(found)}
   return first.get("error", ""), first.get("warning", "")
 
