@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 from smalti.mosaic import ir
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir.builder import Builder, counter
-from smalti.pallas.compat import mosaic_gpu
+from smalti.pallas.compat import jaxprs, mosaic_gpu
 from smalti.pallas.frontend import avals, launchers, locations, names, refs, spinning
 from smalti.pallas.frontend.gpu import (  # noqa: F401
   accesses,
@@ -70,7 +70,7 @@ def _has_lane_semantics(ctx: Context) -> bool:
 
 def _primitives(jaxpr: Any) -> Iterator[str]:
   for eqn in jaxpr.eqns:
-    yield eqn.primitive.name
+    yield jaxprs.name_of(eqn.primitive)
     for inner in jaxprs_in_params(eqn.params):
       yield from _primitives(inner)
 
