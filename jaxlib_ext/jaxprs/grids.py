@@ -59,8 +59,8 @@ class GridFacts:
 
   backend: str | None  # JAX's name for it: "mosaic", "mosaic_gpu" or "triton".
   failure: str | None = None  # Why nothing at all is proved.
-  # For each axis: what may pass between its steps, if anything.
-  dependences: tuple[str | None, ...] = ()
+  # For each axis: why devices cannot share its steps, as the end of a sentence about it.
+  obstacles: tuple[str | None, ...] = ()
   # For each axis: how it tiles each operand and then each result, for all their accesses.
   tilings: tuple[tuple[Tiling | None, ...], ...] = ()
   accumulation: Accumulation | None = None

@@ -111,6 +111,12 @@ def tilings(grid: ops.Grid, array: ir.Value) -> list[tuple[int, int] | None]:
   return found
 
 
+def overhung_dims(grid: ops.Grid, array: ir.Value) -> list[int]:
+  """The dimensions of `array` past whose end some step's window may reach."""
+  windows = list(filter(None, _windows(array, list(grid.step.walk()))))
+  return [d for d, n in enumerate(array.shape) if windows and _extent(windows, d, Linear())[1] >= n]
+
+
 def _name(root: ir.Value) -> str:
   return f"`{memory.buffer(root).name}`"
 

@@ -4,6 +4,7 @@ Nothing is compiled, so it serves kernels for real chips too, and while Smalti i
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,15 +56,27 @@ def analyze(
     """Devices may print in any order, and `vmap` promises that no scratch passes along its axis."""
     return found.cause is Cause.PRINT or (found.cause is Cause.SCRATCH and found.axis in vmapped)
 
-  reasons = [d.reason if d else None for d in independence.dependences(grid, is_harmless)]
+  ordered = independence.dependences(grid, is_harmless)
+  reasons = [f"must run in order: {d.reason}" if d else None for d in ordered]
   by_array = [independence.tilings(grid, x) if x else [None] * len(reasons) for x in arrays]
   tilings = tuple(tuple(t and grids.Tiling(*t) for t in row) for row in zip(*by_array))
+  if backend is backends.Backend.MOSAIC_GPU:
+    for array, own in list(zip(arrays, by_array))[len(in_avals) :]:
+      for axis, tiling in enumerate(own):
+        if array and tiling and _may_spill(grid, array, tiling[0]):
+          reasons[axis] = "would leave a store contiguous, and a GPU does not clip its overhang"
   summed = None
   # A GPU's blocks run at once, so those that accumulate in one place race.
   is_in_order = params["interpret"] is True or not backend or backend.platform == "tpu"
   if primitive == "pallas_call" and is_in_order and any(reasons) and not interface.aliases:
     summed = _accumulation(grid, reasons, arrays[len(in_avals) :], params)
   return grids.GridFacts(nothing.backend, None, tuple(reasons), tilings, summed)
+
+
+def _may_spill(grid: ops.Grid, array: ir.Value, dim: int) -> bool:
+  """Whether a store could run on into the next row, were `dim` no longer than its window."""
+  overhung = independence.overhung_dims(grid, array)
+  return any(d < dim and math.prod(array.shape[:d]) > 1 for d in overhung)
 
 
 def _arrays(interface: Interface, num_inputs: int) -> list[ir.Value | None]:

@@ -113,6 +113,20 @@ class GpuBlocksTest(KernelTestCase):
     fn = functools.partial(on_blocks, body)
     check(fn, (2,), [ramp(256, 128)], X, X, gathers=True)
 
+  def test_a_store_that_would_become_contiguous_and_overhang(self):
+    def body(x_ref, o_ref, smem):
+      smem[...] = jnp.ones_like(smem)
+      plgpu.commit_smem()
+      i, j, k = map(lax.axis_index, "ijk")
+      plgpu.copy_smem_to_gmem(smem, o_ref.at[i, pl.ds(j * 16, 16), pl.ds(k * 128, 128)])
+      plgpu.wait_smem_to_gmem(0)
+
+    x = ramp(2, 24, 256)
+    options = {"grid": (2, 2, 2), "grid_names": tuple("ijk"), "out_type": S(x.shape, x.dtype)}
+    fn = plgpu.kernel(body, scratch_types=[plgpu.SMEM((16, 128), x.dtype)], **options)
+    with self.assertWarnsRegex(UserWarning, "does not clip its overhang"):
+      check(lambda x: fn(x), (2,), [x], P(), P(None, None, "x"))
+
   def test_blocks_that_do_not_tile_the_result(self):
     def body(x_ref, o_ref):
       i = lax.axis_index("i")

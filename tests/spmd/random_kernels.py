@@ -141,7 +141,7 @@ def _gpu_blocks(rng: random.Random) -> Kernel:
     plgpu.wait_smem_to_gmem(0)
 
   def call(x):
-    wide = _widened(x[:, :7])
+    wide = _widened(jnp.tile(x, 2)[:, :7])  # A GPU would not clip windows of whole rows.
     return plgpu.kernel(
       body,
       out_type=jax.ShapeDtypeStruct(wide.shape, x.dtype),

@@ -103,8 +103,7 @@ def obstacle(
     return "does not walk the blocks of every result"
   if any(axis.tilings[source] != results[result] for source, result in aliases):
     return "walks a result, but not the operand aliased to it"
-  reason = facts.dependences[axis.number]
-  return reason and f"must run in order: {reason}"
+  return facts.obstacles[axis.number]
 
 
 def rule(

@@ -30,14 +30,14 @@ def row_sums(x):
   )(x)
 
 
-def proving(*dependences, accumulation=None):
-  return lambda *_: GridFacts(None, None, dependences, (), accumulation)
+def proving(*obstacles, accumulation=None):
+  return lambda *_: GridFacts(None, None, obstacles, (), accumulation)
 
 
 class PallasCallTest(absltest.TestCase):
   def test_independent_steps_are_split_and_the_call_says_how(self):
     x = ramp(10, 4)
-    f = check(row_sums, (3,), [x], P("x"), analyze_kernel=proving(None, "it sums"))
+    f = check(row_sums, (3,), [x], P("x"), analyze_kernel=proving(None, "sums"))
     equations = evaluate.equations(f.trace(x).jaxpr)
     (call,) = (eqn for eqn in equations if eqn.primitive.name == "pallas_call")
     part = GridSlice.of_call(call.params)
@@ -46,12 +46,12 @@ class PallasCallTest(absltest.TestCase):
     self.assertEqual(part.tilings, ((None,), (Tiling(0, 2),), (Tiling(0, 2),)))
 
   def test_an_accumulation_is_split(self):
-    analysis = proving(None, "it sums", accumulation=Accumulation((1,), "add", (1,)))
+    analysis = proving(None, "sums", accumulation=Accumulation((1,), "add", (1,)))
     check(row_sums, (2, 2), [ramp(4, 6)], P("x", "y"), analyze_kernel=analysis)
 
   def test_the_reason_for_an_order_is_passed_on(self):
-    with self.assertWarnsRegex(UserWarning, "grid axis 0 must run in order: it counts"):
-      analysis = proving("it counts", "it sums")
+    with self.assertWarnsRegex(UserWarning, "grid axis 0 counts"):
+      analysis = proving("counts", "sums")
       check(row_sums, (2,), [ramp(4, 4)], P("x"), gathers=True, analyze_kernel=analysis)
 
   def test_nothing_is_split_without_an_analysis(self):

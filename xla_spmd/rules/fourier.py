@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.xla_spmd.rules.rule import Dim, Expansion, Operation, Rule, factors_of, register
+from smalti.xla_spmd.rules.rule import Dim, Expansion, Operation, Rule, Site, factors_of, register
 
 _ALONG_ONE_AXIS: dict[str, Callable[..., jax.Array]] = {
   "FFT": jnp.fft.fft,
@@ -41,7 +41,11 @@ def _fft(op: Operation) -> Rule:
       return Expansion(functools.partial(_axis_by_axis, kind, lengths))
     return Expansion(functools.partial(_from_complex, kind, lengths[0], devices))
 
-  return Rule(factors_of(batch), [dims, dims], rewrite=rewrite)
+  def lower(site: Site, x: jax.Array) -> list[jax.Array]:
+    """Unless a reshape follows, XLA's CPU gives it the layout of a collective, and then fails."""
+    return [site.bind(x[None])[0][0]]
+
+  return Rule(factors_of(batch), [dims, dims], lower, rewrite=rewrite)
 
 
 def _can_take_shards(size: int, length: int, devices: int) -> bool:

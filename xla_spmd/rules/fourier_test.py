@@ -24,6 +24,11 @@ class FourierTest(parameterized.TestCase):
   def test_along_a_sharded_dimension(self, fn, shape, spec):
     check(fn, (4,), [ramp(*shape) / 23], spec, spec, tolerance=1e-4)
 
+  @parameterized.parameters(P(None, None, "x"), P(None, None, None))
+  def test_a_collective_right_after_it(self, *spec):
+    x = ramp(2, 8, 8) / 23
+    check(jnp.fft.fft, (4,), [x], P(None, "x"), P(*spec), gathers=not any(spec), tolerance=1e-4)
+
   def test_slabs_take_two_transposes(self):
     x = ramp(8, 8, 8)
     plan = check(jnp.fft.fftn, (4,), [x / 23], X, X, tolerance=1e-4).plan(x)
