@@ -13,6 +13,7 @@ py_library(
         "//:smalti",
         "//jaxlib_ext:test_util",
         "//mosaic:test_util",
+        "//mosaic/layout:test_util",
         "//pallas/check:test_util",
         "//pallas/compat:test_util",
         "//xla_spmd:test_util",

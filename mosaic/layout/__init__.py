@@ -11,20 +11,15 @@ from smalti.mosaic.layout._layout import (
   Relayout,
   RelayoutKind,
   classify_relayout,
-  relayout_sources,
   simd,
   splat,
   strided,
-  tcgen05,
-  tcgen05_transposed,
   tiled,
-  tmem_native,
   tpu,
   wgmma,
-  wgmma_transposed,
 )
 from smalti.mosaic.layout.inference import LayoutConflict, PaidRelayout, Solution, Solver
-from smalti.mosaic.layout.registers import RegisterList, Run, list_registers, tile
+from smalti.mosaic.layout.registers import Run, tile
 
 __all__ = [
   "Axis",
@@ -34,7 +29,6 @@ __all__ = [
   "Layout",
   "LayoutConflict",
   "PaidRelayout",
-  "RegisterList",
   "Relation",
   "Relayout",
   "RelayoutKind",
@@ -42,17 +36,11 @@ __all__ = [
   "Solution",
   "Solver",
   "classify_relayout",
-  "list_registers",
-  "relayout_sources",
   "simd",
   "splat",
   "strided",
-  "tcgen05",
-  "tcgen05_transposed",
   "tile",
   "tiled",
-  "tmem_native",
   "tpu",
   "wgmma",
-  "wgmma_transposed",
 ]

@@ -1,6 +1,5 @@
 // Python bindings of the layout library; _layout.pyi documents them.
 
-#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -21,14 +20,6 @@ using namespace py::literals;
 template <typename T>
 py::tuple Tuple(const std::vector<T>& items) {
   return py::tuple(py::cast(items, py::return_value_policy::copy));
-}
-
-// An array of registers by positions.
-template <typename T>
-py::array Grid(const std::vector<T>& items, const Layout& layout) {
-  const py::ssize_t columns = layout.Positions();
-  return py::array_t<T>({py::ssize_t(items.size()) / columns, columns},
-                        items.data());
 }
 
 py::tuple RegisterShape(const Layout& layout) {
@@ -87,10 +78,6 @@ void BindLayout(py::module_& m) {
                              [](L l) { return Tuple(l.TileShape()); })
       .def_property_readonly("register_shape", &RegisterShape)
       .def_property_readonly("positions", &Layout::Positions)
-      .def_property_readonly("copies", &Layout::Copies)
-      .def(
-          "implicit_shape",
-          [](L l, S shape) { return Tuple(l.ImplicitShape(shape)); }, "shape"_a)
       .def("num_registers", &Layout::NumRegisters, "shape"_a)
       .def("wasted_positions", &Layout::WastedPositions, "shape"_a)
       .def(
@@ -111,11 +98,9 @@ void BindLayout(py::module_& m) {
             return Tuple(*index);
           },
           "shape"_a, "register"_a, "position"_a)
-      .def("remap", &Remap, "dims"_a)
       .def("transpose", &Transpose, "permutation"_a)
       .def("reduce", &Reduce, "dims"_a, "keepdims"_a = false)
       .def("broadcast", &Broadcast, "rank"_a, "dims"_a)
-      .def("slice", &Slice, "starts"_a)
       .def("reshape", &Reshape, "old_shape"_a, "new_shape"_a)
       .def("__eq__", &Layout::operator==, py::is_operator())
       .def("__hash__", &Layout::Hash)
@@ -141,10 +126,6 @@ void BindTargets(py::module_& m) {
       "offsets"_a = py::make_tuple(0, 0), "implicit"_a = py::none(),
       "rows"_a = py::none(), "sublanes"_a = kTpuRegister.sublanes);
   m.def("wgmma", &Wgmma);
-  m.def("wgmma_transposed", &WgmmaTransposed);
-  m.def("tcgen05", &Tcgen05);
-  m.def("tcgen05_transposed", &Tcgen05Transposed);
-  m.def("tmem_native", &TmemNative, "vector"_a);
   m.def("strided", &Strided, "shape"_a, "vector"_a);
   m.def("splat", [](int rank) { return Splat(rank); }, "rank"_a);
   m.def("tiled", &Tiled, "rank"_a, "tiles"_a, "warp_dims"_a, "lane_dims"_a,
@@ -161,14 +142,6 @@ void BindTiling(py::module_& m) {
     }
     return dims;
   });
-  m.def("list_registers", [](const Layout& layout, const Shape& shape,
-                             const std::optional<Shape>& bounds) {
-    const RegisterList list = ListRegisters(layout, shape, bounds);
-    return py::make_tuple(
-        py::array_t<int64_t>(list.registers.size(), list.registers.data()),
-        Grid(list.elements, layout),
-        Grid(list.mask, layout).attr("view")("bool"));
-  });
   py::enum_<RelayoutKind>(m, "RelayoutKind")
       .value("FREE", RelayoutKind::kFree)
       .value("SELECT", RelayoutKind::kSelect)
@@ -183,12 +156,6 @@ void BindTiling(py::module_& m) {
                              [](const Relayout& r) { return Tuple(r.moved); })
       .def_readonly("cost", &Relayout::cost);
   m.def("classify_relayout", &ClassifyRelayout, "old"_a, "new"_a, "shape"_a);
-  m.def(
-      "relayout_sources",
-      [](const Layout& from, const Layout& to, const Shape& shape) {
-        return Grid(RelayoutSources(from, to, shape), to);
-      },
-      "old"_a, "new"_a, "shape"_a);
 }
 
 void BindSolver(py::module_& m) {

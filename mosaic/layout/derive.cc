@@ -172,18 +172,6 @@ std::optional<Layout> Broadcast(const Layout& layout, int rank,
   return Remap(layout, Invert({dims.begin(), dims.end()}, rank));
 }
 
-std::optional<Layout> Slice(const Layout& layout, const Index& starts) {
-  Require(starts.size() == layout.dims().size(), "a slice of ", starts.size(),
-          " dimensions does not fit ", layout);
-  std::vector<Dim> dims = layout.dims();
-  for (int d = 0; d < layout.rank(); ++d) {
-    Require(starts[d] >= 0, "a slice cannot start at ", starts[d]);
-    if (dims[d].folded()) return std::nullopt;
-    dims[d].offset += starts[d] % dims[d].Extent();
-  }
-  return Layout(std::move(dims), layout.hardware(), layout.implicit());
-}
-
 std::optional<Layout> Reshape(const Layout& layout, const Shape& from,
                               const Shape& to) {
   const Shape sizes = layout.ImplicitShape(from);

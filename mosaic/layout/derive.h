@@ -34,9 +34,6 @@ std::optional<Layout> Reduce(const Layout& layout, const std::vector<int>& dims,
 std::optional<Layout> Broadcast(const Layout& layout, int rank,
                                 const std::vector<int>& dims);
 
-// The elements from `starts` on.
-std::optional<Layout> Slice(const Layout& layout, const Index& starts);
-
 // Splits and joins digits. Registers may be renumbered, but none changes.
 std::optional<Layout> Reshape(const Layout& layout, const Shape& from,
                               const Shape& to);

@@ -8,6 +8,7 @@ from absl.testing import absltest, parameterized
 
 from smalti.mosaic import layout as L
 from smalti.mosaic.ir import errors
+from smalti.mosaic.layout.layout_test_util import TCGEN05
 
 ROWS, COLUMNS = L.simd(2, 0, 8, (1, 1)), L.simd(2, 1, 8, (1, 1))
 COLUMN = L.wgmma().reduce([0])
@@ -96,12 +97,12 @@ class SolverTest(parameterized.TestCase):
     solver = L.Solver()
     column = solver.variable()
     results = []
-    for layout in (L.wgmma(), L.tcgen05()):
+    for layout in (L.wgmma(), TCGEN05):
       results.append(solver.variable())
       solver.relate(column, results[-1], L.Relation.broadcast([1]))
       solver.relate(results[-1], pinned(solver, layout))
     layouts = solver.solve().layouts
-    self.assertEqual([layouts[v] for v in (column, *results)], [COLUMN, L.wgmma(), L.tcgen05()])
+    self.assertEqual([layouts[v] for v in (column, *results)], [COLUMN, L.wgmma(), TCGEN05])
 
   def test_an_operand_does_not_determine_its_broadcast(self):
     solver = L.Solver()
@@ -114,8 +115,8 @@ class SolverTest(parameterized.TestCase):
     result = solver.variable([L.wgmma()], is_open=True)
     solver.relate(pinned(solver, COLUMN), result, L.Relation.broadcast([1]))
     self.assertEqual(solver.solve().layouts[result], L.wgmma())
-    solver.relate(result, pinned(solver, L.tcgen05()))
-    self.assertEqual(solver.solve().layouts[result], L.tcgen05())
+    solver.relate(result, pinned(solver, TCGEN05))
+    self.assertEqual(solver.solve().layouts[result], TCGEN05)
 
   def test_layouts_spread_through_every_relation(self):
     solver = L.Solver()
@@ -132,7 +133,7 @@ class SolverTest(parameterized.TestCase):
     if pins_first:
       chain.append(chain.pop(1))
     solver.pin(chain[0], L.wgmma(), line(10))
-    solver.pin(chain[-1], L.tcgen05().reduce([1] if reduce else []), line(20))
+    solver.pin(chain[-1], TCGEN05.reduce([1] if reduce else []), line(20))
     for a, b in itertools.pairwise(chain):
       solver.relate(a, b, L.Relation.reduced([1] if reduce and b == chain[-1] else []))
     self.assert_conflict(solver, 10, 20)

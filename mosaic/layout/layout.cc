@@ -222,12 +222,6 @@ int64_t Layout::Positions() const {
   return positions;
 }
 
-int64_t Layout::Copies() const {
-  int64_t copies = 1;
-  for (const Digit& digit : replicated_) copies *= digit.size;
-  return copies;
-}
-
 Shape Layout::TileShape() const {
   Shape shape;
   for (const Dim& dim : dims_) shape.push_back(dim.Extent());

@@ -151,7 +151,6 @@ class Layout {
   int64_t Positions() const;
   // The parts of axes that hold copies.
   const std::vector<Digit>& replicated() const { return replicated_; }
-  int64_t Copies() const;
   Shape TileShape() const;
 
   // The shape that the digits see: a folded dimension has size one, having
@@ -169,9 +168,6 @@ class Layout {
   // uniform dimension is zero.
   std::optional<Index> ElementAt(const Shape& shape, Place place) const;
 
-  PerAxis Coordinates(int64_t position) const;
-  int64_t Position(const PerAxis& coordinates) const;
-
   std::string ToString() const;
   size_t Hash() const { return hash_; }
   bool operator==(const Layout& other) const;
@@ -179,6 +175,8 @@ class Layout {
 
  private:
   void ClaimAxis(Axis axis);
+  PerAxis Coordinates(int64_t position) const;
+  int64_t Position(const PerAxis& coordinates) const;
 
   std::vector<Dim> dims_;
   std::vector<Dim> implicit_;

@@ -15,6 +15,12 @@ namespace {
 
 using Runs = std::vector<Run>;
 
+// Blackwell's accumulator: four 8x8 blocks to a warp.
+Layout Tcgen05() {
+  const Dim rows{{{Axis::kLane, 8, 4}, {Axis::kRegister, 4}, {Axis::kWarp, 4}}};
+  return Layout({rows, Wgmma().dims()[1]}, kWarpgroup);
+}
+
 RelayoutKind Kind(const Layout& from, const Layout& to, const Shape& shape) {
   return ClassifyRelayout(from, to, shape).kind;
 }
@@ -25,7 +31,7 @@ TEST(Layout, HeaderExamples) {
   EXPECT_EQ(simd.Locate({6, 32}, {0, 29}), (Place{12 + 1, 5}));
   const Layout bf16 = Tpu(2, {16});
   EXPECT_EQ(bf16.Locate({16, 128}, {5, 0}), (Place{0, 2 * 128 * 2 + 1}));
-  EXPECT_EQ(Slice(bf16, {3, 0})->ToString(), "(sublane8 slot2 +3, lane128)");
+  EXPECT_EQ(Tpu(2, {16, {3, 0}}).ToString(), "(sublane8 slot2 +3, lane128)");
   EXPECT_EQ(Wgmma().ToString(), "(warp4 reg2 lane8:4, lane4 slot2)");
   EXPECT_EQ(Wgmma().Locate({64, 8}, {27, 5}), (Place{1, (32 + 14) * 2 + 1}));
   EXPECT_EQ(Reduce(Wgmma(), {0})->ToString(),
@@ -38,7 +44,7 @@ TEST(Layout, SpellingsOfOneMapAreEqual) {
   const Layout split(
       {Dim{{{Axis::kLane, 2}, {Axis::kRegister, 1}, {Axis::kLane, 4, 2}}, 11}},
       {1, 1, 8});
-  const Layout whole = *Slice(Simd(1, 0, 8, {1}), {3});
+  const Layout whole({Dim{{{Axis::kLane, 8}}, 3}}, {1, 1, 8});
   EXPECT_EQ(split, whole);
   EXPECT_EQ(split.Hash(), whole.Hash());
   EXPECT_NE(whole, Simd(1, 0, 8, {1}));
@@ -58,8 +64,6 @@ TEST(Layout, RejectsBadArguments) {
   EXPECT_THROW(Wgmma().NumRegisters({1LL << 40, 1LL << 40}),
                std::invalid_argument);
   EXPECT_THROW(Wgmma().Locate({64, 8}, {64, 0}), std::invalid_argument);
-  EXPECT_THROW(ListRegisters(Wgmma(), {1 << 20, 1 << 20}),
-               std::invalid_argument);
 }
 
 TEST(Layout, CountsRegistersAndWaste) {
@@ -98,7 +102,7 @@ TEST(Derive, FoldedDimensionsStayTogether) {
 }
 
 TEST(Tiling, HeadBodyAndTail) {
-  const Layout layout = *Slice(Simd(1, 0, 8, {1}), {3});
+  const Layout layout({Dim{{{Axis::kLane, 8}}, 3}}, {1, 1, 8});
   EXPECT_EQ(Tile(layout, {8007})[0],
             (Runs{{-3, 1, 8, 3, 7}, {5, 1000, 8, 0, 7}, {8005, 1, 8, 0, 1}}));
   EXPECT_EQ(Tile(layout, {2})[0], (Runs{{-3, 1, 8, 3, 4}}));
@@ -118,7 +122,6 @@ TEST(Relayout, Kinds) {
             RelayoutKind::kSublanes);
   EXPECT_EQ(Kind(Simd(2, 1, 8, {1, 1}), Simd(2, 0, 8, {1, 1}), {8, 8}),
             RelayoutKind::kLanes);
-  EXPECT_EQ(Kind(Wgmma(), WgmmaTransposed(), {64, 8}), RelayoutKind::kLanes);
   EXPECT_EQ(Kind(Wgmma(), Tcgen05(), {128, 8}), RelayoutKind::kWarps);
   EXPECT_EQ(Kind(Wgmma(), Splat(2), {64, 8}), RelayoutKind::kImpossible);
 }

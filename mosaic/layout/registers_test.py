@@ -1,4 +1,4 @@
-"""Loads, relayouts, derived layouts and masked stores through random layouts, against NumPy."""
+"""Tiles, places, relayouts and derived layouts of random layouts, against a listing in NumPy."""
 
 import itertools
 import math
@@ -7,9 +7,14 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from smalti.mosaic import layout as L
+from smalti.mosaic.layout.layout_test_util import (
+  POSITION_AXES,
+  folded_shape,
+  list_registers,
+  relayout_sources,
+)
 
 PADDING = -777
-AXES = (L.Axis.WARP, L.Axis.SUBLANE, L.Axis.LANE, L.Axis.SLOT)
 CASES = [(target, rank) for target in ("cpu", "tpu", "any") for rank in range(5)]
 
 
@@ -20,7 +25,8 @@ def pick(rng, options):
 def cpu_layout(rng, rank):
   lane_dim = pick(rng, [None, *range(rank), *range(rank)])
   layout = L.simd(rank, lane_dim, pick(rng, [4, 8, 8, 16]), rng.integers(1, 4, rank))
-  return layout.slice(rng.integers(0, 20, rank) * rng.integers(2))
+  offsets = rng.integers(0, 20, rank) * rng.integers(2)
+  return L.Layout([L.Dim(d.digits, n) for d, n in zip(layout.dims, offsets)], lanes=layout.lanes)
 
 
 def tpu_layout(rng, rank):
@@ -87,18 +93,10 @@ def value_for(rng, layout, shape):
 
 
 def load(layout, x):
-  tiles = L.list_registers(layout, x.shape)
+  tiles = list_registers(layout, x.shape)
   registers = np.full((layout.num_registers(x.shape), layout.positions), PADDING)
   registers[tiles.registers] = np.where(tiles.elements >= 0, x.ravel()[tiles.elements], PADDING)
   return registers
-
-
-def store(layout, registers, out, mask=None, bounds=None):
-  tiles = L.list_registers(layout, out.shape, bounds)
-  live = tiles.mask if mask is None else tiles.mask & mask.ravel()[tiles.elements]
-  written = tiles.elements[live]
-  assert len(np.unique(written)) == len(written), "an element is written twice"
-  out.flat[written] = registers[tiles.registers][live]
 
 
 def contents(layout, x):
@@ -107,40 +105,6 @@ def contents(layout, x):
 
 
 class RegistersTest(parameterized.TestCase):
-  @parameterized.parameters(CASES)
-  def test_load_relayout_and_masked_store(self, target, rank):
-    for rng, make, shape in samples(target, rank, 40):
-      old, new = make(), make()
-      x = value_for(rng, old, shape)
-      if L.classify_relayout(old, new, shape).kind == L.RelayoutKind.IMPOSSIBLE:
-        with self.assertRaisesRegex(ValueError, "uniform"):
-          L.relayout_sources(old, new, shape)
-        new = old
-      sources = L.relayout_sources(old, new, shape)
-      registers = np.where(sources >= 0, load(old, x).ravel()[sources], PADDING)
-      mask = np.asarray(rng.random(shape) < 0.7)
-      bounds = [pick(rng, [n, rng.integers(n + 1)]) for n in shape]
-      out = np.full(shape, -1)
-      store(new, registers, out, mask, bounds)
-      inside = np.zeros(shape, bool)
-      inside[tuple(map(slice, bounds))] = True
-      np.testing.assert_array_equal(out, np.where(mask & inside, x, -1), f"{old} {new} {shape}")
-
-  @parameterized.product(bitwidth=(32, 16, 8), start=(0, 5, 127, 130), rows=(None, 1))
-  def test_masked_store_of_a_vector_at_an_offset(self, bitwidth, start, rows):
-    memory, expected = np.zeros(600, int), np.zeros(600, int)
-    x, mask = np.arange(1, 201), np.arange(200) % 3 == 0
-    expected[start : start + 200][mask] = x[mask]
-    whole = L.tpu(1, bitwidth, offsets=(3, 0), rows=rows)
-    layout = whole.slice([start])
-    # The mask goes through registers too, and whole aligned registers are blended.
-    live = L.list_registers(layout, x.shape).mask & (load(layout, mask) == 1)
-    registers = load(whole, memory)
-    touched = registers[start // whole.tile_shape[0] :][: len(live)]
-    touched[live] = load(layout, x)[live]
-    store(whole, registers, memory)
-    np.testing.assert_array_equal(memory, expected)
-
   @parameterized.parameters((32, 1), (16, 2), (8, 4))
   def test_tpu_registers_pack_neighbouring_rows(self, bitwidth, packing):
     x = np.arange(3 * 40 * 200).reshape(3, 40, 200)
@@ -171,9 +135,9 @@ class RegistersTest(parameterized.TestCase):
         ]
         for runs in dims
       ]
-      x = np.arange(math.prod(shape)).reshape(layout.implicit_shape(shape))
-      tiles = L.list_registers(layout, shape)
-      listed = np.where(tiles.mask, tiles.elements, -1)
+      x = np.arange(math.prod(shape)).reshape(folded_shape(layout, shape))
+      tiles = list_registers(layout, shape)
+      listed = np.where(tiles.is_first, tiles.elements, -1)
       listed = listed.reshape(-1, math.prod(layout.register_tile) * layout.positions)
       for box, elements in zip(itertools.product(*spans), listed, strict=True):
         self.assertEqual(x[box].ravel().tolist(), np.sort(elements[elements >= 0]).tolist())
@@ -197,13 +161,15 @@ class RegistersTest(parameterized.TestCase):
       relayout = L.classify_relayout(old, new, shape)
       if relayout.kind == L.RelayoutKind.IMPOSSIBLE or old.lanes != new.lanes:
         continue
-      sources = L.relayout_sources(old, new, shape)
+      sources = relayout_sources(old, new, shape)
       register, position = np.nonzero(sources >= 0)
       old_register, old_position = np.divmod(sources[register, position], old.positions)
       before = np.unravel_index(old_position, old.register_shape)
       after = list(np.unravel_index(position, new.register_shape))
       after[3] %= old.register_shape[3]  # A word may be repeated to fill a wider one.
-      moved = {axis for axis, a, b in zip(AXES, before, after, strict=True) if (a != b).any()}
+      moved = {
+        axis for axis, a, b in zip(POSITION_AXES, before, after, strict=True) if (a != b).any()
+      }
       if new.register_shape[3] < old.register_shape[3]:
         moved.add(L.Axis.SLOT)  # Words are unpacked, even if the upper slots held padding.
       message = f"{old} {new} {shape}"
@@ -228,11 +194,8 @@ class RegistersTest(parameterized.TestCase):
       if transposed := layout.transpose(order):
         self.assertEqual(contents(transposed, x.transpose(order)), before)
 
-      starts, index = np.sort([[rng.integers(n) for n in shape] for _ in range(2)], axis=0)
+      index = [rng.integers(n) for n in shape]
       positions = {position for _, position in layout.locate(shape, index)}
-      if sliced := layout.slice(starts):
-        places = sliced.locate(shape - starts, index - starts)
-        self.assertEqual({position for _, position in places}, positions)
       if reduced := layout.reduce([0]):
         threads = {p // reduced.register_shape[3] for _, p in reduced.locate(shape[1:], index[1:])}
         self.assertLessEqual({p // layout.register_shape[3] for p in positions}, threads)

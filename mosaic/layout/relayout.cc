@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "mosaic/layout/tiling.h"
 #include "mosaic/layout/util.h"
 
 namespace smalti::layout {
@@ -151,35 +150,6 @@ Relayout ClassifyRelayout(const Layout& from, const Layout& to,
     return {RelayoutKind::kSelect, {}, kSelectPrice * registers};
   }
   return result;
-}
-
-std::vector<int64_t> RelayoutSources(const Layout& from, const Layout& to,
-                                     const Shape& shape) {
-  Require(ClassifyRelayout(from, to, shape).kind != RelayoutKind::kImpossible,
-          "a value in ", from, " varies along a dimension that is uniform in ",
-          to);
-  const int64_t registers = to.NumRegisters(shape);
-  RequireListable(to, registers);
-  std::vector<int64_t> sources;
-  for (int64_t reg = 0; reg < registers; ++reg) {
-    for (int64_t position = 0; position < to.Positions(); ++position) {
-      const auto index = to.ElementAt(shape, {reg, position});
-      if (!index) {
-        sources.push_back(-1);
-        continue;
-      }
-      const Place first = from.Locate(shape, *index);
-      const PerAxis goal = to.Coordinates(position);
-      PerAxis copy = from.Coordinates(first.position);
-      for (const Digit& digit : from.replicated()) {
-        copy[digit.axis] +=
-            goal[digit.axis] / digit.stride % digit.size * digit.stride;
-      }
-      sources.push_back(Multiply(first.reg, from.Positions()) +
-                        from.Position(copy));
-    }
-  }
-  return sources;
 }
 
 }  // namespace smalti::layout

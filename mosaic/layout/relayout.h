@@ -33,12 +33,6 @@ struct Relayout {
 Relayout ClassifyRelayout(const Layout& from, const Layout& to,
                           const Shape& shape);
 
-// For each place of `to`, registers by positions, the place of `from` to read,
-// as `register * positions + position`, or -1 for padding. Of several copies it
-// takes the one that travels least.
-std::vector<int64_t> RelayoutSources(const Layout& from, const Layout& to,
-                                     const Shape& shape);
-
 }  // namespace smalti::layout
 
 #endif  // SMALTI_MOSAIC_LAYOUT_RELAYOUT_H_

@@ -16,19 +16,6 @@ std::vector<Dim> Dims(int rank, const Dim& dim = {}) {
   return std::vector<Dim>(rank, dim);
 }
 
-// A warp holds `blocks` 8x8 blocks of each tile, one below the other.
-Layout Accumulator(int64_t blocks, bool transposed) {
-  Dim rows{{{Axis::kLane, 8, 4}}};
-  Dim columns{{{Axis::kSlot, 2}, {Axis::kLane, 4}}};
-  if (transposed) {
-    rows.digits = {{Axis::kSlot, 2}, {Axis::kLane, 4, 8}};
-    columns.digits = {{Axis::kLane, 2, 4}, {Axis::kLane, 4}};
-  }
-  rows.digits.push_back({Axis::kRegister, blocks});
-  rows.digits.push_back({Axis::kWarp, 4});
-  return Layout({rows, columns}, kWarpgroup);
-}
-
 }  // namespace
 
 Layout Simd(int rank, std::optional<int> lane_dim, int64_t lanes,
@@ -101,15 +88,11 @@ Layout Tpu(int rank, const TpuOptions& options) {
   return Layout(std::move(dims), hardware, std::move(implicit));
 }
 
-Layout Wgmma() { return Accumulator(2, false); }
-Layout Tcgen05() { return Accumulator(4, false); }
-Layout WgmmaTransposed() { return Accumulator(2, true); }
-Layout Tcgen05Transposed() { return Accumulator(4, true); }
-
-Layout TmemNative(int64_t vector) {
-  return Layout({Dim{{{Axis::kLane, 32}, {Axis::kWarp, 4}}},
-                 Dim{{{Axis::kSlot, vector}}}},
-                kWarpgroup);
+Layout Wgmma() {
+  // A warp holds two 8x8 blocks of each tile, one below the other.
+  const Dim rows{{{Axis::kLane, 8, 4}, {Axis::kRegister, 2}, {Axis::kWarp, 4}}};
+  const Dim columns{{{Axis::kSlot, 2}, {Axis::kLane, 4}}};
+  return Layout({rows, columns}, kWarpgroup);
 }
 
 Layout Strided(const Shape& shape, int64_t vector) {

@@ -44,18 +44,9 @@ struct TpuOptions {
 
 Layout Tpu(int rank, const TpuOptions& options = {});
 
-// The accumulators of Hopper and Blackwell. Their row and column forms are
+// The accumulator of Hopper's tensor cores. Its row and column forms are
 // Reduce(layout, {1}) and Reduce(layout, {0}).
 Layout Wgmma();
-Layout Tcgen05();
-
-// The same after each 8x8 block is transposed across its warp, so that a
-// thread's pair of elements lies along a column.
-Layout WgmmaTransposed();
-Layout Tcgen05Transposed();
-
-// One row for each thread, as in tensor memory.
-Layout TmemNative(int64_t vector);
 
 // The flattened value, dealt to the threads `vector` elements at a time.
 Layout Strided(const Shape& shape, int64_t vector);

@@ -1,4 +1,4 @@
-// Cuts a value into registers with masks: as loops, or register by register.
+// Cuts a value into loops over register tiles, with masks at the edges.
 //
 // A store's value, mask and edge mask all go through one tiling, over the
 // layout's implicit shape, so they cannot be cut differently at any rank.
@@ -7,7 +7,6 @@
 #define SMALTI_MOSAIC_LAYOUT_TILING_H_
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "mosaic/layout/layout.h"
@@ -28,25 +27,6 @@ struct Run {
 // tiles, a partial tail. A folded dimension has one step, and the next one runs
 // over both. A uniform one steps by one element, on the same registers.
 std::vector<std::vector<Run>> Tile(const Layout& layout, const Shape& shape);
-
-// The same tiles, listed: a row for each register of each tile.
-struct RegisterList {
-  // The register of each row; it repeats only along uniform dimensions.
-  std::vector<int64_t> registers;
-  // Rows by positions: the element's row-major index, or -1 for padding.
-  std::vector<int64_t> elements;
-  // Rows by positions: what a store writes. That is the first copy of each
-  // element within the bounds.
-  std::vector<uint8_t> mask;
-};
-
-// `bounds` is the part of `shape` that exists, as in a block at an array's
-// edge.
-RegisterList ListRegisters(const Layout& layout, const Shape& shape,
-                           const std::optional<Shape>& bounds = std::nullopt);
-
-// Throws unless `rows` registers are few enough to list.
-void RequireListable(const Layout& layout, int64_t rows);
 
 }  // namespace smalti::layout
 

@@ -37,23 +37,6 @@ inline int64_t Product(const std::vector<int64_t>& sizes) {
   return product;
 }
 
-// The coordinates of the `flat`th element of `shape`, in row-major order.
-inline std::vector<int64_t> Unflatten(int64_t flat,
-                                      const std::vector<int64_t>& shape) {
-  std::vector<int64_t> index(shape.size());
-  for (size_t d = shape.size(); d-- > 0; flat /= shape[d]) {
-    index[d] = flat % shape[d];
-  }
-  return index;
-}
-
-inline int64_t Flatten(const std::vector<int64_t>& index,
-                       const std::vector<int64_t>& shape) {
-  int64_t flat = 0;
-  for (size_t d = 0; d < shape.size(); ++d) flat = flat * shape[d] + index[d];
-  return flat;
-}
-
 }  // namespace smalti::layout
 
 #endif  // SMALTI_MOSAIC_LAYOUT_UTIL_H_

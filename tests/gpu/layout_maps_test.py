@@ -10,17 +10,18 @@ from jax.experimental.mosaic.gpu import fragmented_array as fa
 from jax.experimental.mosaic.gpu import tcgen05
 
 from smalti.mosaic import layout as L
+from smalti.mosaic.layout import layout_test_util
 
 NAMED = {
   "WGMMA_LAYOUT": L.wgmma(),
   "WGMMA_ROW_LAYOUT": L.wgmma().reduce([1]),
   "WGMMA_COL_LAYOUT": L.wgmma().reduce([0]),
-  "WGMMA_TRANSPOSED_LAYOUT": L.wgmma_transposed(),
-  "TCGEN05_LAYOUT": L.tcgen05(),
-  "TCGEN05_ROW_LAYOUT": L.tcgen05().reduce([1]),
-  "TCGEN05_COL_LAYOUT": L.tcgen05().reduce([0]),
-  "TCGEN05_TRANSPOSED_LAYOUT": L.tcgen05_transposed(),
-  "TMEM_NATIVE_LAYOUT": L.tmem_native(2),
+  "WGMMA_TRANSPOSED_LAYOUT": layout_test_util.WGMMA_TRANSPOSED,
+  "TCGEN05_LAYOUT": layout_test_util.TCGEN05,
+  "TCGEN05_ROW_LAYOUT": layout_test_util.TCGEN05.reduce([1]),
+  "TCGEN05_COL_LAYOUT": layout_test_util.TCGEN05.reduce([0]),
+  "TCGEN05_TRANSPOSED_LAYOUT": layout_test_util.TCGEN05_TRANSPOSED,
+  "TMEM_NATIVE_LAYOUT": layout_test_util.TMEM_NATIVE,
 }
 TILED = {name: value for name, value in vars(fa).items() if isinstance(value, fa.TiledLayout)}
 TILED["m64_collective"] = tcgen05.fa_m64_collective_layout(48)
@@ -67,7 +68,7 @@ def convert(layout):
 class LayoutMapsTest(parameterized.TestCase):
   def assert_same_map(self, ours, theirs, shape, vector, stride):
     expected = jax_first_elements(theirs, shape)[..., None] + stride * np.arange(vector)
-    actual = L.list_registers(ours, shape).elements.reshape(-1, 128, vector)
+    actual = layout_test_util.list_registers(ours, shape).elements.reshape(-1, 128, vector)
     # The two may number a thread's registers differently.
     self.assertCountEqual(actual.tolist(), expected.tolist())
 

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import smalti
 from smalti.mosaic import layout as algebra
 from smalti.mosaic.ir import ops
+from smalti.mosaic.layout.layout_test_util import TCGEN05, WGMMA_TRANSPOSED
 from smalti.mosaic.passes import simplify
 from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
 from smalti.pallas.compat import releases_test_util as releases
@@ -197,7 +198,7 @@ class LayoutTest(harness.GpuTestCase):
     self.assertEmpty(layouts.infer(result).relayouts)
     simplify.run(result)
     broadcasts = [op.layout for op in result.body.walk() if isinstance(op, ops.Broadcast)]
-    self.assertEqual(broadcasts, [algebra.wgmma(), algebra.tcgen05()])
+    self.assertEqual(broadcasts, [algebra.wgmma(), TCGEN05])
 
   def test_relayout_is_paid_at_its_cast(self):
     lines = []
@@ -209,7 +210,7 @@ class LayoutTest(harness.GpuTestCase):
       store(out, columns)
 
     (paid,) = layouts.infer(lowered(body)).relayouts
-    self.assertEqual((paid.old, paid.new), (algebra.wgmma(), algebra.wgmma_transposed()))
+    self.assertEqual((paid.old, paid.new), (algebra.wgmma(), WGMMA_TRANSPOSED))
     self.assertEqual([str(paid.location)], lines)
 
   def test_conflict_names_both_lines(self):
