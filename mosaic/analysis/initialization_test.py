@@ -88,6 +88,24 @@ class InitializationTest(parameterized.TestCase):
         b.load(ref)
     self.assertEqual(initialization.read_before_written(b.kernel.body, refs), {discard, refs[2]})
 
+  def test_a_reshape_does_not_keep_what_is_discarded(self):
+    b = KernelBuilder()
+    t = b.scratch("t", 8, 4)
+    flat = b.regroup(t, (32,))
+    b.op(ops.Discard(t))
+    b.fill(flat)
+    second = b.op(ops.Discard(t))
+    b.load(flat)
+    self.assertEqual(initialization.read_before_written(b.kernel.body, [t]), {second})
+
+  def test_a_read_sees_the_discard_of_the_trip_before(self):
+    b = KernelBuilder()
+    b.fill(t := b.scratch("t", 8))
+    with b.loop(4):
+      b.load(t)
+      discard = b.op(ops.Discard(t))
+    self.assertEqual(initialization.read_before_written(b.kernel.body, [t]), {discard})
+
   @parameterized.named_parameters((name, *case) for name, case in _VISITS.items())
   def test_block(self, step, is_overwritten):
     b = KernelBuilder()

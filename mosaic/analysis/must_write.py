@@ -24,8 +24,17 @@ from smalti.mosaic.analysis.affine import IndexMap, Linear
 from smalti.mosaic.analysis.boxes import Box
 from smalti.mosaic.ir import intervals, ops
 
+
+@dataclasses.dataclass(frozen=True)
+class _Reshape:
+  """One `ref` may be used on both sides of a `Discard`, and is then a reshape of two memories."""
+
+  ref: ir.Value
+  of: Memory
+
+
 # A root, a root as it is from a `Discard` on, or a reshape of a part of either.
-Memory = ir.Value | ops.Discard
+Memory = ir.Value | ops.Discard | _Reshape
 _Terms = frozenset[tuple[ir.Value, int]]
 _Key = tuple[Memory, tuple[_Terms, ...]]  # With the shift along each dimension.
 _Bounds = Callable[[ir.Value], intervals.Interval]
@@ -40,7 +49,7 @@ class _Place:
 
 
 def _whole(held: Memory) -> Box:
-  return tuple((0, n) for n in (held.ref if isinstance(held, ops.Discard) else held).shape)
+  return tuple((0, n) for n in (held if isinstance(held, ir.Value) else held.ref).shape)
 
 
 def _unshifted(held: Memory) -> _Key:
@@ -100,6 +109,7 @@ class Scan:
     self._depths: dict[Memory, int] = {}
     self._relevant: dict[ir.Region, list[ir.Op]] = {}
     self._accesses: dict[ir.Op, tuple[list[_Place], list[_Place]]] = {}
+    self._discards = 0
     self._prepare(region, 0)
     self._depths.update(dict.fromkeys(lasting, -1))
 
@@ -115,13 +125,27 @@ class Scan:
         self._depths[result] = depth
       if isinstance(op, ops.Discard) and op.ref in self._current:
         self._current[op.ref], self._depths[op] = op, depth
+        self._discards += 1
       elif op.regions:
+        discards = self._discards
         if sum(self._prepare(inner, depth + 1) for inner in op.regions):
           relevant.append(op)
+        if op.repeats and self._discards != discards:
+          self._note_reads_before_discards(op)
       elif any(accesses := self._places(op)):
         self._accesses[op] = accesses
         relevant.append(op)
     return bool(relevant)
+
+  def _note_reads_before_discards(self, loop: ir.Op) -> None:
+    """They see what the trip before has discarded. Only `roll_loops` makes such a loop."""
+    read: set[ir.Value] = set()
+    discarded: set[ir.Value] = set()
+    for op in loop.walk():
+      read |= memory.read_roots([op]) - discarded
+      if isinstance(op, ops.Discard):
+        discarded.add(op.ref)
+    self.stale.update(self._current[root] for root in read & discarded if root in self._current)
 
   def _places(self, op: ir.Op) -> tuple[list[_Place], list[_Place]]:
     """What `op` may read, and what it is sure to write."""
@@ -142,10 +166,11 @@ class Scan:
       return _Place(self._current[base], where)
     reshape = base.made_by(ops.Regroup)
     if reshape and reshape.source.dtype is base.dtype and (outer := self._exactly(reshape.source)):
-      self._reshaped[base] = outer
+      held = _Reshape(base, outer.memory)
+      self._reshaped[held] = outer
       shifts = (value for start in outer.where.starts for value, _ in start.terms)
-      self._depths[base] = max(self._depths.get(x, -1) for x in (outer.memory, *shifts))
-      return _Place(base, where)
+      self._depths[held] = max(self._depths.get(x, -1) for x in (outer.memory, *shifts))
+      return _Place(held, where)
     return None
 
   def _read(self, ref: ir.Value) -> list[_Place]:
@@ -247,20 +272,20 @@ class Scan:
 
   def _grid(self, facts: Facts, grid: ops.Grid) -> None:
     """A kernel may start afresh at any axis, as with `pl.when(k == 0)`, so each is tried."""
-    earlier, suspects, after = self.stale, None, Facts(facts)
+    earlier, unproved, after = self.stale, None, Facts(facts)
     for inner in [a for a, size in enumerate(grid.sizes) if size.known != 1] or [len(grid.sizes)]:
       self.stale = set()
       done = self.run_of_steps(grid, inner, facts)
-      suspects = self.stale if suspects is None else suspects & self.stale
+      unproved = self.stale if unproved is None else unproved & self.stale
       for counter, size in reversed([*zip(grid.step.args[:inner], grid.sizes)]):
         done, body = Facts(facts), done
         self._end_loop(done, body, counter, range(intervals.of(size)[0]))
       for key, box in done.added:
         self._add(after, key, box, intervals.of)
       operands = (held for root, held in self._current.items() if root.made_by(ops.Operand))
-      if not suspects and all(map(after.covers_all_of, operands)):
+      if not unproved and all(map(after.covers_all_of, operands)):
         break
-    self.stale = earlier | (suspects or set())
+    self.stale = earlier | (unproved or set())
     if all(intervals.of(size)[0] > 0 for size in grid.sizes):
       for key, box in after.added:
         self._add(facts, key, box, intervals.of)

@@ -209,6 +209,20 @@ class GpuTest(parameterized.TestCase):
 
     assert_equal(gpu.kernel(body, X, num_threads=warpgroups, thread_name="wg")(X), np.nan)
 
+  def test_a_reshape_of_a_scope_is_new_at_each_entry(self):
+    def body(x, out):
+      def write(smem):
+        smem.reshape(256)[...] = x[...]
+
+      def read(smem):
+        out[...] = smem.reshape(256)[...]
+
+      for scoped in write, read:
+        pl.run_scoped(scoped, plgpu.SMEM((2, 128), X.dtype))
+
+    x = ramp(256)
+    assert_equal(gpu.kernel(body, x)(x), np.nan)
+
   def test_tmem(self):
     def body(x, out, tmem):
       out[...] = plgpu.async_load_tmem(tmem)
