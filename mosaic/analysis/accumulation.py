@@ -146,7 +146,12 @@ class _Scan:
       self._merge(result, [arg, yielded])
       if result in self.tainted and self.tainted[result] is None:
         return False
-    return True
+    # Later trips get totals that the body has combined already, perhaps by another kind.
+    later = {arg: self.tainted[x] for arg, x in zip(args, op.results) if x in self.tainted}
+    if all(self.tainted[arg] == total for arg, total in later.items()):
+      return True
+    self.tainted.update(later)
+    return self.region(op.body)
 
   def _merge(self, result: ir.Value, choices: Sequence[ir.Value]) -> None:
     """`result` is one of `choices`."""
@@ -220,7 +225,7 @@ def _final_copies(
   for buffer, values in equals.items():
     for value in values:
       while value not in holder and (value.made_by(ops.Reshape) or _only_rounds(value.op)):
-        value = memory.definition(value).operands[0]
+        (value,) = memory.definition(value).operands
       if value in holder:
         found[buffer] = holder[value]
   return found

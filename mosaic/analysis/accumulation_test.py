@@ -2,12 +2,24 @@
 
 from absl.testing import absltest, parameterized
 
+from smalti.mosaic import ir
 from smalti.mosaic.analysis import accumulation
+from smalti.mosaic.ir import builder, ops
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 
 def _add(b, total, x):
   return b.add(total, x)
+
+
+def _add_to_a_running_maximum(b, total, x):
+  """Only the second trip stores a sum that is made of a maximum."""
+  zero, two = b.index(0), b.index(2)
+  with b.inside(ir.Region([builder.counter(zero, two), ir.Value(total.type)])) as body:
+    b.store(total.op.ref, b.add(body.args[1], x))
+    body.yields = [b.apply("max", body.args[1], x)]
+  b.op(ops.For(zero, two, [total], body), total.type)
+  return b.load(total.op.ref)
 
 
 def _find(update=_add, finish=lambda b, total: total, started_by=(1, 2)):
@@ -36,6 +48,7 @@ class AccumulationTest(parameterized.TestCase):
     ("doubled", {"update": lambda b, total, _: b.add(total, total)}),
     ("scaled", {"update": lambda b, total, x: b.mul(total, x)}),
     ("overwritten", {"update": lambda b, _, x: x}),
+    ("mixed_in_a_loop", {"update": _add_to_a_running_maximum}),
     ("finished", {"finish": lambda b, total: b.add(total, 1.0)}),
   )
   def test_anything_more_is_refused(self, options):
