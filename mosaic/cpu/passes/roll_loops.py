@@ -150,7 +150,12 @@ class _Roller:
       for n, buffer in buffers.items():
         b.store(b.at(buffer, i if n in stacked else 0), made[n])
       body.yields = [made[n] for n in carried]
-    op = b.op(ops.For(zero, end, list(loop.inits.values()), body), *(x.type for x in body.yields))
+    # A constant that only the first repeat uses may have been made in one of its regions.
+    inits = [
+      b.const(x.op.value, x.dtype) if isinstance(x.op, ops.Constant) else x
+      for x in loop.inits.values()
+    ]
+    op = b.op(ops.For(zero, end, inits, body), *(x.type for x in body.yields))
     results = dict(zip(carried, op.results))
     for row, n, x in escaping:
       if n in buffers:

@@ -57,6 +57,17 @@ class RollLoopsTest(absltest.TestCase):
     self.assertEqual(self.trips(), [300, 300])
     self.assertEqual([op.result.shape for op in b.find("alloc")], [(300, 8)])
 
+  def test_a_carry_may_start_as_a_constant_inside_a_branch(self):
+    b, previous = self.b, None
+    wanted = b.unknown(dtypes.BOOL)
+    for i in range(300):
+      current = b.load(b.at(self.x, i, 0))
+      with b.when(wanted):
+        b.store(b.at(self.o, i, 0), previous or b.const(7, dtypes.F32))
+      previous = current
+    self.assertEqual(self.trips(), [299])  # The last load is dead.
+    self.assertEqual([x.op.value for x in b.find("for")[0].inits], [7])
+
   def test_each_scope_keeps_its_own_semaphore(self):
     b = self.b
     for _ in range(600):
