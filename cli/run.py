@@ -12,7 +12,9 @@ from smalti.pallas.integration import environment
 def add_arguments(parser: argparse.ArgumentParser) -> None:
   script.add_arguments(parser, default_chip=f"{chips.HOST} for no virtual chip")
   parser.add_argument(
-    "--sanitize", action="store_true", help="find races, uninitialized values and stray reads"
+    "--sanitize",
+    action="store_true",
+    help="find races, uninitialized values and out-of-bounds reads",
   )
   parser.add_argument(
     "--fallback", action="store_true", help="hand what cannot be compiled to JAX's interpreter"

@@ -42,8 +42,8 @@ from smalti.mosaic.sanitize import (
   check_multiple_of,
   check_parallel_loops,
   detect_races,
-  emulation,
-  probes,
+  emulate_interpreter,
+  start_sanitizer,
   trace_invalid,
   track_taint,
 )
@@ -75,7 +75,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("roll_loops", roll_loops.run),  # First, so that every other pass has less to do.
     ("trace_invalid", trace_invalid.run),
     *if_sanitized(
-      ("start_sanitizer", probes.start),
+      ("start_sanitizer", start_sanitizer.run),
       ("simplify", simplify.run),  # A load that nothing uses is no access.
       ("detect_races", detect_races.run),
       ("check_parallel_loops", check_parallel_loops.run),
@@ -85,7 +85,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
       ("track_taint", track_taint.run),  # First, to see the kernel's own operations alone.
       ("check_grid_steps", check_grid_steps.run),
       ("check_multiple_of", check_multiple_of.run),
-      ("emulate_interpreter", emulation.run),
+      ("emulate_interpreter", emulate_interpreter.run),
       ("simplify", simplify.run),
     ),
     ("fill_memory", fill_memory.run),  # After the sanitizer, to which a fill is no write.

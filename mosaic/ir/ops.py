@@ -51,12 +51,21 @@ class Derived(Op):
 
   source: Value
 
+  @property
+  def position(self) -> Sequence[Value]:
+    """The scalars that say where the result lies, given the source."""
+    return ()
+
 
 class Window(Derived):
   """The part of `source` that begins at `starts` and walks `axes`."""
 
   starts: Sequence[Value]
   axes: Axes
+
+  @property
+  def position(self) -> Sequence[Value]:
+    return self.starts
 
   def is_well_formed(self) -> bool:
     source, result = self.source, self.result
@@ -215,7 +224,7 @@ class Peer(Derived):
   """The same ref as `source`, on another core or device."""
 
   def is_well_formed(self) -> bool:
-    return self.source.type == self.result.type and are_indices(self.operands[1:])
+    return self.source.type == self.result.type and are_indices(self.position)
 
 
 class MemberRef(Peer, mnemonic="member_ref"):
@@ -225,6 +234,10 @@ class MemberRef(Peer, mnemonic="member_ref"):
   depth: int = 0  # Or else in the fork that lies this many further out.
   frame_bytes: int = 0  # Between neighbouring members, once they are allocated.
 
+  @property
+  def position(self) -> Sequence[Value]:
+    return (self.distance,)
+
 
 class RemoteRef(Peer, Reporting, mnemonic="remote_ref"):
   """`source` on the device with this logical id."""
@@ -232,6 +245,10 @@ class RemoteRef(Peer, Reporting, mnemonic="remote_ref"):
   orders_steps = "it reaches another device"
 
   device: Value
+
+  @property
+  def position(self) -> Sequence[Value]:
+    return (self.device,)
 
 
 # Tiles.
@@ -761,7 +778,7 @@ class Probe(Reporting, mnemonic="probe"):
 
   has_side_effect = True
 
-  function: str
+  function: str  # One of `runtime/sanitizer/probes.h`, less the prefix that they share.
   arguments: Sequence[Value]
 
   def is_well_formed(self) -> bool:

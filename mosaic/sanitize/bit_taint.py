@@ -27,10 +27,8 @@ def has_rule(op: ir.Op) -> bool:
   if isinstance(op, ops.Elementwise):
     if op.kind == "select" or (op.kind == "convert" and op.args[0].dtype is dtypes.BOOL):
       return op.result.dtype.is_integer
-    known = op.kind in _KINDS
-  else:
-    known = isinstance(op, ops.Reduce) and op.kind in _REDUCTIONS
-  return known and op.operands[0].dtype.is_integer and op.result.dtype.is_integer
+    return op.kind in _KINDS and op.args[0].dtype.is_integer and op.result.dtype.is_integer
+  return isinstance(op, ops.Reduce) and op.kind in _REDUCTIONS and op.result.dtype.is_integer
 
 
 def splits_bits(op: ir.Op) -> bool:
@@ -72,14 +70,15 @@ def shadow_of(b: Builder, origin: ir.Value, mask: ir.Value, dtype: dtypes.DType)
 
 def through(b: Builder, op: ir.Op, shadows: Sequence[ir.Value | None]) -> ir.Value:
   """The mask of the result of `op`, which must have a rule, given its operands' shadows."""
-  dtype = op.operands[0].dtype
+  if isinstance(op, ops.Reduce):
+    mask = b.broadcast(mask_of(b, shadows[0], op.source.dtype), op.source.shape)
+    return _reduced(b, op, b.bitcast(op.source, mask.dtype), mask)
+  assert isinstance(op, ops.Elementwise)
+  dtype = op.args[0].dtype
   if dtype is dtypes.BOOL:
     return _of_condition(b, op, shadows)
   masks = [mask_of(b, shadow, dtype) for shadow in shadows]
-  words = [b.bitcast(x, masks[0].dtype) for x in op.operands]
-  if isinstance(op, ops.Reduce):
-    return _reduced(b, op, words[0], b.broadcast(masks[0], op.source.shape))
-  assert isinstance(op, ops.Elementwise)
+  words = [b.bitcast(x, masks[0].dtype) for x in op.args]
   word = dtypes.unsigned(op.result.dtype.bits)
   if op.kind == "not":
     return masks[0]
@@ -103,9 +102,9 @@ def through(b: Builder, op: ir.Op, shadows: Sequence[ir.Value | None]) -> ir.Val
   return varying if op.kind in ("and", "or") else b.apply("or", either, varying)
 
 
-def _of_condition(b: Builder, op: ir.Op, shadows: Sequence[ir.Value | None]) -> ir.Value:
+def _of_condition(b: Builder, op: ops.Elementwise, shadows: Sequence[ir.Value | None]) -> ir.Value:
   """Of a select, or a bool's conversion: a tainted condition taints where the choices differ."""
-  (condition, *choices), word = op.operands, dtypes.unsigned(op.result.dtype.bits)
+  (condition, *choices), word = op.args, dtypes.unsigned(op.result.dtype.bits)
   is_tainted = b.apply("ne", shadows[0] or b.const(0, dtypes.U8), 0)
   if not choices:
     return b.convert(is_tainted, word)

@@ -34,7 +34,7 @@ def derivation(ref: ir.Value) -> list[ops.Derived]:
 
 def indices_of(ref: ir.Value) -> list[ir.Value]:
   """The scalars that say where in its root `ref` lies, and on which core and device."""
-  return [x for op in derivation(ref) for x in op.operands[1:]]
+  return [x for op in derivation(ref) for x in op.position]
 
 
 def extent(ref: ir.Value) -> IndexMap:

@@ -1,14 +1,11 @@
 """What the sanitizer's passes share: a walk, and calls of `runtime/sanitizer/probes.h`."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeGuard
-
-import numpy as np
 
 from smalti.mosaic import ir
-from smalti.mosaic.analysis import memory, shards
+from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
-from smalti.mosaic.ir import dtypes, ops
+from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder, Index
 from smalti.mosaic.ir.checks import Checks
 from smalti.mosaic.sanitize import buffers
@@ -20,27 +17,6 @@ Hook = Callable[[Builder, ir.Op, Enclosing], None]
 def checks_of(kernel: ir.Kernel) -> Checks:
   assert kernel.checks is not None, "the kernel is not sanitized"
   return kernel.checks
-
-
-def is_start(op: ir.Op) -> TypeGuard[ops.Probe]:
-  return isinstance(op, ops.Probe) and op.function == _function("start")
-
-
-def start(kernel: ir.Kernel) -> None:
-  """The first pass: numbers the buffers, and puts `probe start` right after the operands."""
-  roots = [op for op in kernel.body.walk() if isinstance(op, (ops.Operand, ops.Alloc, ops.Block))]
-  for number, op in enumerate(roots):
-    op.number = number
-  operands = [op for op in kernel.body.ops if isinstance(op, ops.Operand)]
-  b = Builder(ir.Region(ops=list(operands)), kernel.loc)
-  origins = b.table(np.zeros(1, np.uint8), dtypes.U8)
-  # Naming the outputs keeps one that the kernel never touches from being dropped.
-  outputs = [op.result for op in operands if op.role == "output"]
-  races = checks_of(kernel).races
-  probe(b, "start", [origins, races is not None, races == "warn", *outputs])
-  for array in (op.result for op in operands if op.shard):
-    probe(b, "shard", [*identity(b, array), *listed(shards.origin(b, kernel, array))])
-  kernel.body.ops = b.region.ops + [op for op in kernel.body.ops if not isinstance(op, ops.Operand)]
 
 
 def instrument(
@@ -69,7 +45,7 @@ def probe(
 ) -> None:
   """A ref among the arguments stands for its address."""
   operands, shown = _operands(b, arguments), _operands(b, values)
-  b.op(ops.Probe(_function(name), operands, message=message, values=shown))
+  b.op(ops.Probe(name, operands, message=message, values=shown))
 
 
 def probe_buffer(
@@ -77,12 +53,8 @@ def probe_buffer(
 ) -> ir.Value:
   """Asks the runtime for memory of its own, which is named and placed as `like` is."""
   operands = _operands(b, arguments)
-  op = ops.ProbeBuffer(_function(name), operands, message=message, name=like.name, space=like.space)
+  op = ops.ProbeBuffer(name, operands, message=message, name=like.name, space=like.space)
   return b.value(op, type)
-
-
-def _function(name: str) -> str:
-  return f"smalti_probe_{name}"
 
 
 def _operands(b: Builder, items: Sequence[Index]) -> list[ir.Value]:

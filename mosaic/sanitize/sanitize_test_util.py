@@ -6,7 +6,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.ir import ops, verifier
 from smalti.mosaic.ir.checks import Checks
 from smalti.mosaic.ir_test_util import KernelBuilder
-from smalti.mosaic.sanitize import probes
+from smalti.mosaic.sanitize import start_sanitizer
 
 ALL_CHECKS = Checks(thorough=True, races="raise", parallel_steps=True, revisits=True)
 
@@ -16,11 +16,11 @@ def instrumented(
 ) -> list[str]:
   """The names of the probes, but `start`, that the kernel has after `passes`, in order."""
   b.kernel.checks = checks
-  for run in probes.start, *passes:
+  for run in start_sanitizer.run, *passes:
     run(b.kernel)
     verifier.verify(b.kernel)
   found = [op.function for op in b.kernel.body.walk() if isinstance(op, ops.Probe)]
-  return [name.removeprefix("smalti_probe_") for name in found if name != "smalti_probe_start"]
+  return [name for name in found if name != "start"]
 
 
 def output(b: KernelBuilder, *shape: int) -> ir.Value:

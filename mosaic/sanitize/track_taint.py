@@ -10,8 +10,6 @@ gains
     %s = load(%scratch_shadow);  store(%out_shadow, select(%keep, %s, 0))
 """
 
-import numpy as np
-
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
@@ -24,6 +22,7 @@ from smalti.mosaic.sanitize import (
   out_of_bounds_reads,
   probes,
   propagation,
+  start_sanitizer,
   taint,
 )
 from smalti.mosaic.sanitize.propagation import Shadow
@@ -35,11 +34,7 @@ def run(kernel: ir.Kernel) -> None:
     return
   tracer = _Tracer(taint.Taint(kernel))
   probes.instrument(kernel.body, tracer.before, tracer.after)
-  b = Builder(ir.Region(), kernel.loc)
-  start = next(op for op in kernel.body.ops if probes.is_start(op))
-  table = b.table(np.frombuffer(tracer.table.to_bytes(), np.uint8), dtypes.U8)
-  start.arguments = [table, *start.arguments[1:]]
-  kernel.body.ops[:0] = b.region.ops
+  start_sanitizer.set_origins(kernel, tracer.table.to_bytes())
 
 
 def _decision(op: ir.Op) -> tuple[str, Values] | None:

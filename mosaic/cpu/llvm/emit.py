@@ -209,10 +209,10 @@ class _Emitter:
     return [frames.integers(fn, "probed", integers), *message, i64(len(op.values))]
 
   def _probe(self, op: ops.Probe) -> None:
-    self.stop_on(self.runtime(op.function, I32, *self.probe_arguments(op)))
+    self.stop_on(self.runtime(f"smalti_probe_{op.function}", I32, *self.probe_arguments(op)))
 
   def _probe_buffer(self, op: ops.ProbeBuffer) -> Emitted:
-    address = self.runtime(op.function, PTR, *self.probe_arguments(op))
+    address = self.runtime(f"smalti_probe_{op.function}", PTR, *self.probe_arguments(op))
     return refs.at(self.stop_if_null(address), op.result)
 
   def _variables(self, op: ir.Op, inits: Sequence[ir.Value] = ()) -> list[Variable]:

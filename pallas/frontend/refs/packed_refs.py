@@ -48,7 +48,12 @@ def bitcast(b: Builder, ref: Ref, dtype: dtypes.DType) -> Ref:
 def _divisor(x: ir.Value, depth: int = 8) -> int:
   """A number that divides `x`, by its arithmetic or by its author's claim, but for wrapping."""
   op = ops.computing(x, "add", "sub", "mul", "convert") or x.made_by(ops.Annotate)
-  if x.known is not None or op is None or not depth or not op.operands[0].dtype.is_integer:
+  if (
+    x.known is not None
+    or op is None
+    or not depth
+    or not all(v.dtype.is_integer for v in op.operands)
+  ):
     return 1 if x.known is None else x.known
   divisors = [_divisor(operand, depth - 1) for operand in op.operands]
   if isinstance(op, ops.Annotate):
