@@ -15,7 +15,6 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
 import smalti
-from smalti.pallas import chips
 from smalti.pallas.compat import releases_test_util as releases
 from smalti.pallas.profile import api, summary, tpu_model
 from smalti.pallas.profile.profile_test_util import (
@@ -32,7 +31,7 @@ _V5E = api.model_of("tpu-v5e")
 _BYTE, _LATENCY = _V5E.rates["hbm"].seconds, _V5E.hardware.copy_latency
 _MIB = 1 << 20
 _X = abstract(2048, 2048, dtype=jnp.bfloat16)
-_TPUS = [name for name, chip in chips.CHIPS.items() if chip.platform == "tpu"]
+_TPUS = [f"tpu-{version.value}" for version in pltpu.ChipVersion]
 
 
 def _kernel(*args, **kwargs):

@@ -126,8 +126,13 @@ class _Walker:
     return made
 
   def record(self, name: str, args: Sequence[Value], made: Sequence[Value], eqn: Any) -> None:
+    self._body.sites[0].operations.append(self._operation(name, args, made, eqn))
+
+  def _operation(
+    self, name: str, args: Sequence[Value], made: Sequence[Value], eqn: Any
+  ) -> xla.Operation:
     inputs, outputs = (tuple(map(self._array, side)) for side in (args, made))
-    self._body.sites[0].operations.append(xla.operation(name, inputs, outputs, self._place, eqn))
+    return xla.operation(name, inputs, outputs, self._place, eqn)
 
   def _array(self, x: Value) -> xla.Array:
     if x not in self._arrays:
@@ -148,9 +153,10 @@ class _Walker:
       devices, x64 = jax.sharding.get_abstract_mesh(), jax.enable_x64.value
     call = calls.Call(eqn.primitive, eqn.params, types[0], types[1], devices, self._place, x64)
     kernel = self._kernels.lower(call)
-    self._body.sites.append(Site(kernel, {i: Stacked(args[i]) for i in kernel.steering}))
     made = [values.unknown(aval, f"what kernel `{kernel.name}` gives") for aval in types[1]]
-    self.record(xla.KERNEL, args, made, eqn)
+    site = Site(kernel, {i: Stacked(args[i]) for i in kernel.steering})
+    site.operations.append(self._operation(xla.KERNEL, args, made, eqn))
+    self._body.sites.append(site)
     return made
 
   def _shard_map(self, eqn: Any, args: list[Value]) -> list[Value]:
@@ -290,6 +296,10 @@ class _Walker:
   # The end.
 
   def finish(self) -> Program:
+    live = xla.live([op for site in self._body.sites for op in site.operations])
+    for site in self._body.sites:
+      site.operations = [op for op in site.operations if op in live]
+    self._body.sites = [site for site in self._body.sites if site.operations]
     held = [x.value for site in self._body.sites for x in site.held]
     known = self._compute([x for x in held if not x.unknown])
     launches, operations, assumptions = [], [], self._body.assumptions

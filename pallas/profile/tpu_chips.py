@@ -1,4 +1,4 @@
-"""The TPUs as the model sees them: what their maker has published, and what is fitted."""
+"""The TPUs as the model sees them: their peaks as JAX gives them, and what is fitted."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from smalti.pallas.chips import Chip
 from smalti.pallas.profile.model import fitted
 
 # By JAX's name for the chip: its clock in GHz, and the GB/s of one direction of one of its links.
-# Each clock is the one at which the chip's MXUs reach their peak.
+# Each clock is the one at which the chip's MXUs reach their peak. The links' speeds are estimates.
 _CLOCKS_AND_LINKS = {
   "v2": (0.7, 62),
   "v3": (1.07, 82),
@@ -49,6 +49,8 @@ def hardware(chip: Chip) -> Hardware:
   version = chip.name.removeprefix("tpu-")
   if version not in _CLOCKS_AND_LINKS:
     raise ValueError(f"Smalti has no model of the time that kernels take on {chip}.")
+  if version not in {known.value for known in pltpu.ChipVersion}:
+    raise ValueError(f"The model of {chip} needs its peaks, which only a newer JAX knows.")
   info = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(version), chip.cores)
   clock, link = _CLOCKS_AND_LINKS[version]
   peaks = {

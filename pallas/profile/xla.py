@@ -61,6 +61,7 @@ class Operation:
   link_bytes: float = 0
   is_view: bool = False  # It moves no data.
   order: tuple[int, ...] = ()  # Of a transpose.
+  has_effect: bool = False
   count: float = 1
   serial: int = dataclasses.field(default_factory=itertools.count().__next__)
 
@@ -76,7 +77,20 @@ def operation(
     is_view = moved == sorted(moved)
   link_bytes = _link_bytes(name, inputs, outputs, eqn) if name in COLLECTIVES else 0
   flops = _flops(name, inputs, outputs, eqn.params)
-  return Operation(name, inputs, outputs, place, flops, link_bytes, is_view, order)
+  declared = getattr(eqn.params.get("compiler_params"), "has_side_effects", False)
+  has_effect = bool(eqn.effects) or getattr(declared, "name", declared) not in (False, "PURE")
+  return Operation(name, inputs, outputs, place, flops, link_bytes, is_view, order, has_effect)
+
+
+def live(operations: Sequence[Operation]) -> set[Operation]:
+  """Those that XLA keeps. Older releases of JAX leave it to XLA to drop a kernel."""
+  used: set[Array] = set()
+  kept = set()
+  for op in sorted(operations, key=lambda op: -op.serial):
+    if op.has_effect or not op.outputs or not used.isdisjoint(op.outputs):
+      kept.add(op)
+      used.update(op.inputs)
+  return kept
 
 
 def _flops(name: str, inputs: Sequence[Array], outputs: Sequence[Array], params: Any) -> float:
