@@ -56,9 +56,11 @@ def layout_name(layout: Any) -> str:
 
 # Before 0.12.1, a ref that is allocated with transforms has the type of its tiles. What is recorded
 # of it, and what each access to it starts with, is the inverse of those transforms.
-_INVERSES = tuple(
-  probe.class_(f"{_CORE}:{name}")
-  for name in ("UnswizzleRef", "UntilingTransform", "ExpandLeadingBatchDimensionsTransform")
+_EXPAND = probe.class_(f"{_CORE}:ExpandLeadingBatchDimensionsTransform")  # Of TMEM with a batch.
+_INVERSES = (
+  _EXPAND,
+  probe.class_(f"{_CORE}:UnswizzleRef"),
+  probe.class_(f"{_CORE}:UntilingTransform"),
 )
 
 
@@ -66,7 +68,10 @@ def as_declared(aval: Any, recorded: Sequence[Any]) -> tuple[Any, Sequence[Any]]
   """The type and transforms that a kernel's author gave an allocation, from those in the jaxpr."""
   if not recorded or not all(isinstance(transform, _INVERSES) for transform in recorded):
     return aval, recorded
-  declared = pallas_core.undo_transforms(aval, recorded)
+  if isinstance(recorded[0], _EXPAND):  # JAX cannot undo this one.
+    declared: Sequence[Any] = [probe.require(f"{_CORE}:CollapseLeadingBatchDimensionsTransform")()]
+  else:
+    declared = pallas_core.undo_transforms(aval, recorded)
   return state_types.transform_type(recorded, aval), tuple(declared)
 
 

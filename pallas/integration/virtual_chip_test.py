@@ -146,7 +146,7 @@ class AroundKernelsTest(parameterized.TestCase):
   def test_a_call_has_only_the_operands_that_it_has_on_the_chip(self):
     f = jax.jit(pl.pallas_call(lambda x_ref, o_ref: None, _LIKE_X))
     with smalti.enabled("tpu-v5e"):
-      self.assertIn("@tpu_custom_call(%arg0)", f.lower(_X).as_text())
+      self.assertIn(f"@{_TPU_TARGET}(%arg0)", f.lower(_X).as_text())
       np.testing.assert_array_equal(f(_X), np.nan)
 
   def test_name_and_metadata_on_several_devices(self):

@@ -18,7 +18,8 @@ X = ramp(8, 128)
 # By primitive: what runs `body` one level down.
 _LEVELS = {
   "cond": lambda one, body: pl.when(one > 0)(body),
-  "while": lambda one, body: lax.fori_loop(0, one, lambda *_: body(), None),
+  # No `fori_loop`, whose body some releases of JAX lower twice at each level.
+  "while": lambda one, body: lax.while_loop(lambda i: i != one, lambda i: body() or i + 1, 0),
   "jit": lambda one, body: jax.jit(body)(),
   "run_scoped": lambda one, body: pl.run_scoped(lambda _: body(), pltpu.SMEM((1,), np.int32)),
 }

@@ -17,6 +17,7 @@ import smalti
 from smalti import partitioning
 from smalti.pallas.compat import releases_test_util as releases
 from smalti.xla_spmd import partition_test_util as devices
+from smalti.xla_spmd.jaxprs import jax_internals
 from smalti.xla_spmd.partition_test_util import ramp
 
 check = functools.partial(devices.check, analyze_kernel=partitioning.analyze_kernel)
@@ -181,6 +182,7 @@ def totals(x, out_spec=ROWS, rows=None):
   return on_cores(body, out, x, scratch_types=[pltpu.VMEM((8, 128), x.dtype)])
 
 
+@absltest.skipUnless(jax_internals.reads_pipelines(), "this JAX does not show a pipeline's grid")
 class PipelineTest(KernelTestCase):
   chip = "tpu-v5p"
 

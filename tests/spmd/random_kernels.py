@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 from smalti.pallas.compat import releases_test_util as releases
+from smalti.xla_spmd.jaxprs import jax_internals
 
 Kernel = Callable[[jax.Array], jax.Array]
 
@@ -22,7 +23,8 @@ Kernel = Callable[[jax.Array], jax.Array]
 def draw(rng: random.Random, chip: str | None) -> Kernel:
   if chip == "h100":
     return _gpu_blocks(rng)
-  return rng.choice([_blockwise, _folded, _folded, *[_pipeline] * (chip is not None)])(rng, chip)
+  has_pipelines = chip is not None and jax_internals.reads_pipelines()
+  return rng.choice([_blockwise, _folded, _folded, *[_pipeline] * has_pipelines])(rng, chip)
 
 
 def _blockwise(rng: random.Random, chip: str | None) -> Kernel:

@@ -159,6 +159,7 @@ class PipelineTest(harness.TpuTestCase):
 
     np.testing.assert_array_equal(_call(kernel, X, X, grid=3), 2 * X)
 
+  @releases.skip_if_jax_raises("missing 1 required positional argument: 'scratch'")
   def test_split_over_cores_with_scratch(self):
     def body(x_ref, o_ref, scratch):
       _double(x_ref, scratch)
