@@ -273,6 +273,7 @@ class Cluster:
   smem_bytes: int = 0  # Of each block.
   waits: bool = False  # Whether it may wait for another cluster.
   exact_math: bool = False  # Whether functions are CUDA's routines, and not approximations.
+  registers: int = 0  # The most that a warpgroup asks for, for each thread, if any does.
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -46,7 +46,8 @@ class Access:
         addresses = list(slicing.placement(op, ref))
         return Access(op.loc, ref, ref in op.writes, moved.size, addresses, sizes, conditions)
     for region in op.regions:
-      inner = [*conditions, op.condition] if region is getattr(op, "then", None) else conditions
+      guards = [op.condition] if isinstance(op, ops.If) and region is op.then else []
+      inner = [*conditions, *guards]
       if found := next(filter(None, (Access.of(each, inner) for each in region.ops)), None):
         return found
     return None

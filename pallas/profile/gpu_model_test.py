@@ -155,6 +155,23 @@ class ScheduleTest(parameterized.TestCase):
     self.assertNotIn("spills", kinds(64))
     self.assertIn("spills", kinds(192))
 
+  @parameterized.parameters((0, 1), (256, 2))
+  def test_registers_that_are_asked_for_keep_other_blocks_out(self, registers, waves):
+    def body(x, out, smem, barrier):
+      @pl.when(lax.axis_index("wg") == 0)
+      def _():
+        if registers:
+          plgpu.set_max_registers(registers, action="increase")
+
+        @pl.loop(0, 100)
+        def _(_):
+          plgpu.copy_gmem_to_smem(x, smem, barrier)
+          plgpu.barrier_wait(barrier)
+
+    scratch, threads = (plgpu.SMEM((128,), jnp.float32), plgpu.Barrier()), {"thread_name": "wg"}
+    kernel = _profile(_launch(body, _X, 2 * _SMS, *scratch, num_threads=2, **threads), _X)
+    self.assertClose(kernel.seconds, waves * 100 * _H100.constants.copy_seconds, 0.3)
+
   def test_a_warpgroup_waits_for_another(self):
     def body(x, out, a, b, barrier):
       def multiply(acc):
@@ -345,6 +362,7 @@ class ChipsTest(absltest.TestCase):
     h100, h200 = (smalti.profile(fetch, x, chip=chip) for chip in ("h100", "h200"))
     self.assertLess(h200.seconds, 0.8 * h100.seconds)
     self.assertIn("No error was measured for h200", str(h200))
+    self.assertIn("timings from h100", str(h100))
 
   @releases.needs("pltriton")
   def test_a_triton_kernel_is_a_clear_error(self):

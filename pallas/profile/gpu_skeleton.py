@@ -29,6 +29,7 @@ from smalti.pallas.profile.tasks import Charge, Task, Wait
 IN_EACH_SM = "tensor", "cuda", "sfu", "smem", "tma"
 IN_EACH_DEVICE = "l2", "hbm", "nvlink"
 _PRODUCER_REGISTERS = 40  # What a warpgroup that only copies keeps, when it gives up the rest.
+_SLACK = 1.25  # A compiler that has registers to spare uses more than it needs.
 _GOLDEN, _WHOLE = 633, 1024  # Their ratio spreads a sample so that no stride of a grid aliases it.
 
 
@@ -165,7 +166,10 @@ class Compiler(skeleton.Compiler):
     chip, cluster, threads = self._chip, self._cluster, self._cluster.warpgroups * THREADS
     allocs = [op for op in self.kernel.body.walk() if isinstance(op, ops.Alloc)]
     tmem = sum(op.chip_bytes or 0 for op in allocs if op.space is ir.Space.TMEM)
-    registers = min(self._budget, 1.25 * self._pressure.most)
+    # The block must start with all that its warpgroups will share out.
+    asked = cluster.registers * max(1, cluster.warpgroups - 1) + _PRODUCER_REGISTERS
+    needed = min(self._budget, _SLACK * self._pressure.most)
+    registers = max(needed, asked / cluster.warpgroups)
     reserved = gpu_chips.RESERVED_SMEM
     limits = {
       "SMEM": (chip.smem_bytes + reserved) // (cluster.smem_bytes + reserved),

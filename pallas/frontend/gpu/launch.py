@@ -36,7 +36,7 @@ def launch(call: launchers.Call) -> None:
   shared = Launch(mesh, Builder(ir.Region(), b.loc), Builder(ir.Region(), b.loc))
   shared.lane_semantics = _has_lane_semantics(call.ctx)
   shared.infers_tiling = not shared.lane_semantics and bool(
-    _TILED_PRIMITIVES & {*_primitives(call.jaxpr)}
+    _TILED_PRIMITIVES & {name for name, _ in _equations(call.jaxpr)}
   )
   members = shared.cluster_size * shared.warpgroups
   with b.inside(ir.Region(ids)) as step:
@@ -56,7 +56,9 @@ def launch(call: launchers.Call) -> None:
   if call.ctx.semantics.for_time:
     needs = shared.cluster_size, shared.warpgroups, shared.peak_smem_bytes
     is_exact = not getattr(call.ctx.interface.compiler_params, "approx_math", False)
-    kernel.cluster = ir.Cluster(*needs, scheduling.may_wait(grid, spinning.find(step)), is_exact)
+    asks = (params["n"] for name, params in _equations(call.jaxpr) if name == "set_max_registers")
+    waits = scheduling.may_wait(grid, spinning.find(step))
+    kernel.cluster = ir.Cluster(*needs, waits, is_exact, max(asks, default=0))
     scheduling.leave_to_profiler(b, grid, resident, shared.pending)
   else:
     scheduling.schedule(b, grid, resident, "cluster", shared.pending)
@@ -68,11 +70,12 @@ def _has_lane_semantics(ctx: Context) -> bool:
   return (asked or mosaic_gpu.CompilerParams().lowering_semantics).name == "Lane"
 
 
-def _primitives(jaxpr: Any) -> Iterator[str]:
+def _equations(jaxpr: Any) -> Iterator[tuple[str, Any]]:
+  """The name and parameters of each, at any depth."""
   for eqn in jaxpr.eqns:
-    yield jaxprs.name_of(eqn.primitive)
+    yield jaxprs.name_of(eqn.primitive), eqn.params
     for inner in jaxprs_in_params(eqn.params):
-      yield from _primitives(inner)
+      yield from _equations(inner)
 
 
 def _use_authors_names(call: launchers.Call) -> None:
