@@ -336,7 +336,7 @@ class InterfaceTest(parameterized.TestCase):
     (kernel,), (outside,) = content["kernels"], content["outside"]
     self.assertEqual(kernel["flops"], 2 * 2048**3)
     self.assertAlmostEqual(kernel["seconds"] + outside["seconds"], profile.seconds)
-    for part in "kernel `product`", f"bound by {kernel['bound']}", "17.2 GFLOP":
+    for part in "kernel `product`", f"bound by {kernel['bound']}", "17.2 GFLOP", "median error":
       self.assertIn(part, str(profile))
 
   def test_a_pickled_program_takes_the_same_time(self):
