@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Iterator
 
 from smalti.tools import build_manylinux_wheel
 
@@ -72,9 +73,13 @@ def _check(version: str, jax: str, wheel: pathlib.Path, folder: pathlib.Path) ->
   install = "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"
   run(*install, f"jax=={jax}", f"jaxlib=={jax}")
   before = set(run("pip", "freeze").splitlines())
-  wheel = _retarget(wheel, version, run("python", "-c", _HEADERS), checkout, folder)
+
+  def sources() -> Iterator[str]:
+    yield "git+" + checkout.as_uri()
+    yield str(_retarget(wheel, version, run("python", "-c", _HEADERS), checkout, folder))
+
   files = []
-  for source in str(wheel), "git+" + checkout.as_uri():
+  for source in sources():
     run(*install, source)
     if changed := before - set(run("pip", "freeze").splitlines()):
       sys.exit(f"Installing {source} replaced {', '.join(sorted(changed))}.")

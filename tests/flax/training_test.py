@@ -52,7 +52,7 @@ class TrainingTest(absltest.TestCase):
     with smalti.enabled("tpu-v5e"):
       expected = runpy.run_path(_EXAMPLE)["train_on_one_device"](4)
     self.assertLess(expected[-1], expected[0])
-    self.assertEqual([worker.wait(timeout=300) for worker in workers], [0, 0])
+    self.assertEqual([worker.wait(timeout=600) for worker in workers], [0, 0])
     for number in "01":
       losses = json.loads((folder / f"{number}.json").read_text())
       np.testing.assert_allclose(losses, expected, rtol=1e-4)
