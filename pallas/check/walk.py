@@ -15,7 +15,7 @@ from smalti.jaxlib_ext.jaxprs import calls
 from smalti.pallas.check import formulas, places, scalars
 from smalti.pallas.check.calls import Call
 from smalti.pallas.check.scalars import Scalar
-from smalti.pallas.compat import indexing, jaxprs, pipelines, sparsecore, unions
+from smalti.pallas.compat import indexing, jaxprs, launches, pipelines, sparsecore, unions
 from smalti.pallas.frontend import avals, names
 from smalti.pallas.report.diagnostics import Place
 
@@ -134,12 +134,14 @@ class Body:
 
   def _axis(self, name: Any) -> Any:
     """A named axis of a `pallas_call`'s grid goes by its number, as `program_id` counts."""
-    if self._call.mesh is not None or name not in (self._call.grid_mapping.grid_names or ()):
+    if self._call.mesh is not None or name not in (
+      launches.grid_names(self._call.grid_mapping) or ()
+    ):
       return name
     mapping = self._call.grid_mapping
-    return [n for a, n in enumerate(mapping.grid_names) if a not in mapping.vmapped_dims].index(
-      name
-    )
+    return [
+      n for a, n in enumerate(launches.grid_names(mapping) or ()) if a not in mapping.vmapped_dims
+    ].index(name)
 
   def _nested(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known] | None:
     """The results of an equation that holds jaxprs."""
@@ -220,7 +222,7 @@ class Body:
 
   def _expanded(self, eqn: Any) -> Any:
     if self._call.grid_mapping:
-      axes, sizes = self._call.grid_mapping.grid_names, self._call.grid_mapping.grid
+      axes, sizes = launches.grid_names(self._call.grid_mapping), self._call.grid_mapping.grid
     else:
       axes, sizes = zip(*self._call.mesh.shape.items())
     return pipelines.expand([v.aval for v in eqn.invars], eqn.params, axes, sizes)

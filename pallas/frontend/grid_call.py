@@ -9,7 +9,7 @@ from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.ir import dtypes
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat import interpreters
+from smalti.pallas.compat import interpreters, launches
 from smalti.pallas.compat.backends import Backend
 from smalti.pallas.frontend import (
   avals,
@@ -101,8 +101,8 @@ def _lower(
       interface,
       program_ids=[ids[axis] for axis in own_axes],
       num_programs=[b.convert(sizes[axis], dtypes.I32) for axis in own_axes],
-      axis_indices=dict(zip(mapping.grid_names or (), ids)),
-      axis_sizes=dict(zip(mapping.grid_names or (), mapping.grid)),
+      axis_indices=dict(zip(launches.grid_names(mapping) or (), ids)),
+      axis_sizes=dict(zip(launches.grid_names(mapping) or (), mapping.grid)),
       state=share.state,
     )
     partners = {i - first: first_output + j for i, j in aliases.items()}

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.interpreters import mlir
 
 import smalti
-from smalti.pallas.check import calls
+from smalti.pallas.check import placeholders
 from smalti.pallas.integration import compiler, hook
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, check, in_kernel, like, ramp, sample
@@ -132,7 +132,7 @@ class RepeatedCallsTest(harness.TpuTestCase):
     if not enabled:
       smalti.disable()
     traced = jax.jit(lambda x: self.call(self.call(self.call(x)))).trace(self.x)
-    rule = mock.Mock(wraps=calls.placeholder)
+    rule = mock.Mock(wraps=placeholders.rule)
     overrides = tuple((primitive, rule) for primitive in hook.FRONTENDS)
     parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
     traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)

@@ -91,6 +91,7 @@ class GpuBlocksTest(KernelTestCase):
     f = check(numbered_rows, (count,), args, (X, P()))
     self.assert_lowers_for_the_chip(f, *args)
 
+  @releases.skip_if_jax_raises("Only WGMMA layouts supported in WGMMAAccumulator")
   def test_a_product_over_two_axes(self):
     args = ramp(192, 128, dtype=np.float16), ramp(128, 128, dtype=np.float16)
     self.assert_lowers_for_the_chip(check(product, (2, 2), args, (X, P(None, "y"))), *args)

@@ -30,6 +30,14 @@ def _numbered_reference(x, y):
 
 
 class VmapTest(harness.TpuTestCase):
+  def test_a_named_axis_stays_itself_under_vmap(self):
+    def kernel(x_ref, o_ref):
+      o_ref[...] = x_ref[...] + 10 * jax.lax.axis_index("i") + jax.lax.axis_index("j")
+
+    x, tile = np.zeros((4, 16, 384), np.int32), pl.BlockSpec((8, 128), lambda i, j: (i, j))
+    call = pl.pallas_call(kernel, x[0], grid=(("i", 2), ("j", 3)), in_specs=[tile], out_specs=tile)
+    assert_same(jax.vmap(call)(x), x + np.int32(10 * (np.c_[:16] // 8) + np.r_[:384] // 128))
+
   @parameterized.product(axes=[(0, 0), (None, 0), (1, None)], aliases=[{}, {0: 0}])
   def test_axes(self, axes, aliases):
     shapes = {None: (16, 128), 0: (3, 16, 128), 1: (16, 3, 128)}

@@ -20,7 +20,8 @@ def grid_axis_of(eqn: JaxprEqn, grid: Any) -> int | None:
   if eqn.primitive.name == "program_id":
     return visible_axes(grid)[eqn.params["axis"]]
   if eqn.primitive.name == "axis_index" and eqn.params["axis_name"] in (grid.grid_names or ()):
-    return grid.grid_names.index(eqn.params["axis_name"])
+    # Counted from the end, since an older JAX has no entry for an axis that `vmap` has added.
+    return len(grid.grid) - len(grid.grid_names) + grid.grid_names.index(eqn.params["axis_name"])
   return None
 
 

@@ -19,7 +19,7 @@ from smalti.mosaic.analysis import memory
 from smalti.mosaic.cpu import pipeline
 from smalti.mosaic.ir import ops
 from smalti.mosaic.ir.builder import Builder
-from smalti.pallas.compat import operands
+from smalti.pallas.compat import launches, operands
 from smalti.pallas.frontend import peers
 from smalti.pallas.frontend.semantics import Semantics
 
@@ -40,7 +40,7 @@ def plan(
   """How to split the call, if its kernel could tell. `lower_whole` lowers it for one core."""
   mapping = params["grid_mapping"]
   sizes = [n if isinstance(n, int) else None for n in mapping.grid]
-  names = mapping.grid_names or [None] * len(sizes)
+  names = launches.grid_names(mapping) or [None] * len(sizes)
 
   def along(axis: int, cores: int) -> Split:
     return Split(axis, names[axis], min(cores, sizes[axis] or cores))
