@@ -78,7 +78,8 @@ class Assembler:
     return 0 if opcode == "Mul" and 0 in (a, b) else self.value(opcode, a, b)
 
   def fold(self, opcode: str, operands: Iterable[Operand]) -> Operand:
-    return functools.reduce(functools.partial(self.apply, opcode), operands, _NEUTRAL[opcode])
+    neutral: Operand = _NEUTRAL[opcode]
+    return functools.reduce(functools.partial(self.apply, opcode), operands, neutral)
 
   def select(self, condition: Operand, if_true: Operand, if_false: Operand) -> Register:
     return self.value("Select", condition, if_true, self._number(if_false))

@@ -21,7 +21,7 @@ from smalti.pallas.profile.tpu_chips import Hardware
 _REGISTER_FILE = 64
 
 # For one register: operations of the vector unit, and of the transcendental unit.
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, tuple[float, float]] = {
   "bitcast": (0, 0),
   "exp2": (0, 1),
   "exp": (1, 1),
