@@ -88,7 +88,7 @@ class _Scope(dict[str, Any]):
 def read(root: pathlib.Path, packages: Sequence[str]) -> dict[str, Target]:
   """The Python targets of `packages`, by label."""
   macros = compile((root / "tools/defs.bzl").read_text(), "tools/defs.bzl", "exec")
-  targets = {}
+  targets: dict[str, Target] = {}
   for package in packages:
     native, build = _Native(root, package, packages), root / package / "BUILD"
     scope = _Scope(native=native)
