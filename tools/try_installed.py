@@ -61,7 +61,7 @@ def kernels_run() -> None:
     def _() -> None:
       pltpu.sync_copy(x_ref, o_ref)
 
-  make_mesh = getattr(pltpu, "TensorCoreMesh", None) or pltpu.create_tensorcore_mesh
+  make_mesh = vars(pltpu).get("TensorCoreMesh") or vars(pltpu)["create_tensorcore_mesh"]
   mesh = make_mesh(axis_name="core", num_cores=2)
   both = pl.kernel(swap, jax.typeof(X), mesh=mesh, scratch_types=[pltpu.SemaphoreType.REGULAR])
   with smalti.enabled("tpu-v5p"):
@@ -73,7 +73,7 @@ def kernels_run() -> None:
   def stray(at_ref: Any, o_ref: Any) -> None:
     o_ref[at_ref[0]] = 1
 
-  at = np.int32([9])
+  at = np.array([9], np.int32)
   expect(Exception, "out of bounds", lambda: pl.pallas_call(stray, jax.typeof(at))(at))
 
 

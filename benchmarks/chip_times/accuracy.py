@@ -33,7 +33,8 @@ def predict(timing: timings.Timing, model: Model) -> Result | None:
   began = time.process_time()
   profile = summary.of(traced.program, model)
   cpu_seconds, peaks = traced.cpu_seconds + time.process_time() - began, profile.peaks
-  sizes = [(x.flops, x.hbm_bytes) for x in (*profile.kernels, *profile.outside)]
+  sizes = [(x.flops, x.hbm_bytes) for x in profile.kernels]
+  sizes += [(x.flops, x.hbm_bytes) for x in profile.outside]
   roofline = sum(max(flops / peaks.flops, moved / peaks.hbm_bytes) for flops, moved in sizes)
   return Result(timing, profile.seconds, roofline, cpu_seconds)
 

@@ -230,7 +230,7 @@ def program(seed, semantics):
   _prologue(w, inputs, outputs, scratch)
   _body(w, outputs, scratch)
   refs = [*(x.name for x in inputs + outputs), *scratch]
-  kernel = [f"def kernel(s, {', '.join(map(str, refs))}):", *w.lines]
+  kernel = [f"def kernel(s, {', '.join(map(str, refs))}):", *(w.lines or ["  pass"])]
   lines = (*kernel, *_call(w, inputs, outputs, scratch, aliases))
   rng, special = np.random.default_rng(w.getrandbits(64)), w.chance(0.3)
   args = [np.asarray(_data(rng, x.shape, x.ref.dtype, special)) for x in inputs]

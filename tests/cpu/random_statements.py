@@ -90,6 +90,9 @@ def _masked_store(w, nesting):
   ref = w.target()
   if w.interpreted:  # JAX's interpreter takes one indexer at most, and no stride.
     ref = w.choice(w.targets)
+    if ".at" in ref.source:  # Through two, it would write the whole array.
+      w.line(f"{ref}[...] = {w.stored(ref, 2)}")
+      return
     sizes = tuple(map(w.part, ref.shape))
     spans = (f"pl.ds({w.index(n - m + 1)}, {m})" for m, n in zip(sizes, ref.shape))
     ref = Array(f"{ref}.at{subscript(spans)}", sizes, ref.dtype)
