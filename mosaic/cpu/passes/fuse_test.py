@@ -1,7 +1,10 @@
 """Tests what fusion stores. Whether fused code is right is the fuzzer's to say."""
 
+from unittest import mock
+
 from absl.testing import absltest, parameterized
 
+from smalti.mosaic.cpu.passes import roll_loops
 from smalti.mosaic.ir.dtypes import BOOL, F32
 from smalti.mosaic.ir_test_util import KernelBuilder
 
@@ -75,7 +78,8 @@ class FuseTest(parameterized.TestCase):
     for _ in range(3000):
       x = b.mul(x, x)
     b.store(o, x)
-    b.run_through("fuse")
+    with mock.patch.object(roll_loops, "run"):  # It would make a loop of the chain.
+      b.run_through("fuse")
     self.assertLen(b.find("mul"), 3000)
 
 
