@@ -63,6 +63,9 @@ class Recorder:
       observers.added(observers.OF_SHAPES, self._shapes_asked),
     ):
       yield
+      # A call on several devices returns early all the same. One that fails has still been made.
+      with contextlib.suppress(jax.errors.JaxRuntimeError):
+        jax.effects_barrier()
 
   @contextlib.contextmanager
   def _attempt(self) -> Iterator[None]:

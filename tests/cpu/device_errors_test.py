@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import re
 import time
 
 import jax
@@ -311,7 +312,8 @@ class SideEffectTest(harness.TpuTestCase):
         a, b = _one(at, effects), _one(at, effects)
         return at + a + b if uses else at + 1
 
-      return jax.jit(place(f)).lower(_GOOD).compile().as_text().count('_kernel"')
+      text = jax.jit(place(f)).lower(_GOOD).compile().as_text()
+      return len(re.findall(r'smalti = "\w*kernel"', text))
 
     kinds = False, pltpu.SideEffectType.DATAFLOW_SIDE_EFFECTING, True
     self.assertEqual([calls(kind, uses=True) for kind in kinds], [1, 2, 2])

@@ -1,6 +1,7 @@
 """JAX's pipelines and loops over a grid, and the kernels that it ships."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jax.experimental.pallas.ops.gpu import (
   transposed_ragged_dot_mgpu,
 )
 
+from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests import harness
 from smalti.tests.gpu.kernels import (
   LANE,
@@ -166,6 +168,8 @@ class ShippedBlackwellTest(harness.GpuTestCase):
 
   @parameterized.parameters(False, True)
   def test_matmul(self, collective):
+    deadlocks = collective and "cluster_axes" not in inspect.getsource(blackwell_matmul_mgpu)
+    releases.skip_if_jax_has_fault(deadlocks, "the blocks of a pair take different tiles")
     a, b = small(0, 512, 256), small(1, 256, 512)
     config = blackwell_matmul_mgpu.TuningConfig(128, 128, 64, 2, collective)
     f = functools.partial(blackwell_matmul_mgpu.matmul_kernel, config=config)
