@@ -37,6 +37,15 @@ def new_memory(root: ir.Value) -> Origin:
   )
 
 
+def new_to_a_core(root: ir.Value) -> Origin:
+  origin = new_memory(root)
+  split = (
+    "This chip's cores each run a part of the first parallel axis, with scratch of their own. If "
+    "the value comes from an earlier step of that axis, mark the axis 'arbitrary'."
+  )
+  return dataclasses.replace(origin, hint=f"{origin.hint} {split}")
+
+
 def unfetched(block: ir.Value) -> Origin:
   return Origin(
     f"uninitialized value of a block of {_name(block)}",

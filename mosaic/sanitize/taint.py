@@ -165,7 +165,8 @@ def _new_memory(
     unproved = carried_scratch.carriers(grid.step, -1, of_grid) if grid and of_grid else []
     if rest := [ref for ref in _scratch(region) if ref not in of_grid]:
       unproved += carried_scratch.carriers(region, len(region.args), rest)
-    yield from ((ref, origins.new_memory(ref)) for ref in unproved)
+    origin = origins.new_to_a_core if grid and grid.starts else origins.new_memory
+    yield from ((ref, origin(ref)) for ref in unproved)
 
 
 def _carried_scratch(kernel: ir.Kernel) -> Iterator[tuple[ir.Value, Carried]]:

@@ -52,7 +52,7 @@ class MachOTest(parameterized.TestCase):
     code = compile.to_object(text, target.APPLE)
     with as_on_macos():
       library = linker.link("kernel", code)
-    self.assertIn(ctypes.string_at(library.entry, 8), code)
+    self.assertIn(ctypes.string_at(library.entry, 4), code)  # The second may be relocated.
     library.unload()
     return symbols.undefined(code)
 

@@ -323,7 +323,11 @@ class ClaimsTest(SanitizerTestCase):
     options = {"grid": (2, 2), "in_specs": [each], "out_specs": each, "scratch": [TILE]}
     want = X.reshape(2, 2, 8, 128).cumsum(1).reshape(X.shape)
     assert_equal(call(kernel, X, X, semantics=(outer, "arbitrary"), **options), want)
-    with self.reports("race: `total`", "axis 1", line(kernel, "carry"), "grid position (0, 1)"):
+    # Two cores split the first parallel axis, so the second core finds nothing carried.
+    fault = ("race: `total`", "axis 1") if outer == "parallel" else ("`total`", "first parallel")
+    with self.reports(*fault, line(kernel, "carry"), "grid position (0, 1)"):
+      call(kernel, X, X, semantics=(outer, "parallel"), **options)
+    with smalti.enabled("tpu-v5e", sanitize=True), self.reports("race: `total`", "axis 1"):
       call(kernel, X, X, semantics=(outer, "parallel"), **options)
 
   def test_parallel_axis_shares_an_output_block(self):
