@@ -74,7 +74,7 @@ class CommandTest(parameterized.TestCase):
     self.assertEqual(done.returncode, 5)
 
   def test_check_covers_every_kernel_and_keeps_json_clean(self):
-    done = self.smalti("check", "--json", "job.py", "8,4,8", "-m", "x")
+    done = self.smalti("check", "--json", "job.py", "8,3,8", "-m", "x")
     report = json.loads(done.stdout)
     self.assertLen(report["kernels"], 2)
     self.assertEqual({(d["code"], d["line"]) for d in report["diagnostics"]}, {("block-shape", 10)})
