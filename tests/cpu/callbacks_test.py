@@ -217,13 +217,21 @@ class StrictTest(parameterized.TestCase):
     self.assertEmpty(calls)
 
   @parameterized.parameters(
-    ("tpu-v5e", "pure_callback", lambda x: jax.pure_callback(abs, x, x)),
-    ("tpu-v5e", "io_callback", lambda x: io_callback(abs, x, x)),
-    ("h100", "debug_callback", lambda x: jax.debug.callback(abs, x) or x),
+    ("pure_callback", lambda x: jax.pure_callback(abs, x, x)),
+    ("io_callback", lambda x: io_callback(abs, x, x)),
   )
-  def test_others_are_refused(self, chip, name, function):
-    with smalti.enabled(chip, strict=True), self.assertRaisesRegex(NotImplementedError, name):
+  def test_a_tpu_refuses_the_others(self, name, function):
+    with smalti.enabled("tpu-v5e", strict=True), self.assertRaisesRegex(NotImplementedError, name):
       _by_rows(function)(_X)
+
+  def test_a_gpu_refuses_debug_callbacks(self):
+    def kernel(x_ref, o_ref):
+      jax.debug.callback(abs, x_ref[0, 0])
+      o_ref[...] = x_ref[...]
+
+    refusal = self.assertRaisesRegex(NotImplementedError, "debug_callback")
+    with smalti.enabled("h100", strict=True), refusal:
+      plgpu.kernel(kernel, out_type=like(_X))(_X)
 
 
 if __name__ == "__main__":
