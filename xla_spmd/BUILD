@@ -2,6 +2,7 @@ load("//tools:defs.bzl", "smalti_package")
 
 smalti_package(
     name = "xla_spmd",
+    test_deps = ["//:smalti"],  # A pickle names `smalti.UnevenArray`.
     visibility = ["//:__pkg__"],
     deps = [
         "//jaxlib_ext",
