@@ -240,7 +240,10 @@ class ComplexTest(LaxTestCase):
 
   @parameterized.parameters("abs", "sqrt", "log", "exp", "sin", "cos", "square", "reciprocal")
   def test_zeros_infinities_cuts_and_overflow(self, name):
-    self.assertSameParts(getattr(lax, name), _complex_grid(0, 1e-30, 1e-3, 1, 2.5, 89, 100, 3e38))
+    x = _complex_grid(0, 1e-30, 1e-3, 1, 2.5, 89, 100, 3e38)
+    is_lost = name == "exp" and jnp.isnan(lax.exp(np.complex64(complex(-np.inf, np.nan))))
+    releases.skip_if_jax_has_fault(is_lost, "exp(-inf + nan i) is not zero")
+    self.assertSameParts(getattr(lax, name), x)
 
   def test_division_at_zeros_infinities_and_overflow(self):
     tiny = np.full(16, 2.0**-100 * 1j, np.complex64)

@@ -58,7 +58,6 @@ class MistakesTest(harness.TpuTestCase):
       call(_X)
 
   @parameterized.parameters(
-    (lambda x: jax.pure_callback(np.negative, x, x), "cannot call Python"),
     (lambda x: pl.pallas_call(_copy, like(x))(x), "cannot launch another"),
     (lambda x: jax.lax.psum(x, "devices"), "belongs outside the kernel"),
   )

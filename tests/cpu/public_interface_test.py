@@ -16,7 +16,7 @@ _FUNCTIONS = {
   "enable": "(chip=None, *, sanitize=False, fallback=False, strict=False)",
   "enabled": "(chip=None, *, sanitize=False, fallback=False, strict=False)",
   "disable": "()",
-  "check": "(fn, *args, chip='tpu-v5e')",
+  "check": "(fn, /, *args, chip='tpu-v5e', **kwargs)",
   "partition": "(fn=None, *, mesh=None, in_specs=None, out_specs=None, static_argnums=(), "
   "static_argnames=(), donate_argnums=(), donate_argnames=())",
   "profile": "(fn, *args, chip='tpu-v5e', **kwargs)",

@@ -90,6 +90,9 @@ def exp(x: jax.Array) -> jax.Array:
   size, root = lax.exp(x.real), lax.exp(x.real / 2)
   first, second = _where(jnp.isinf(size), (root, root), (size, jnp.ones_like(size)))
   real, imag = (wave(x.imag) * first * second for wave in (lax.cos, lax.sin))
+  # As in C, a size of exactly zero or infinity stays so in a direction that is unknown.
+  is_lost = jnp.isinf(x.real) & ~jnp.isfinite(x.imag)
+  real, imag = _where(is_lost, (size, 0 * size), (real, imag))
   return lax.complex(real, jnp.where(x.imag == 0, 0, imag))
 
 
