@@ -15,7 +15,7 @@ import jax
 
 from smalti.jaxlib_ext import call
 from smalti.pallas.compat import devices, modules, patches
-from smalti.pallas.integration import settings
+from smalti.pallas.integration import settings, variables
 
 VMEM_LIMIT = "xla_tpu_scoped_vmem_limit_kib"
 
@@ -82,11 +82,8 @@ def _lower(lower: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
 
 
 def _noting_compilation(*args: Any, **keywords: Any) -> Any:
-  token = _is_compiling.set(True)
-  try:
+  with variables.bound(_is_compiling, True):
     return _compile(*args, **keywords)
-  finally:
-    _is_compiling.reset(token)
 
 
 def _compile(

@@ -18,7 +18,7 @@ from smalti.pallas.compat import abstract_values, modules
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Target
-from smalti.pallas.integration import compiler
+from smalti.pallas.integration import compiler, variables
 
 # Libraries find their kernels in a lowered program by the target that they have on the chip.
 _TARGETS = {
@@ -145,10 +145,7 @@ def rule(interface: Interface, metadata: Mapping[str, str] | None) -> Callable[.
   def lower(ctx: Any, *operands: Any) -> Sequence[Any]:
     avals_in, avals_out = ([*map(_plain_aval, side)] for side in (ctx.avals_in, ctx.avals_out))
     plain = ctx.replace(avals_in=avals_in, avals_out=avals_out)
-    token = _location.set(_named(ir.Location.current, interface.kernel.name))
-    try:
+    with variables.bound(_location, _named(ir.Location.current, interface.kernel.name)):
       return mlir.lower_fun(with_conversions)(plain, *operands)
-    finally:
-      _location.reset(token)
 
   return lower

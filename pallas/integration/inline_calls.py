@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from smalti.pallas.compat import launches, patches
-from smalti.pallas.integration import settings
+from smalti.pallas.integration import settings, variables
 
 _for_cpu = contextvars.ContextVar("for_cpu", default=False)  # Of the module being lowered.
 
@@ -27,11 +27,8 @@ class _Uncacheable:
 
 
 def _noting_platform(lower_module: Callable[..., Any], *args: Any, **options: Any) -> Any:
-  token = _for_cpu.set("cpu" in options["platforms"])
-  try:
+  with variables.bound(_for_cpu, "cpu" in options["platforms"]):
     return lower_module(*args, **options)
-  finally:
-    _for_cpu.reset(token)
 
 
 def install() -> None:

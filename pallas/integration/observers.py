@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from smalti.pallas.compat import jaxprs, patches, programs
+from smalti.pallas.integration import variables
 
 _Observer = TypeVar("_Observer")
 
@@ -29,18 +30,9 @@ def added(observers: list[_Observer], observer: _Observer) -> Iterator[None]:
     observers.remove(observer)
 
 
-@contextlib.contextmanager
-def _set(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-  token = variable.set(value)
-  try:
-    yield
-  finally:
-    variable.reset(token)
-
-
 def muted() -> contextlib.AbstractContextManager[None]:
   """For what Smalti itself lowers, which is no part of the program."""
-  return _set(_muted, True)
+  return variables.bound(_muted, True)
 
 
 def show_kernel(ctx: Any, params: Mapping[str, Any]) -> None:
@@ -50,7 +42,7 @@ def show_kernel(ctx: Any, params: Mapping[str, Any]) -> None:
 
 def install() -> None:
   def noting_program(lower_module: Callable[..., Any], name: str, jaxpr: Any, **kw: Any) -> Any:
-    with _set(program, programs.parts(jaxpr)[0]):
+    with variables.bound(program, programs.parts(jaxpr)[0]):
       return lower_module(name, jaxpr, **kw)
 
   def showing(original: property, traced: Any) -> Any:
