@@ -78,6 +78,7 @@ class Memory:
     self._compiler, self._code, self._is_sample = compiler, compiler.code, is_sample
     self._capacity = l2_size // 2  # Each half of L2 keeps its own copy of what its SMs read.
     self.streams: list[Stream] = []
+    self._numbers: dict[ir.Value, int] = {}  # Of arrays, the same whatever was compiled before.
     # For each array that fits: the bytes of it that a sample has yet to bring in, and its size.
     self.allowances: dict[ir.Value, tuple[int, int]] = {}
 
@@ -127,7 +128,8 @@ class Memory:
     code, table = self._code, self._table
     if table is None:
       return
-    key: Operand = (access.array.serial << 32) + 2 * access.elements + access.is_write
+    number = self._numbers.setdefault(access.array, len(self._numbers))
+    key: Operand = (number << 32) + 2 * access.elements + access.is_write
     for x in access.addresses:
       if x.known != 0:
         key = code.value("Mul", code.apply("Add", key, self._compiler.integers[x]), _MIX)

@@ -258,8 +258,12 @@ class MemoryTest(parameterized.TestCase):
 
   @parameterized.parameters((256, 1), (4096, 2))
   def test_a_second_pass_hits_only_if_the_array_fits_in_l2(self, rows, times):
-    kernel = _profile(_fetches, _rows(rows), lambda _, turn: turn % rows, blocks=1, turns=2 * rows)
-    self.assertEqual(kernel.hbm_bytes, times * rows * _ROW)
+    def traffic():
+      again = lambda _, turn: turn % rows
+      return _profile(_fetches, _rows(rows), again, blocks=1, turns=2 * rows).hbm_bytes
+
+    (found,) = {traffic() for _ in range(4)}  # What was compiled before makes no difference.
+    self.assertBetween(found / (times * rows * _ROW), 1, 1.02)  # Two rows may share an entry.
 
   def test_a_lone_copy_takes_its_latency_and_its_time_in_the_port(self):
     kernel = _profile(_fetches, _rows(1), lambda *_: 0, blocks=1, turns=1000)

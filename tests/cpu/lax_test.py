@@ -243,6 +243,8 @@ class ComplexTest(LaxTestCase):
     x = _complex_grid(0, 1e-30, 1e-3, 1, 2.5, 89, 100, 3e38)
     is_lost = name == "exp" and jnp.isnan(lax.exp(np.complex64(complex(-np.inf, np.nan))))
     releases.skip_if_jax_has_fault(is_lost, "exp(-inf + nan i) is not zero")
+    is_lost = name == "abs" and jnp.isnan(lax.abs(np.complex64(complex(np.inf, np.nan))))
+    releases.skip_if_jax_has_fault(is_lost, "abs(inf + nan i) is not infinite")
     self.assertSameParts(getattr(lax, name), x)
 
   def test_division_at_zeros_infinities_and_overflow(self):

@@ -237,7 +237,7 @@ def _traced(program: Program, function: Any, avals: Sequence[Any]) -> list[Trans
 
 def _in_jaxpr(jaxpr: Any) -> Iterator[Transfer]:
   for eqn in evaluate.equations(jaxpr):
-    if kind := _PRIMITIVE_NAMES.get(eqn.primitive.name):
-      names = eqn.params.get("axes") or eqn.params["axis_name"]
+    names = eqn.params.get("axes", eqn.params.get("axis_name", ()))
+    if (kind := _PRIMITIVE_NAMES.get(eqn.primitive.name)) and names != ():
       size = sum(v.aval.size * itemsize(v.aval) for v in eqn.invars)  # type: ignore[attr-defined]
       yield kind, names if isinstance(names, tuple) else (names,), size

@@ -73,7 +73,7 @@ def _has_lane_semantics(ctx: Context) -> bool:
 def _equations(jaxpr: Any) -> Iterator[tuple[str, Any]]:
   """The name and parameters of each, at any depth."""
   for eqn in jaxpr.eqns:
-    yield jaxprs.name_of(eqn.primitive), eqn.params
+    yield jaxprs.name_of(eqn.primitive), jaxprs.respelled(eqn).params
     for inner in jaxprs_in_params(eqn.params):
       yield from _equations(inner)
 
