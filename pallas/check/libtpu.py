@@ -41,7 +41,7 @@ _worker: subprocess.Popen[str] | None = None
 
 def complaint(lowered: Any, chip: Chip, devices: int, vmem_limit: int | None) -> str | None:
   """libtpu's error for the program, or None if it compiles."""
-  if os.environ.get("SMALTI_LIBTPU") and not environment.flag("SMALTI_LIBTPU"):
+  if environment.libtpu() is False:
     raise NotAsked("it is switched off")
   if not _is_installed():
     raise NotAsked("it is not installed; the extra `smalti[tpu]` has it")

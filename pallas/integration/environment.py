@@ -23,6 +23,11 @@ def strict() -> bool:
   return flag("SMALTI_STRICT")
 
 
+def libtpu() -> bool | None:
+  """Whether `SMALTI_LIBTPU` asks for libtpu's verdict or forbids it; None if it is unset."""
+  return flag("SMALTI_LIBTPU") if os.environ.get("SMALTI_LIBTPU") else None
+
+
 def chip() -> str | None:
   """The name of the chip in `SMALTI_CHIP`, or None for the host."""
   from smalti.pallas import chips  # Not at the top: every JAX process imports this module.

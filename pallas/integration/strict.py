@@ -1,7 +1,6 @@
 """Under `strict`, refuses a kernel as its chip would, before it is compiled."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 
 from smalti.pallas.check import calls, verdict
 from smalti.pallas.chips import Chip
-from smalti.pallas.integration import compiler_options, settings
+from smalti.pallas.integration import compiler_options, environment, settings
 from smalti.pallas.report import check_text
 from smalti.pallas.report.check_report import Kernel
 from smalti.pallas.report.diagnostics import Diagnostic
@@ -43,8 +42,8 @@ def admit(ctx: Any, params: Mapping[str, Any]) -> None:
 
 def _judged(call: calls.Call, chip: Chip) -> Kernel:
   # libtpu takes seconds to start, so unless it is asked for, it only gets to overrule a refusal.
-  kernel = verdict.while_lowering(call, chip, ask_libtpu=bool(os.environ.get("SMALTI_LIBTPU")))
-  if _errors(kernel) and not kernel.refusal and not os.environ.get("SMALTI_LIBTPU"):
+  kernel = verdict.while_lowering(call, chip, ask_libtpu=bool(environment.libtpu()))
+  if _errors(kernel) and not kernel.refusal and environment.libtpu() is None:
     kernel = verdict.while_lowering(call, chip, ask_libtpu=True)
   return kernel
 
