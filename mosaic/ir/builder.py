@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,6 +41,7 @@ class Builder:
   def __init__(self, region: ir.Region, loc: errors.Location = errors.UNKNOWN) -> None:
     self.region, self.loc = region, loc
     self._integers: dict[tuple[ir.Region, int, DType], ir.Value] = {}
+    self._arithmetic: dict[Hashable, ir.Value] = {}
 
   def op(self, op: _SomeOp, *types: ir.Type) -> _SomeOp:
     """Appends `op`, with results of these types."""
@@ -86,7 +87,19 @@ class Builder:
     return value if value.dtype is I64 else self.convert(value, I64)
 
   def apply(self, name: str, *operands: Operand, dtype: DType | None = None) -> ir.Value:
-    """An elementwise operation. Scalars and dimensions of size 1 are broadcast."""
+    """An elementwise operation. Scalars and dimensions of size 1 are broadcast.
+
+    Arithmetic on indices repeats itself, so a scalar integer is computed once in each region.
+    """
+    key = self.region, name, operands, dtype
+    if result := self._arithmetic.get(key):
+      return result
+    result = self._apply(name, operands, dtype)
+    if not result.shape and all(map(_is_integer, (result, *operands))):
+      self._arithmetic[key] = result
+    return result
+
+  def _apply(self, name: str, operands: Sequence[Operand], dtype: DType | None) -> ir.Value:
     typed = operands[1:] if name == "select" else operands
     like = next((x.dtype for x in typed if isinstance(x, ir.Value)), dtype or I64)
     dtype = dtype or (BOOL if name in _PREDICATES else like)
@@ -359,6 +372,10 @@ def counter(start: ir.Value, stop: ir.Value) -> ir.Value:
   """A region argument that counts from `start` to below `stop`."""
   low = intervals.of(start)[0]
   return ir.Value(ir.Tile((), I64), bounds=(low, max(low, intervals.of(stop)[1] - 1)))
+
+
+def _is_integer(x: Operand) -> bool:
+  return not x.dtype.is_float if isinstance(x, ir.Value) else isinstance(x, int)
 
 
 def _folded(name: str, operands: Sequence[Operand], like: DType, dtype: DType) -> int | None:

@@ -211,6 +211,31 @@ class StripsTest(harness.TpuTestCase):
     check(kernel, [x], want, grid=(4,), in_specs=[spec], out_specs=spec)
 
 
+class CountedLoopsTest(harness.TpuTestCase):
+  @parameterized.parameters(
+    ("int32", -3, 1, 0),
+    ("int8", 100, 1, 0),
+    ("int8", 100, 20, 0),  # The counter wraps before it reaches the limit.
+    ("uint8", 3, 50, 0),
+    ("int8", 0, 3, 2),  # The limit moves.
+    ("int8", 5, -1, 0),
+  )
+  def test_a_counters_bounds_hold(self, dtype, start, step, drift):
+    def loop(limit):
+      def body(state):
+        i, end, total = state
+        is_outside = (i < start) | (i > 15) & (drift > 0)
+        end = end + drift if drift else end
+        return i + step, end, total * 3 + jnp.where(is_outside, 1, i.astype(jnp.int32) % 7)
+
+      first = jnp.array(start, dtype), (limit[0] & (15 if drift else 124)).astype(dtype), 0
+      return jax.lax.while_loop(lambda state: state[0] < state[1], body, first)[2][None]
+
+    for limit in 0, 15, 127:
+      x = np.int32([limit])
+      assert_equal(in_kernel(loop)(x), jax.jit(loop)(x))
+
+
 class AddendsTest(harness.TpuTestCase):
   @parameterized.parameters((8, 4096, 128), (64, 4096, 128), (2, 256, 1024), (64, 256, 64))
   def test_a_large_addend_keeps_a_product_of_small_terms(self, m, k, n):

@@ -7,6 +7,7 @@ from jax.extend.core import Literal
 
 from smalti.jaxlib_ext.jaxprs import calls
 from smalti.mosaic import ir
+from smalti.mosaic.ir import intervals
 from smalti.pallas.frontend import avals
 from smalti.pallas.frontend.lowering import Context, Lowered, rule
 
@@ -82,11 +83,15 @@ def _while(
   body_nconsts: int,
 ) -> Sequence[ir.Value]:
   b, first = ctx.b, cond_nconsts + body_nconsts
+  inits = _carried(args[first:])
+  counters = _counter_bounds(cond_jaxpr, args[:cond_nconsts], body_jaxpr, inits)
 
   def test(*carried: ir.Value) -> ir.Value:
     return ctx.lower(cond_jaxpr, *args[:cond_nconsts], *carried)[0]
 
   def body(*carried: ir.Value) -> Sequence[ir.Value]:
+    for i, bounds in counters.items():
+      carried[i].bounds = bounds
     updated = ctx.lower(body_jaxpr, *args[cond_nconsts:first], *carried)
     if not cond_jaxpr.out_avals[0].shape:
       return updated
@@ -98,7 +103,28 @@ def _while(
     active = test(*carried)
     return [b.reduce("or", active, range(active.rank))]
 
-  return b.while_(_carried(args[first:]), any_active, body)
+  return b.while_(inits, any_active, body)
+
+
+def _counter_bounds(
+  test: Any, constants: Sequence[Lowered], body: Any, inits: Sequence[ir.Value]
+) -> dict[int, tuple[int, int]]:
+  """The interval in the body of a carried integer that counts up to a limit, as `fori_loop`'s."""
+  if [eqn.primitive.name for eqn in test.eqns] != ["lt"] or test.outvars != test.eqns[0].outvars:
+    return {}
+  first, (counter, limit) = len(body.invars) - len(inits), test.eqns[0].invars
+  carried = test.invars[len(constants) :]
+  fixed: dict[Any, Any] = dict(zip(test.invars, constants))
+  for var, init, before, after in zip(carried, inits, body.invars[first:], body.outvars):
+    if before is after:
+      fixed[var] = init
+  for i, step in _increments(body, first, len(inits)).items():
+    if carried[i] is counter and (isinstance(limit, Literal) or limit in fixed):
+      end = int(limit.val) if isinstance(limit, Literal) else intervals.of(fixed[limit])[1]
+      start = intervals.of(inits[i])[0]
+      if 0 < step and start < end and end - 1 + step <= inits[i].dtype.limits[1]:
+        return {i: (start, end - 1)}
+  return {}
 
 
 def _increments(jaxpr: Any, first: int, count: int) -> dict[int, int]:
