@@ -9,7 +9,9 @@ from collections.abc import Iterable
 
 from smalti.pallas.compat import rule_tables
 from smalti.pallas.compat.backends import Backend
-from smalti.pallas.frontend import all_rules, lowering  # noqa: F401
+from smalti.pallas.frontend import all_rules, lowering
+
+all_rules.load()
 
 PAGE = pathlib.Path("docs/primitives.md")
 

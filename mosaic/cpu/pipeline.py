@@ -1,6 +1,7 @@
 """The passes in their order: from the frontend's tile IR to LLVM IR."""
 
 import functools
+import importlib
 import os
 import pathlib
 import re
@@ -37,16 +38,7 @@ from smalti.mosaic.cpu.passes import (
 )
 from smalti.mosaic.ir import errors, printer, verifier
 from smalti.mosaic.passes import bound_accesses, fill_memory, schedule_grid, simplify
-from smalti.mosaic.sanitize import (
-  check_grid_steps,
-  check_multiple_of,
-  check_parallel_loops,
-  detect_races,
-  emulate_interpreter,
-  start_sanitizer,
-  trace_invalid,
-  track_taint,
-)
+from smalti.mosaic.sanitize import trace_invalid
 
 Pass = Callable[[ir.Kernel], None]
 
@@ -66,6 +58,11 @@ def schedule(kernel: ir.Kernel) -> None:
     run(kernel)
 
 
+def _of_sanitizer(name: str) -> tuple[str, Pass]:
+  """It is imported when it runs, since most processes never sanitize."""
+  return name, lambda kernel: importlib.import_module(f"smalti.mosaic.sanitize.{name}").run(kernel)
+
+
 def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
   def if_sanitized(*named: tuple[str, Pass]) -> tuple[tuple[str, Pass], ...]:
     return named if sanitized else ()
@@ -75,17 +72,17 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("roll_loops", roll_loops.run),  # First, so that every other pass has less to do.
     ("trace_invalid", trace_invalid.run),
     *if_sanitized(
-      ("start_sanitizer", start_sanitizer.run),
+      _of_sanitizer("start_sanitizer"),
       ("simplify", simplify.run),  # A load that nothing uses is no access.
-      ("detect_races", detect_races.run),
-      ("check_parallel_loops", check_parallel_loops.run),
+      _of_sanitizer("detect_races"),
+      _of_sanitizer("check_parallel_loops"),
     ),
     *_scheduling(),  # Before checks and staging add effects of their own.
     *if_sanitized(
-      ("track_taint", track_taint.run),  # First, to see the kernel's own operations alone.
-      ("check_grid_steps", check_grid_steps.run),
-      ("check_multiple_of", check_multiple_of.run),
-      ("emulate_interpreter", emulate_interpreter.run),
+      _of_sanitizer("track_taint"),  # First, to see the kernel's own operations alone.
+      _of_sanitizer("check_grid_steps"),
+      _of_sanitizer("check_multiple_of"),
+      _of_sanitizer("emulate_interpreter"),
       ("simplify", simplify.run),
     ),
     ("fill_memory", fill_memory.run),  # After the sanitizer, to which a fill is no write.

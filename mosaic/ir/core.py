@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -166,7 +167,8 @@ _OPERAND_FORMS = {
 }
 
 
-def _getter(parts: Sequence[str]) -> property:
+@functools.cache
+def _getter(*parts: str) -> property:
   """Generated, as a dataclass's methods are, since every pass asks each operation for these."""
   return property(eval(f"lambda op: ({''.join(part + ', ' for part in parts)})"))
 
@@ -201,7 +203,7 @@ class Op:
   def __init_subclass__(cls, mnemonic: str = "") -> None:
     """A class with no mnemonic is a family of operations."""
     fields = sorted(
-      dataclasses.fields(dataclasses.dataclass(cls, eq=False, repr=False)),  # type: ignore[call-overload]
+      dataclasses.fields(dataclasses.dataclass(cls, init=bool(mnemonic), eq=False, repr=False)),  # type: ignore[call-overload]
       key=lambda field: bool(field.kw_only),
     )
     cls.mnemonic = mnemonic
@@ -213,7 +215,7 @@ class Op:
       "attributes": [f"op.{f.name}" for f in cls.attribute_fields],
     }
     for name, parts in views.items() if mnemonic else ():
-      setattr(cls, name, _getter(parts) if parts else ())
+      setattr(cls, name, _getter(*parts) if parts else ())
 
   # The fields of each sort, in order, for code that treats all operations alike.
   operands: tuple[Value, ...]

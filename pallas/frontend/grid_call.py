@@ -25,7 +25,6 @@ from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.scratch import allocate
 from smalti.pallas.frontend.semantics import Semantics, Target
 from smalti.pallas.frontend.tpu import megacore
-from smalti.pallas.frontend.triton import launch as triton_launch
 
 
 def new_kernel(jaxpr: Any, name: str | None) -> ir.Kernel:
@@ -130,6 +129,8 @@ def _lower(
     else:
       ctx.lower(jaxpr, *scalars, *windows, *scratch)
   if semantics.backend is not Backend.MOSAIC_TPU:
+    from smalti.pallas.frontend.triton import launch as triton_launch  # As in `all_rules.py`.
+
     triton_launch.schedule(b, semantics, params["compiler_params"])
   interface.finish()
   return interface

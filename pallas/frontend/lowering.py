@@ -35,6 +35,8 @@ COMPLEX = "complex"  # An equation that touches complex numbers may use no other
 # By dialect or target, then by the primitive's name. The rules of the kernel's dialect go first,
 # then those of what the call behaves as, and then the common ones.
 RULES: dict[str | Target, dict[str, Rule]] = collections.defaultdict(dict)
+# By table: what imports more of its rules, for a primitive that it lacks.
+LOADERS: dict[str | Target, list[Callable[[], None]]] = collections.defaultdict(list)
 # By dialect: what applies JAX's transforms to a ref. A dialect may have transforms of its own.
 RESOLVERS: dict[str, Callable[[Context, Any, Sequence[Any]], refs.Ref]] = {
   COMMON: transforms.resolve
@@ -84,6 +86,17 @@ def rule(
     return function
 
   return register
+
+
+def _rule_in(table: str | Target, name: str) -> Rule | None:
+  for load in LOADERS[table]:
+    if name not in RULES[table]:
+      load()
+  return RULES[table].get(name)
+
+
+def common_rule(name: str) -> Rule:
+  return _rule_in(COMMON, name) or RULES[COMMON][name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +185,7 @@ class Context:
 
   def lower_commonly(self, *args: Lowered) -> Any:
     """Applies the equation's common rule to `args`, for a rule that only adjusts it."""
-    return RULES[COMMON][jaxprs.name_of(self.eqn.primitive)](self, *args, **self._params)
+    return common_rule(jaxprs.name_of(self.eqn.primitive))(self, *args, **self._params)
 
   @property
   def _params(self) -> dict[str, Any]:
@@ -185,8 +198,8 @@ class Context:
     if any(map(avals.is_complex, (*self.in_avals, *self.out_avals))):
       tables = [COMPLEX]
     for table in tables:
-      if name in RULES[table]:
-        return RULES[table][name]
+      if found := _rule_in(table, name):
+        return found
     raise avals.Unsupported(_WHY_NO_RULE.get(name, _NO_RULE))
 
   def _lower_equation(self, read: Callable[[Any], Lowered]) -> Sequence[Lowered]:

@@ -10,7 +10,6 @@ from smalti.pallas.frontend import avals, call_parameters, grid_call, lowering, 
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.launchers import Call, launcher, launcher_of
 from smalti.pallas.frontend.semantics import Semantics
-from smalti.pallas.frontend.sparsecore import launch as subcores
 
 
 @launcher("Mesh")
@@ -54,7 +53,9 @@ def lower(
   ctx = lowering.Context(b, interface)
   calls = [Call(ctx, mesh, body, operands, arguments[count:]) for mesh, body in programs]
   if sparsecore.is_involved(params):
-    subcores.launch(calls)
+    from smalti.pallas.frontend.sparsecore import launch  # As in `all_rules.py`.
+
+    launch.launch(calls)
   else:
     launcher_of(calls[0].mesh)(calls[0])
   interface.finish()

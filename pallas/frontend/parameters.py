@@ -25,16 +25,17 @@ class Parameters:
     function: Callable[..., Any], takes: str, ignores: str, assumes: Mapping[str, Any]
   ) -> Parameters:
     """The keyword-only parameters of `function`, and those that `lowering.rule` was given."""
-    declared = inspect.signature(function).parameters.values()
-    named = [p for p in declared if p.kind is p.KEYWORD_ONLY]
-    if not takes and any(p.kind is p.VAR_KEYWORD for p in declared):
+    declared = inspect.unwrap(function)
+    code = declared.__code__  # For all the rules, `inspect.signature` would take 10 ms.
+    named = frozenset(code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount])
+    if not takes and code.co_flags & inspect.CO_VARKEYWORDS:
       raise errors.CompilerBug(
         f"The rule `{function.__name__}` would take any parameter. Name each in its signature, "
         "or in `takes`, `ignores` or `assumes`."
       )
     return Parameters(
-      used=frozenset([*(p.name for p in named), *takes.split()]),
-      required=frozenset(p.name for p in named if p.default is p.empty),
+      used=named.union(takes.split()),
+      required=named.difference(declared.__kwdefaults__ or ()),
       ignored=frozenset(ignores.split()),
       assumed=assumes,
     )

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 
 from smalti.pallas import chips
 from smalti.pallas.compat import jax_version
-from smalti.pallas.integration import environment, settings
+from smalti.pallas.integration import collector, environment, settings
 
 
 @dataclasses.dataclass(eq=False)
@@ -129,7 +129,8 @@ def _admit_kernels_strictly() -> None:
 
 def _hook() -> types.ModuleType:
   """It imports JAX's private modules, so it waits for the check of JAX's version."""
-  from smalti.pallas.integration import hook
+  with collector.paused():
+    from smalti.pallas.integration import hook
 
   return hook
 

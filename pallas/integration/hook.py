@@ -13,6 +13,7 @@ from smalti.pallas.integration import (
   accelerators,
   breakpoints,
   broadcast_operands,
+  collector,
   compiler_options,
   custom_call,
   dot_rounding,
@@ -68,6 +69,7 @@ def _interpreter_effects(original: Callable[[Any], Any], interpret: Any) -> Any:
   return original(interpret if settings.current() is None else False)
 
 
+@collector.paused()
 def _lower(
   frontend: Frontend, original: Callable[..., Any], ctx: Any, *operands: Any, **params: Any
 ) -> Sequence[Any]:

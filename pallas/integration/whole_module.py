@@ -6,7 +6,7 @@ A lowering rule sees one call, and JAX has no hook for a finished module.
 from collections.abc import Callable
 from typing import Any
 
-from smalti.jaxlib_ext.lockstep import rewrite
+from smalti.jaxlib_ext import call
 from smalti.pallas.compat import patches
 from smalti.pallas.integration import settings
 
@@ -17,6 +17,10 @@ def install() -> None:
 
 def _in_lockstep(lower_module: Callable[..., Any], *args: Any, **options: Any) -> Any:
   lowered = lower_module(*args, **options)
+  if call.device_count(options["axis_context"]) == 1:
+    return lowered
+  from smalti.jaxlib_ext.lockstep import rewrite  # Most programs have one device.
+
   to_run = not options["lowering_parameters"].for_export and "cpu" in options["platforms"]
   may_splice_kernels = to_run and settings.is_on()
   rewrite.run(lowered, options["axis_context"], may_splice_kernels=may_splice_kernels)

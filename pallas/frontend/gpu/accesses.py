@@ -127,7 +127,7 @@ def _barrier_semaphores(ctx: Context) -> refs.Ref:
 )
 def _print(ctx: Context, *values: ir.Value, fmt: str, **params: Any) -> list[Any]:
   """A GPU prints an array an element a line, each after its index."""
-  b, common = ctx.b, lowering.RULES[lowering.COMMON]["debug_print"]
+  b, common = ctx.b, lowering.common_rule("debug_print")
   if len(values) != 1 or not values[0].is_array or fmt.count("{}") != 1 or params["static_args"]:
     return common(ctx, *values, fmt=fmt, **params)
   stored = b.spill(values[0])

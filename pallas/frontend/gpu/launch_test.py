@@ -12,7 +12,7 @@ from smalti.mosaic.passes import schedule_grid
 from smalti.pallas.compat import backends, rule_tables
 from smalti.pallas.compat import mosaic_gpu_test_util as any_gpu
 from smalti.pallas.compat import releases_test_util as releases
-from smalti.pallas.frontend import lowering, mesh_call  # noqa: F401
+from smalti.pallas.frontend import all_rules, lowering, mesh_call
 from smalti.pallas.frontend.gpu import launch  # noqa: F401
 from smalti.pallas.frontend.semantics import Semantics
 from smalti.pallas.integration import hook  # noqa: F401
@@ -32,6 +32,7 @@ def lowered(body, **options):
 
 class LaunchTest(parameterized.TestCase):
   def test_every_primitive_that_jax_lowers_has_a_rule(self):
+    all_rules.load()
     theirs = rule_tables.primitives_of(backends.Backend.MOSAIC_GPU)
     missing = theirs - {*lowering.RULES["gpu"], *lowering.RULES[lowering.COMMON]}
     # Only JAX's own lowering makes these.

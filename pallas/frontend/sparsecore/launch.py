@@ -19,7 +19,14 @@ from smalti.mosaic.ir.builder import Builder, counter
 from smalti.pallas.compat import sparsecore
 from smalti.pallas.compat.sparsecore import CoreKind
 from smalti.pallas.frontend import avals, launchers, lowering, peers, refs, scratch, spinning
-from smalti.pallas.frontend.sparsecore import dma
+from smalti.pallas.frontend.sparsecore import (  # noqa: F401
+  accesses,
+  control,
+  dma,
+  packing,
+  scans,
+  subcores,
+)
 from smalti.pallas.frontend.sparsecore.members import DIALECT, Axis, Member, Replicated
 
 _OFF_CORE = (ir.Space.HBM, ir.Space.ANY, ir.Space.DEVICE, ir.Space.HOST)
