@@ -3,7 +3,10 @@ load("//tools:defs.bzl", "smalti_library", "smalti_package")
 # The list of passes lies above them, and the cost models that they share lie below.
 _PIPELINE = ["pipeline.py"]
 
-_OPS = ["ops.py"]
+_OPS = [
+    "cost.py",
+    "ops.py",
+]
 
 smalti_library(
     name = "pipeline",

@@ -23,6 +23,7 @@ from smalti.mosaic.cpu.passes import (
   log_writes,
   lower_dots,
   lower_grid,
+  merge_updates,
   narrow_uniform,
   orient_dots,
   overlap_copies,
@@ -105,6 +106,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("reshape_in_memory", reshape_in_memory.everywhere),
     ("simplify", simplify.run),
     ("fuse", fuse.run),
+    ("merge_updates", merge_updates.run),
     ("simplify", simplify.run),
     ("strip_rows", strip_rows.run),
     # From buffers to registers.

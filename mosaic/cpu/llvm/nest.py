@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from smalti.mosaic import ir, layout
+from smalti.mosaic.analysis import memory
+from smalti.mosaic.cpu import cost
 from smalti.mosaic.cpu.llvm import arithmetic, builder, transpose, views
 from smalti.mosaic.cpu.llvm.builder import Function, Val, Variable
 from smalti.mosaic.cpu.llvm.frame import Frame
 from smalti.mosaic.cpu.llvm.views import Int, View
 from smalti.mosaic.cpu.ops import Accumulate, Nest, Position, Read, Write
-from smalti.mosaic.ir import ops
+from smalti.mosaic.ir import dtypes, ops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,8 @@ class _Register(NamedTuple):
 # A value of the body, in each register of a patch. It is a scalar where all lanes agree.
 _Values = dict[_Register, Val]
 
+_LONG = 12  # The cost of an operation that expands into a chain of instructions.
+
 
 def emit(frame: Frame, nest: Nest, piece: Piece | None = None) -> None:
   _Nest(frame, nest).emit(piece)
@@ -82,9 +86,11 @@ class _Nest:
     self.lane_dim: int | None = self.layout.lane_dim
     self.lanes: int = 0 if self.lane_dim is None else self.layout.lanes
     self.runs = layout.tile(self.layout, self.shape)
-    self.reductions = nest.reductions
+    self.reductions, self.written = nest.reductions, memory.written_roots(nest.body.ops)
     self.reduced: Sequence[int] = self.reductions[0].dims if self.reductions else ()
     self.totals: dict[tuple[ir.Op, tuple[int, ...]], Variable] = {}
+    # Separate totals would hide a latency that a long body hides anyway, and crowd it out.
+    self.shares_totals = cost.of_element(nest) > _LONG
 
   def emit(self, piece: Piece | None) -> None:
     extents = tuple(map(min, self.shape, self.layout.tile_shape))
@@ -100,22 +106,28 @@ class _Nest:
       for at in itertools.product(*(range(0, n, step) for n, step in zip(patch.extents, steps)))
     ]
 
+  def _kept(self, register: _Register) -> tuple[int, ...]:
+    return tuple(0 if d in self.reduced else i for d, i in enumerate(register.offsets))
+
+  def _total_of(self, register: _Register) -> tuple[int, ...]:
+    return self._kept(register) if self.shares_totals else register.offsets
+
   def _reduce(self, patch: Patch) -> None:
-    """Runs the loops of the reduced dimensions, with a running total in each register."""
-    registers = self._registers(patch)
+    """Runs the loops of the reduced dimensions, with running totals in registers."""
+    registers = {self._total_of(r): r for r in self._registers(patch)}
     self.totals = {
-      (op, register.offsets): self.fn.variable(self._identity(op))
-      for op in self.reductions
-      for register in registers
+      (op, key): self.fn.variable(self._identity(op)) for op in self.reductions for key in registers
     }
     inner = [d for d in self.order if d in self.reduced]
-    for_each_patch(self.fn, self.runs, inner, patch, self._compute)
+    known = self._invariants(patch, inner) if inner else {}
+    for_each_patch(self.fn, self.runs, inner, patch, functools.partial(self._compute, known=known))
     for op in self.reductions:
       partials: dict[_Register, list[Val]] = {}
-      for offsets, live in registers:
-        kept = tuple(0 if d in self.reduced else i for d, i in enumerate(offsets))
-        home = _Register(kept, 1 if self.lane_dim in self.reduced else live)
-        partials.setdefault(home, []).append(self.totals[op, offsets].get())
+      for key, register in registers.items():
+        home = _Register(
+          self._kept(register), 1 if self.lane_dim in self.reduced else register.live
+        )
+        partials.setdefault(home, []).append(self.totals[op, key].get())
       view = self.frame.view(op.ref).moved(self.fn, patch.origin)
       for register, parts in partials.items():
         total = functools.reduce(functools.partial(self._combine, op), parts)
@@ -136,15 +148,33 @@ class _Nest:
       x = self._combine(op, x, self.fn.shuffle(x, None, [i ^ half for i in range(self.lanes)]))
     return self.fn.extract(x, 0)
 
-  def _compute(self, patch: Patch) -> None:
+  def _invariants(self, patch: Patch, dims: Sequence[int]) -> dict[ir.Value, Val]:
+    """Emits the scalars that are the same throughout `patch` and along `dims`, such as a row's
+    maximum. LLVM would not move them out of the loop, past writes that it knows nothing of."""
+    varying = {*dims, self.lane_dim, *(d for d, n in enumerate(patch.extents) if n > 1)} - {None}
+    known: dict[ir.Value, Val] = {}
+    for op in self.body.ops:
+      if isinstance(op, Read) and memory.read_roots([op]).isdisjoint(self.written):
+        view = self.frame.view(op.ref)
+        if all(stride == 0 for d, stride in enumerate(view.strides) if d in varying):
+          known[op.result] = views.load_scalar(self.fn, view.moved(self.fn, patch.origin))
+      elif isinstance(op, (ops.Constant, ops.Elementwise)):
+        if all(x in known or x in self.frame.values for x in op.operands):
+          operands = [known.get(x) or self.frame.scalar(x) for x in op.operands]
+          known[op.result] = self.frame.compute(op, operands)
+    return known
+
+  def _compute(self, patch: Patch, known: dict[ir.Value, Val]) -> None:
     """Emits each operation for all registers before the next, so that their latencies overlap."""
     registers = self._registers(patch)
-    values: dict[ir.Value, _Values] = {}
+    values = {x: dict.fromkeys(registers, scalar) for x, scalar in known.items()}
 
     def of(x: ir.Value) -> _Values:
       return values.get(x) or dict.fromkeys(registers, self.frame.scalar(x))
 
     for op in self.body.ops:
+      if not known.keys().isdisjoint(op.results):
+        continue
       if isinstance(op, (Read, Write)):
         view = self.frame.view(op.ref).moved(self.fn, patch.origin)
         if op.prefetch:
@@ -157,12 +187,24 @@ class _Nest:
         self._accumulate(op, of(op.value))
       elif isinstance(op, Position):
         values[op.result] = {r: self._position(op, patch, r) for r in registers}
+      elif isinstance(op, ops.Elementwise) and _interleaves(op, [of(x) for x in op.args]):
+        values[op.result] = self._interleaved(op, of(op.args[0]))
       else:
         operands = [of(x) for x in op.operands if not x.is_ref]
         emit_one = functools.partial(self._element, op)
         once = emit_one if op.writes else functools.cache(emit_one)
         results = {r: once(r.live, *(x[r] for x in operands)) for r in registers}
         values.update(dict.fromkeys(op.results, results))
+
+  def _interleaved(self, op: ops.Elementwise, xs: _Values) -> _Values:
+    """Computes on one wide vector, which LLVM cuts up an instruction at a time. Chains that follow
+    one another are too long for the processor to overlap."""
+    parts = list(xs.values())
+    while len(parts) > 1:
+      pairs = zip(parts[::2], parts[1::2])
+      parts = [self.fn.shuffle(a, b, range(2 * a.type.lanes)) for a, b in pairs]
+    wide, n = self.frame.compute(op, parts), self.lanes
+    return {r: self.fn.shuffle(wide, None, range(i * n, i * n + n)) for i, r in enumerate(xs)}
 
   def _prefetch(self, view: View, patch: Patch, distance: int) -> None:
     row = 1 if self.lane_dim is None else patch.extents[self.lane_dim]
@@ -186,11 +228,15 @@ class _Nest:
     return self.fn.binary("add", self.fn.splat(first, self.lanes), ramp)
 
   def _accumulate(self, op: Accumulate, xs: _Values) -> None:
+    terms: dict[tuple[int, ...], list[Val]] = {}
     for register, x in xs.items():
-      total, x = self.totals[op, register.offsets], self.fn.splat(x, self.lanes)
+      x = self.fn.splat(x, self.lanes)
       if register.live < self.lanes:
         x = self.fn.select(views.live_mask(self.lanes, register.live), x, self._identity(op))
-      total.set(self._combine(op, total.get(), x))
+      terms.setdefault(self._total_of(register), []).append(x)
+    for key, parts in terms.items():
+      total = self.totals[op, key]
+      total.set(functools.reduce(functools.partial(self._combine, op), [*parts, total.get()]))
 
   def _squares(
     self, view: View, patch: Patch, registers: Sequence[_Register]
@@ -257,6 +303,13 @@ class _Nest:
       views.store_scalar(self.fn, here, x, mask)
     else:
       views.store_vector(self.fn, here, self.lane_dim, x, register.live, mask)
+
+
+def _interleaves(op: ops.Elementwise, operands: Sequence[_Values]) -> bool:
+  if op.cost < _LONG or op.result.dtype is not dtypes.F32 or len(operands) != 1:
+    return False
+  xs = list(operands[0].values())
+  return len(set(xs)) == len(xs) == 4 and all(x.type.lanes for x in xs)
 
 
 def emit_indexed(frame: Frame, op: ops.Gather | ops.Scatter, xs: Sequence[Val], live: int) -> Val:
