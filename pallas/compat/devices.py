@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax._src import lib, xla_bridge
 
-from smalti.pallas.compat import patches, probe
+from smalti.pallas.compat import host_devices, patches, probe
 
 Answer = Callable[[Any], Any]  # Takes the device.
 
@@ -87,7 +87,8 @@ class _Disguised:
     if obj is None:
       return self
     if self._platform.__get__(obj) == "cpu" and _asker_sees_chip(sys._getframe(1)):
-      return self._answer(obj)
+      if not host_devices.is_host(getattr(obj, "client", obj)):
+        return self._answer(obj)
     if self._original is None:
       raise AttributeError(self._name)  # A real device's `__getattr__` then answers.
     return self._original.__get__(obj)
@@ -119,6 +120,11 @@ def alias_backend(names: Collection[str]) -> None:
     return original(platform)
 
   patches.BACKEND_NAMES.wrap(canonicalize_platform)
+
+
+def provide_host() -> None:
+  """Smalti's own modules name the CPU to find the chip's devices, so they do not get the host."""
+  host_devices.provide(lambda module: sees_chip(module) and not is_within(module, ["smalti"]))
 
 
 def provide_cuda_runtime(version: int) -> None:

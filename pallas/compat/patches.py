@@ -287,13 +287,23 @@ BACKEND_NAMES = Patch(
   lambda: [Attribute(xla_bridge, "canonicalize_platform")],
   after_undoing=_forget_backends,
 )
+DEVICE_LISTS = Patch(
+  "`jax.devices` and `jax.local_devices`",
+  'For `"cpu"` they give the host, and not the chip.',
+  lambda: [Imported(jax, "devices"), Imported(jax, "local_devices")],
+)
+DEFAULT_DEVICE = Patch(
+  "`get_default_device`",
+  '`jax.default_device("cpu")` means the host too.',
+  lambda: [Attribute(pxla, "get_default_device")],
+)
 CUDA_VERSIONS = Patch(
   "`cuda_versions`, where there is no CUDA",
   "Kernels that JAX ships ask it for the runtime's version.",
   lambda: [Imported(module, "cuda_versions") for module in modules_holding("cuda_versions", None)],
 )
 
-OF_A_CHIP = DEVICE_ANSWERS, BACKEND_NAMES, CUDA_VERSIONS
+OF_A_CHIP = DEVICE_ANSWERS, BACKEND_NAMES, DEVICE_LISTS, DEFAULT_DEVICE, CUDA_VERSIONS
 TABLE = {name: row for name, row in list(globals().items()) if isinstance(row, Patch)}
 OF_THE_HOOKS = tuple(row for row in TABLE.values() if row not in OF_A_CHIP)
 

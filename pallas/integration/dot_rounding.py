@@ -1,7 +1,8 @@
 """Under `strict`, rounds the products outside kernels as XLA does on the chip.
 
 A test's reference is computed there, and on the chip it is no more exact than the kernel. Under
-any virtual GPU, an algorithm that the CPU lacks is accepted, since libraries choose by the device.
+any virtual chip, a product that names bf16 gets it, and a GPU's algorithms that the CPU lacks are
+accepted, since libraries choose by the device.
 """
 
 import functools
@@ -17,7 +18,7 @@ from jax.interpreters import mlir
 
 from smalti.pallas.compat import patches
 from smalti.pallas.frontend import precision
-from smalti.pallas.integration import settings
+from smalti.pallas.integration import settings, virtual_chip
 
 _EXACT = lax.Precision.HIGHEST, lax.Precision.HIGHEST
 # A TPU has no f16 arithmetic, and takes such operands for f32.
@@ -33,18 +34,19 @@ def _lower(
   primitive: Any, jax_rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any
 ) -> Sequence[Any]:
   current = settings.current()
-  if current and current.strict and current.chip and _takes_matrix_units(primitive, ctx, params):
-    how = precision.rounding(current.chip.platform, params["precision"])
+  if current is None or current.chip is None or virtual_chip.is_for_host(ctx):
+    return jax_rule(ctx, *operands, **params)
+  algorithm = params["precision"]
+  rounds = current.strict or algorithm is lax.DotAlgorithmPreset.BF16_BF16_F32
+  if rounds and _takes_matrix_units(primitive, ctx, params):
+    how = precision.rounding(current.chip.platform, algorithm)
     types = _ROUNDED_TYPES[current.chip.platform]
     if how and any(aval.dtype.name in types for aval in ctx.avals_in):
       exact = functools.partial(primitive.bind, **{**params, "precision": _EXACT})
       product = functools.partial(_product, exact, how)
       return mlir.lower_fun(product, multiple_results=False)(ctx, *operands)
-  if current and current.chip and current.chip.platform == "gpu":
-    algorithm = params["precision"]
-    if isinstance(algorithm, lax.DotAlgorithmPreset) and re.fullmatch(
-      _ONLY_ON_A_GPU, algorithm.name
-    ):
+  if current.chip.platform == "gpu" and isinstance(algorithm, lax.DotAlgorithmPreset):
+    if re.fullmatch(_ONLY_ON_A_GPU, algorithm.name):
       params["precision"] = _EXACT
   return jax_rule(ctx, *operands, **params)
 

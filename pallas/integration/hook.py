@@ -1,5 +1,6 @@
 """Registers Smalti's CPU lowering of kernels with JAX. While Smalti is off, JAX's own runs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from smalti.pallas.integration import (
   sanitizing,
   settings,
   source_lines,
+  virtual_chip,
   whole_module,
 )  # noqa: F401
 
@@ -78,6 +80,10 @@ def _lower(
   exported = ctx.module_context.lowering_parameters.for_export
   if current is None or fallback.interpreting.get() or (exported and params["interpret"] is True):
     return original(ctx, *operands, **params)
+  if current.strict and virtual_chip.is_for_host(ctx):
+    if not params["interpret"]:
+      return original(ctx, *operands, **params)  # It raises, as it does beside a real chip.
+    current = dataclasses.replace(current, chip=None, strict=False)
   for observe in observers.OF_CALLS:
     observe(ctx, operands, params)
   # Like calls in a module share one kernel, whether or not JAX's cache stands in front of this.

@@ -9,7 +9,7 @@ import jax
 
 from smalti.pallas.check import calls, verdict
 from smalti.pallas.chips import Chip
-from smalti.pallas.integration import compiler_options, environment, settings
+from smalti.pallas.integration import compiler_options, environment, settings, virtual_chip
 from smalti.pallas.report import check_text
 from smalti.pallas.report.check_report import Kernel
 from smalti.pallas.report.diagnostics import Diagnostic
@@ -20,6 +20,8 @@ LISTENERS: list[Callable[[Diagnostic], None]] = []  # Each hears of every findin
 def admit(ctx: Any, params: Mapping[str, Any]) -> None:
   current = settings.current()
   if not (current and current.strict and current.chip) or "cpu" not in ctx.module_context.platforms:
+    return
+  if virtual_chip.is_for_host(ctx):
     return
   call, chip = calls.Call.of(ctx, params), current.chip
   kernel = _judged(call, chip)

@@ -3,11 +3,12 @@
 import collections
 import functools
 import math
+from typing import Any
 
 import jax
 
 from smalti.pallas.chips import Chip
-from smalti.pallas.compat import devices, patches
+from smalti.pallas.compat import devices, host_devices, patches
 from smalti.pallas.compat.devices import real_platform as real_platform
 
 CUDA_RUNTIME_VERSION = 13000
@@ -41,6 +42,12 @@ def show(chip: Chip | None) -> None:
     devices.alias_backend({"gpu", "cuda"})
     devices.provide_cuda_runtime(CUDA_RUNTIME_VERSION)
   devices.disguise(answers)
+  devices.provide_host()
+
+
+def is_for_host(ctx: Any) -> bool:
+  """Whether a lowering rule's module will run on `jax.devices("cpu")`, and not on the chip."""
+  return host_devices.is_host(ctx.module_context.backend)
 
 
 def _memory_stats(device: jax.Device, chip: Chip) -> dict[str, int]:

@@ -143,6 +143,42 @@ _MODELS = {
 _A, _B = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
 
 
+class HostTest(parameterized.TestCase):
+  @parameterized.product(chip=["tpu-v5e", "h100"], by_name=[False, True])
+  def test_a_reference_on_the_host_is_exact(self, chip, by_name):
+    a = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    exact = a.astype(np.float64) @ a
+    with smalti.enabled(chip, strict=True):
+      host = jax.local_devices(backend="cpu")[0]
+      self.assertEqual((host.platform, host.device_kind, host.client.platform), ("cpu",) * 3)
+      self.assertNoCommonElements(jax.devices("cpu"), jax.devices())
+      for product in jnp.dot, jax.jit(lambda a, b: a @ b):
+        with jax.default_device("cpu" if by_name else host):
+          reference = product(a, a)
+        self.assertEqual(reference.devices(), {host})
+        self.assertLess(np.abs(reference - exact).max(), 1e-4)
+        self.assertGreater(jnp.abs(product(a, a) - reference).max(), 1e-3)
+    self.assertEqual(jax.devices("cpu"), jax.devices())
+
+  def test_kernels_on_the_host(self):
+    with smalti.enabled("tpu-v5e", strict=True):
+      x = jax.device_put(_X, jax.devices("cpu")[1])
+      with self.assertRaisesRegex(ValueError, "Only interpret mode"):
+        _by_rows(8)(x)
+      assert_equal(_by_rows(3, interpret=True)(x), 2 * _X)
+      assert_equal(_by_rows(8)(jax.device_put(x, jax.devices()[0])), 2 * _X)
+    with smalti.enabled("tpu-v5e"):
+      mesh = jax.sharding.Mesh(jax.devices("cpu"), ("x",))
+      specs = {"in_specs": jax.P("x"), "out_specs": jax.P("x"), "check_vma": False}
+      both = np.concatenate([_X, 3 * _X])
+      assert_equal(jax.shard_map(_by_rows(8), mesh=mesh, **specs)(both), 2 * both)
+
+  def test_a_product_that_names_bf16_gets_it_without_strict(self):
+    a = np.full((8, 8), 1 + 2**-10, np.float32)
+    with smalti.enabled("tpu-v5e"):
+      assert_equal(jnp.dot(a, a, precision=lax.DotAlgorithmPreset.BF16_BF16_F32), a * 0 + 8)
+
+
 class RoundingTest(parameterized.TestCase):
   def assert_rounded_as(self, got, model, a=_A, b=_B):
     errors = {name: np.abs(np.asarray(got) - f(a, b)).mean() for name, f in _MODELS.items()}
