@@ -288,6 +288,7 @@ class Kernel:
   stage: Stage = Stage.GRID
   collective: bool = False  # Whether it reaches other devices.
   fill: Fill = Fill.ZERO  # What new memory holds, and a read out of range gives.
+  contracts: bool = True  # Whether a multiply and an add may fuse, and round once.
   checks: Checks | None = None  # What the sanitizer is to look for.
   traced_values: tuple[str, ...] = ()  # Of "nan" and "inf": those to trace to where they are made.
   cluster: Cluster | None = None  # Of a `plgpu.kernel` that is lowered for its time.

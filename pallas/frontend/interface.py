@@ -102,6 +102,7 @@ class Interface:
     self._pass_semaphores()
     self.kernel.body.ops[:0] = map(memory.definition, self._operands.values())
     self._set_fills()
+    self.kernel.contracts = self.semantics.target is not Target.MOSAIC_TPU
     for op in map(memory.definition, self._operands.values()):
       if isinstance(op, ops.Operand) and op.role == "output":
         op.index += len(self.in_avals)

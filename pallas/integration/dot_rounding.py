@@ -57,7 +57,7 @@ def _takes_matrix_units(primitive: Any, ctx: Any, params: Mapping[str, Any]) -> 
     return True
   (summed, _), (batch, _) = params["dimension_numbers"]
   depth, batches = (math.prod(ctx.avals_in[0].shape[d] for d in dims) for dims in (summed, batch))
-  return depth > 1 and ctx.avals_out[0].size > batches
+  return depth != 1 and ctx.avals_out[0].size != batches  # Symbolic sizes may have no order.
 
 
 def _product(

@@ -173,6 +173,12 @@ class HostTest(parameterized.TestCase):
       both = np.concatenate([_X, 3 * _X])
       assert_equal(jax.shard_map(_by_rows(8), mesh=mesh, **specs)(both), 2 * both)
 
+  def test_products_of_symbolic_sizes(self):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, n, n"), jnp.float32)
+    with smalti.enabled("tpu-v5e", strict=True):
+      exported = jax.export.export(jax.jit(lambda x: x @ x), platforms=["cpu"])(x)
+    self.assertEqual(exported.out_avals[0].shape, x.shape)
+
   def test_a_product_that_names_bf16_gets_it_without_strict(self):
     a = np.full((8, 8), 1 + 2**-10, np.float32)
     with smalti.enabled("tpu-v5e"):

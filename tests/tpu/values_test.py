@@ -16,6 +16,12 @@ from smalti.tests import harness
 from smalti.tests.kernels import assert_matches_xla, assert_same, in_kernel, sample
 
 
+class RoundingTest(harness.TpuTestCase):
+  def test_a_product_is_rounded_before_it_is_added(self):
+    x = np.full((8, 128), 1 + 2**-12, np.float32)
+    assert_same(in_kernel(lambda x: x * x - 1)(x), x * x - 1)
+
+
 class PackingTest(harness.TpuTestCase):
   @parameterized.parameters(
     ("bfloat16", "uint32"), ("int32", "int8"), ("int4", "int32"), ("float32", "int32")

@@ -86,7 +86,7 @@ def _logistic(target: Target, dtype: DType, x: Expr) -> Expr:
 
 
 def _float_op(target: Target, name: str, dtype: DType, *operands: Expr) -> Expr:
-  if dtype is F32 and name in ("add", "sub", "mul"):
+  if dtype is F32 and name in ("add", "sub", "mul") and operands[0].fn.module.contracts:
     return operands[0].binary(f"f{name} contract", operands[1])
   if dtype in (BF16, F16) and name in ("neg", "abs"):
     return operands[0] ^ 0x8000 if name == "neg" else operands[0] & 0x7FFF

@@ -79,7 +79,8 @@ def i64(value: "int | Val") -> Val:
 class Module:
   """Functions, with the declarations and constants that they use."""
 
-  def __init__(self) -> None:
+  def __init__(self, contracts: bool = True) -> None:
+    self.contracts = contracts  # Whether a kernel's own multiplies and adds may fuse.
     self.functions: list[Function] = []
     self._defined: set[str] = set()
     self._declarations: dict[str, str] = {}

@@ -19,7 +19,7 @@ _SCALAR_TRIPS_BETWEEN_POLLS = 4096
 
 
 def emit(kernel: ir.Kernel, target: Target) -> str:
-  module = builder.Module()
+  module = builder.Module(kernel.contracts)
   fn = module.function("smalti_main", I32, [PTR, PTR, PTR], exported=True)
   context, buffers, arena = fn.parameters
   _Emitter(Frame(fn, target), context, arena, buffers).region(kernel.body)
