@@ -16,6 +16,7 @@ from smalti.mosaic.cpu.passes import (
   buffer_carries,
   call_runtime,
   expose_buffers,
+  forward_copies,
   fuse,
   infer_layouts,
   issue_copies,
@@ -29,6 +30,7 @@ from smalti.mosaic.cpu.passes import (
   overlap_copies,
   place_blocks,
   reshape_in_memory,
+  retile_grid,
   roll_loops,
   share_loops,
   sink_reshapes,
@@ -89,6 +91,8 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("fill_memory", fill_memory.run),  # After the sanitizer, to which a fill is no write.
     ("bound_accesses", bound_accesses.run),  # While a block still bounds its own accesses.
     ("log_writes", log_writes.run),  # After the checks, so that what is logged is in range.
+    ("forward_copies", forward_copies.run),  # Likewise for what is forwarded.
+    ("retile_grid", retile_grid.run),
     ("skip_overwritten", skip_overwritten.run),
     ("place_blocks", place_blocks.run),
     ("lower_grid", lower_grid.run),

@@ -29,9 +29,11 @@ from smalti.mosaic import ir
 from smalti.mosaic.cpu import dot_plans
 from smalti.mosaic.cpu.llvm import matmul, outlining, target
 from smalti.mosaic.cpu.passes import (
+  forward_copies,
   lower_dots,
   lower_grid,
   overlap_copies,
+  retile_grid,
   roll_loops,
   share_loops,
   stage_sums,
@@ -69,12 +71,14 @@ class _Eager(target.Target):
 
 _LOWERED_THRESHOLDS = (
   (dot_plans, "_FIRST_CACHE_BYTES", 0),
+  (forward_copies, "_WORTHWHILE_BYTES", 0),
   (lower_dots, "_WORTH_TRIMMING", 1),
   (lower_grid, "_WORK_PER_TASK", 1),
   (lower_grid, "_WORK_PER_THREAD", 1),
   (matmul, "_STRETCH", 2),
   (overlap_copies, "_WORTHWHILE_BYTES", 0),
   (outlining, "_LONGEST", 16),
+  (retile_grid, "_WORTHWHILE_BYTES", 0),
   (roll_loops, "_FEWEST_FUSIBLE_REPEATS", 2),
   (roll_loops, "_LEAST_SAVING", 1),
   (roll_loops, "_SMALLEST_KERNEL", 0),

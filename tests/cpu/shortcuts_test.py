@@ -211,6 +211,74 @@ class StripsTest(harness.TpuTestCase):
     check(kernel, [x], want, grid=(4,), in_specs=[spec], out_specs=spec)
 
 
+class ElementwiseGridsTest(harness.TpuTestCase):
+  @parameterized.parameters(range(12))
+  def test_any_blocks_and_companions(self, seed):
+    rng = np.random.default_rng(seed)
+    m, n, rows, columns = map(int, rng.integers((500, 300, 1, 20), (700, 500, 200, 200)))
+    x, y, bias, scales = ramp(2, m, n), -ramp(2, m, n) % 7, ramp(n), ramp(m, 1) % 5
+    # The last block of `y` may be in use throughout, and the grid may stop short of the end.
+    last, short = seed % 4 == 1, seed % 4 == 2
+    order = rng.permutation(3)
+
+    def spec(shape, index_map):
+      return pl.BlockSpec(shape, lambda *ids: index_map(*(ids[axis] for axis in order)))
+
+    def kernel(x_ref, y_ref, bias_ref, scales_ref, o_ref, p_ref):
+      o_ref[...] = x_ref[...] * scales_ref[...] + bias_ref[...]
+      p_ref[...] = (x_ref[...] > 100 * y_ref[...]).astype(jnp.int8)
+
+    block = spec((None, rows, columns), lambda b, i, j: (b, i, j))
+    counts = np.array([2, pl.cdiv(m, rows), pl.cdiv(n, columns) - short])
+    got = pl.pallas_call(
+      kernel,
+      (like(x), like(x.astype(np.int8))),
+      grid=tuple(map(int, counts[np.argsort(order)])),
+      in_specs=[
+        block,
+        spec((None, rows, columns), lambda b, i, j: (1 - b, i, 0 if last else j)),
+        spec((columns,), lambda b, i, j: (j,)),
+        spec((rows, 1), lambda b, i, j: (i, 0)),
+      ],
+      out_specs=[block, block],
+    )(x, y, bias, scales)
+    other = y[::-1, :, np.arange(n) % columns] if last else y[::-1]
+    want = [x * scales + bias, (x > 100 * other).astype(np.int8)]
+    if short:
+      want[0][..., counts[2] * columns :], want[1][..., counts[2] * columns :] = np.nan, 127
+    assert_equal(list(got), want)
+
+
+class FetchedSlotsTest(harness.TpuTestCase):
+  @parameterized.product(seed=[0, 1, 2], dtype=["float32", "int16"])
+  def test_a_slot_holds_its_last_block_or_poison(self, seed, dtype):
+    x, rng = (ramp(2, 300, 400) % 1000).astype(dtype), np.random.default_rng(seed)
+    # Each step may fetch to one slot, and then reads a part of another.
+    script = rng.integers((2, 3, 2, 300 - 128, 400 - 128, 3, 64), size=(12, 7)).astype(np.int32)
+
+    def kernel(script_ref, x_ref, o_ref, slots):
+      i = pl.program_id(0)
+      fetches, to, batch, row, column, read, first = (script_ref[i, k] for k in range(7))
+      block = x_ref.at[batch, pl.ds(row, 128), pl.ds(column, 128)]
+      pl.when(fetches == 1)(lambda: pltpu.sync_copy(block, slots.at[to]))
+      o_ref[...] = slots[jnp.clip(read, 0, 2), pl.ds(first & 63, 32, 2), :].T
+
+    got = pl.pallas_call(
+      kernel,
+      jax.ShapeDtypeStruct((12, 128, 32), dtype),
+      grid=(12,),
+      in_specs=[pl.BlockSpec(memory_space=space) for space in (pltpu.SMEM, pl.ANY)],
+      out_specs=pl.BlockSpec((None, 128, 32), lambda i: (i, 0, 0)),
+      scratch_shapes=[pltpu.VMEM((3, 128, 128), dtype)],
+    )(script, x)
+    slots, want = np.full((3, 128, 128), np.nan if dtype == "float32" else 32767, dtype), []
+    for fetches, to, batch, row, column, read, first in script:
+      if fetches:
+        slots[to] = x[batch, row : row + 128, column : column + 128]
+      want.append(slots[read, first : first + 64 : 2].T.copy())
+    assert_equal(got, np.stack(want))
+
+
 class CountedLoopsTest(harness.TpuTestCase):
   @parameterized.parameters(
     ("int32", -3, 1, 0),

@@ -66,6 +66,11 @@ class Target:
   def vector_registers(self) -> int:
     return 16 if self.is_x86 and not self.has("avx512f") else 32
 
+  @property
+  def second_cache_bytes(self) -> int:
+    """The least that a core of this kind has."""
+    return 1 << 20 if self.has("avx512f") else 512 << 10 if "znver" in self.cpu else 256 << 10
+
   def without(self, *masked: str) -> "Target":
     """This target less the `masked` features and all those that need them."""
     kept = {f for f in self._enabled if not any(_needs(f, base) for base in masked)}

@@ -26,9 +26,6 @@ _DEPTH = 256  # Of one piece along the contraction: a tile's rows of it stay in 
 # The same, for a right-hand side that is read once, from memory. The processor sees this many rows
 # coming, but not a column of hundreds.
 _STREAMED_DEPTH = 8
-# Of one piece of the right-hand side, which stays in the second. Processors with 64-byte vectors
-# have at least 1 MiB of it, and others as little as 256 KiB.
-_PACKED_BYTES, _WIDE_PACKED_BYTES = 128 << 10, 512 << 10
 _WORTH_TRIMMING = 64  # The least depth and breadth at which it pays to look for zeros.
 
 
@@ -95,7 +92,7 @@ def _batched(
   plan = dot_plans.plan(target, lhs, rhs, out.dtype)
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
   group, depth = product.group if product else 1, _depth(plan, k)
-  room = _WIDE_PACKED_BYTES if target.vector_bytes >= 64 else _PACKED_BYTES
+  room = target.second_cache_bytes // 2  # For one piece of the right-hand side.
   breadth = max(1, room * group // (depth * width * out.dtype.itemsize)) * width
   if depth < k and not accumulate:
     b.store(out, b.const(0, out.dtype, out.shape))
@@ -180,7 +177,7 @@ def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
   base, outer = memory.locate(source.ref)
   where = source.where.then(outer)
   indices = [value for start in where.starts for value, _ in start.terms]
-  if not indices or not base.made_by(ops.Operand):
+  if not indices or not memory.is_operand(base):
     return None
   fastest = max(indices, key=lambda value: (value.op is None, value.serial))
   starts = [start + start.factor(fastest) for start in where.starts]

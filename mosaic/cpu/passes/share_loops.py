@@ -16,6 +16,7 @@ from smalti.mosaic.cpu.ops import Accumulate, Matmul, Nest, Write
 
 _WORK_PER_PIECE = 30_000  # In the units of `cost.work`: some ten microseconds.
 _MIN_PIECES, _MAX_PIECES = 4, 256
+_MISS = 30  # The wait for a register's worth of the call's own memory, which is seldom cached.
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -25,7 +26,11 @@ def run(kernel: ir.Kernel) -> None:
     if isinstance(op, Matmul):
       _cut(op, op.out.shape, 0, op.lhs.shape[1])
     elif isinstance(op, Nest) and op.order and _writes_apart(op, op.order[0]):
-      _cut(op, op.shape, op.order[0], cost.of_element(op))
+      _cut(op, op.shape, op.order[0], cost.of_element(op) + _misses(op))
+
+
+def _misses(nest: Nest) -> int:
+  return _MISS * sum(memory.is_operand(op.ref) for op in nest.accesses)
 
 
 def _writes_apart(nest: Nest, dim: int) -> bool:

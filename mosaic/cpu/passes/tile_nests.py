@@ -96,9 +96,8 @@ def _tile(nest: Nest) -> None:
 def _prefetch_distance(nest: Nest, ref: ir.Value) -> int | None:
   """How many bytes ahead to prefetch an operand whose rows are too short and far apart for the
   processor to see them coming."""
-  base, _ = memory.locate(ref)
   size = ref.size * ref.dtype.itemsize * nest.strips
-  if not base.made_by(ops.Operand) or size < _PAGE * 4:
+  if not memory.is_operand(ref) or size < _PAGE * 4:
     return None
   row = ref.dtype.itemsize
   strides = [None if s is None else s * ref.dtype.itemsize for s in memory.strides(ref)]
