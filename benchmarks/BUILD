@@ -3,13 +3,15 @@ load("//tools:defs.bzl", "scripts")
 scripts(
     name = "benchmarks",
     large_deps = {
-        "chip_times/%s.py" % script: ["@tokamax//:packages"]
+        script: ["@tokamax//:packages"]
         for script in [
-            "accuracy",
-            "fit",
-            "ranking",
+            "chip_times/accuracy.py",
+            "chip_times/fit.py",
+            "chip_times/ranking.py",
+            "cross_entropy.py",
+            "ragged_gather.py",
         ]
-    } | {"ragged_gather.py": ["@tokamax//:packages"]},
+    },
     deps = [
         "//:smalti",
         "//tests:harness",
