@@ -16,7 +16,8 @@ from smalti.mosaic.cpu.ops import Accumulate, Matmul, Nest, Write
 
 _WORK_PER_PIECE = 30_000  # In the units of `cost.work`: some ten microseconds.
 _MIN_PIECES, _MAX_PIECES = 4, 256
-_MISS = 30  # The wait for a register's worth of the call's own memory, which is seldom cached.
+# The wait for a register's worth of a buffer, and the size from which it is not in a core's cache.
+_MISS, _UNCACHED_BYTES = 30, 1 << 20
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -30,7 +31,8 @@ def run(kernel: ir.Kernel) -> None:
 
 
 def _misses(nest: Nest) -> int:
-  return _MISS * sum(memory.is_operand(op.ref) for op in nest.accesses)
+  roots = {root for op in nest.accesses for root in memory.roots(op.ref)}
+  return _MISS * sum(x.size * x.dtype.itemsize >= _UNCACHED_BYTES for x in roots)
 
 
 def _writes_apart(nest: Nest, dim: int) -> bool:
