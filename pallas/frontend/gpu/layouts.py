@@ -133,9 +133,8 @@ def _relayout(ctx: Context, x: ir.Value, *, dst_layout: Any) -> ir.Value:
 
 @rule("print_layout")
 def _print_layout(ctx: Context, x: Any, *leaves: Any, fmt: str, transforms_tree: Any) -> list[Any]:
-  subject = (
-    x if isinstance(x, ir.Value) else _describe_ref(ctx, x, transforms_tree.unflatten(leaves))
-  )
+  applied = () if transforms_tree is None else transforms_tree.unflatten(leaves)
+  subject = x if isinstance(x, ir.Value) else _describe_ref(ctx, x, applied)
   Thread.of(ctx).launch.layouts_asked.append((fmt, subject))
   return []
 
