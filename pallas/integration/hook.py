@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from smalti.mosaic.ir import errors, printer
-from smalti.pallas.compat import launches, patches
+from smalti.pallas.compat import launches, patches, unused_results
 from smalti.pallas.frontend import all_rules, avals, grid_call, lowering, mesh_call  # noqa: F401
 from smalti.pallas.frontend.interface import Interface
 from smalti.pallas.frontend.semantics import Semantics
@@ -18,6 +18,7 @@ from smalti.pallas.integration import (
   compiler_options,
   custom_call,
   dot_rounding,
+  dropped_outputs,
   fallback,
   grid_origins,
   inline_calls,
@@ -89,7 +90,11 @@ def _lower(
   # Like calls in a module share one kernel, whether or not JAX's cache stands in front of this.
   sources = tuple(map(broadcast_operands.source_shape, operands))
   compiled = ctx.module_context.cached_primitive_lowerings
-  key = frontend, ctx.jaxpr_eqn_ctx, tuple(ctx.avals_in), sources, tuple(sorted(params.items()))
+  dropped = (
+    unused_results.of_kernel(params["jaxpr"]) if frontend is grid_call.lower else frozenset()
+  )
+  call = tuple(ctx.avals_in), sources, dropped, tuple(sorted(params.items()))
+  key = frontend, ctx.jaxpr_eqn_ctx, call
   if key in compiled:
     return compiled[key](ctx, *operands)
   observers.show_kernel(ctx, params)
@@ -110,6 +115,7 @@ def _lower(
     jaxprs = params.get("jaxprs") or [params["jaxpr"]]
     print(*jaxprs, printer.to_text(interface.kernel), sep="\n\n")
   grid_origins.add(interface, params)
+  dropped_outputs.make_scratch(interface, dropped)
   sanitizing.configure(interface, current)
   nan_checks.configure(interface)
   broadcast_operands.narrow(interface, sources)

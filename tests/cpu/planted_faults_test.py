@@ -3,7 +3,6 @@
 import jax
 from absl.testing import absltest, parameterized
 
-from smalti.pallas.compat import releases_test_util as releases
 from smalti.tests.cpu import planted_faults
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -27,8 +26,7 @@ class PlantedFaultsTest(parameterized.TestCase):
     "splash_attention", "paged_attention", "hopper_matmul", "hopper_attention", "blackwell_matmul"
   )
   def test_quiet(self, kernel):
-    with releases.skip_if_jax_raises("race .* a write to `o_scratch_ref`"):  # See docs/jax.md.
-      self.assertEmpty(list(planted_faults.trials(kernel, faults=[])))
+    self.assertEmpty(list(planted_faults.trials(kernel, faults=[])))
 
 
 if __name__ == "__main__":

@@ -556,5 +556,36 @@ class BlackwellTest(_RaceTestCase):
     self.check(make, 2 * gpu.product(a, b), parts, a, b)
 
 
+class OutputsAsScratchTest(SanitizerTestCase):
+  chip = "tpu-v5e"
+
+  def call(self, x, carries=False):
+    def kernel(x_ref, scratch_ref, o_ref):
+      pl.when((pl.program_id(0) == 0) | (not carries))(lambda: scratch_ref.set(x_ref[...]))
+      o_ref[...] = scratch_ref[...]
+
+    rows = pl.BlockSpec((None, 8, 128), lambda i: (i, 0, 0))
+    return pl.pallas_call(
+      kernel,
+      (like(x[0]), like(x)),
+      grid=(4,),
+      in_specs=[rows],
+      out_specs=[pl.BlockSpec(), rows],
+      compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel"]),
+    )(x)
+
+  def test_steps_may_share_an_output_that_is_dropped(self):
+    assert_equal(run(lambda x: self.call(x)[1], X), X)
+
+  def test_not_one_that_any_call_keeps(self):
+    for program in self.call, lambda x: [self.call(x)[i] for i in (1, 0)]:
+      with self.reports("race at element", "scratch_ref"):
+        run(program, X)
+
+  def test_it_may_carry_no_value_between_them(self):
+    with self.reports("carries a value"):
+      run(lambda x: self.call(x, carries=True)[1], X)
+
+
 if __name__ == "__main__":
   absltest.main()
