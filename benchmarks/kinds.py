@@ -2,9 +2,12 @@
 
 import argparse
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +138,9 @@ KINDS: dict[str, Callable[[], Workload]] = {
 
 
 def row(name: str, rounds: int) -> list[str]:
+  os.environ["SMALTI_VERIFY"] = "0"
+  jax.config.update("jax_num_cpu_devices", _DEVICES)
+  smalti.enable("tpu-v5p")
   job = KINDS[name]()
   ours, theirs = (measure.jitted(function, *job.args) for function in (job.kernel, job.plain))
   if not workload.error(ours(), theirs()) <= job.tolerance:
@@ -143,15 +149,20 @@ def row(name: str, rounds: int) -> list[str]:
   return [name, f"{seconds * 1e3:.1f}", results.times(xla / seconds)]
 
 
+def _in_new_process(name: str, rounds: int) -> list[str]:
+  """A plain sum is mostly page faults, so glibc gives XLA's result huge pages like Smalti's."""
+  tunables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if name.startswith("sum_") else {}
+  with mock.patch.dict(os.environ, tunables):
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+      return process.submit(row, name, rounds).result()
+
+
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("kinds", nargs="*", default=list(KINDS))
   parser.add_argument("--rounds", type=int, default=10)
   arguments = parser.parse_args()
-  os.environ["SMALTI_VERIFY"] = "0"
-  jax.config.update("jax_num_cpu_devices", _DEVICES)
-  smalti.enable("tpu-v5p")
-  rows = [row(name, arguments.rounds) for name in arguments.kinds]
+  rows = [_in_new_process(name, arguments.rounds) for name in arguments.kinds]
   print(results.markdown(["Kind", "ms", "XLA"], rows))
 
 

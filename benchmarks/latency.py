@@ -32,7 +32,7 @@ def first_result(function: Callable[..., Any], *args: Any) -> float:
   return time.perf_counter() - began
 
 
-def _first_in_new_process(name: str, cache: str | None) -> float | None:
+def _first_in_new_process(name: str, cache: str | None, strict: bool = False) -> float | None:
   """With no cache folder, under `interpret=True`; None where that cannot run the kernel."""
   entry = catalog.WORKLOADS[name]
   if cache is None:
@@ -46,19 +46,19 @@ def _first_in_new_process(name: str, cache: str | None) -> float | None:
   os.environ["SMALTI_CACHE_DIR"] = cache
   jax.devices()
   began = time.perf_counter()
-  smalti.enable(entry.chip)  # It imports the compiler, which is part of the wait.
+  smalti.enable(entry.chip, strict=strict)  # It imports the compiler, which is part of the wait.
   enabling = time.perf_counter() - began
   job = entry.build(1)
   return enabling + first_result(job.kernel, *job.args)
 
 
 def workload_row(name: str) -> list[str]:
-  times: list[list[float | None]] = [[], [], []]
+  times: list[list[float | None]] = [[], [], [], []]
   with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
     for _ in range(ROUNDS):
       with tempfile.TemporaryDirectory() as cache:
-        for column, folder in zip(times, (cache, cache, None)):
-          column.append(pool.apply(_first_in_new_process, (name, folder)))
+        for column, how in zip(times, [(cache,), (cache,), (cache, True), (None,)]):
+          column.append(pool.apply(_first_in_new_process, (name, *how)))
     pool.close()
     pool.join()
   best = [min(filter(None, column), default=None) for column in times]
@@ -86,7 +86,7 @@ def compile_seconds(make: Callable[[], Callable[..., Any]], rows: int) -> float:
 
 def main() -> None:
   names = sys.argv[1:] or list(catalog.WORKLOADS)
-  heading = ["First result, ms", "Smalti", "From the disk cache", "interpret=True"]
+  heading = ["First result, ms", "Smalti", "From the disk cache", "Strict", "interpret=True"]
   print(results.markdown(heading, [workload_row(name) for name in names]), end="\n\n", flush=True)
 
   os.environ["SMALTI_CACHE_DIR"] = "off"
