@@ -5,7 +5,7 @@ coming, and a block that overhangs has to be staged.
 
     grid(17, 17) ^(%i, %j):  %x: ref<f32[250,250]> = block(%in, 250 * %i, 250 * %j);  ...
 becomes
-    grid(16, 1) ^(%i, %j):  %x: ref<f32[256,4096]> = block(%in, 256 * %i, 0);  ...
+    grid(8, 1) ^(%i, %j):  %x: ref<f32[512,4096]> = block(%in, 512 * %i, 0);  ...
 """
 
 import dataclasses
@@ -16,13 +16,15 @@ from collections.abc import Sequence
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import blocks, memory
 from smalti.mosaic.analysis.affine import Linear
+from smalti.mosaic.cpu import cost
 from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder, counter
 
 _WORTHWHILE_BYTES = 1 << 20  # Of an array.
-# A new block is a sixteenth of its array, within these limits. Threads that fault on one huge page
-# of the result each clear it, so large blocks keep them apart.
-_FEWEST_BLOCKS, _BLOCK_BYTES = 16, (256 << 10, 4 << 20)
+_BLOCK_BYTES = 256 << 10
+# A step with no more work than this for each element waits for memory, and a few threads saturate
+# that. Those that fault on one huge page of the result each clear it, so it gets large blocks.
+_MEMORY_BOUND, _FEWEST_BLOCKS, _LARGE_BLOCK_BYTES = 2, 8, 8 << 20
 _LONGEST_STEP = 128  # Operations.
 
 # For each dimension of a tile, the grid axis that it is cut along, if one of those being changed.
@@ -87,7 +89,9 @@ class _Retiler:
     if down is None or across is None or down == across:
       raise _CanTell
     height, width = (array.shape[block.axes[d][0] or 0] for d in (-2, -1))
-    room = min(max(total // _FEWEST_BLOCKS, _BLOCK_BYTES[0]), _BLOCK_BYTES[1])
+    room = _BLOCK_BYTES
+    if cost.work(self.step) <= _MEMORY_BOUND * block.result.size:
+      room = max(room, min(total // _FEWEST_BLOCKS, _LARGE_BLOCK_BYTES))
     most = min(height, room // (math.prod(shape[:-2]) * width * array.dtype.itemsize))
     _require(most >= 1)
     divisors = (rows for rows in range(most, most // 8, -1) if height % rows == 0)

@@ -10,15 +10,15 @@ _BLOCK = 100, 100
 
 class RetileGridTest(parameterized.TestCase):
   @parameterized.named_parameters(
-    ("by_elements", lambda b, x, i: b.apply("exp", x), True),
-    ("an_unknown_scalar", lambda b, x, i: b.mul(x, b.scale), True),
-    ("its_position", lambda b, x, i: b.mul(x, b.convert(i, x.dtype)), False),
-    ("an_iota", lambda b, x, i: b.mul(x, b.convert(b.iota(_BLOCK, 1), x.dtype)), False),
-    ("a_transpose", lambda b, x, i: b.transpose(x, (1, 0)), False),
-    ("its_first_row", lambda b, x, i: b.sub(x, b.at(x, 0)), False),
-    ("a_sum", lambda b, x, i: b.sub(x, b.reduce("add", x, [0])), False),
+    ("by_elements", lambda b, x, i: b.apply("exp", x), (64, 1024)),
+    ("an_unknown_scalar", lambda b, x, i: b.mul(x, b.scale), (128, 1024)),
+    ("its_position", lambda b, x, i: b.mul(x, b.convert(i, x.dtype)), _BLOCK),
+    ("an_iota", lambda b, x, i: b.mul(x, b.convert(b.iota(_BLOCK, 1), x.dtype)), _BLOCK),
+    ("a_transpose", lambda b, x, i: b.transpose(x, (1, 0)), _BLOCK),
+    ("its_first_row", lambda b, x, i: b.sub(x, b.at(x, 0)), _BLOCK),
+    ("a_sum", lambda b, x, i: b.sub(x, b.reduce("add", x, [0])), _BLOCK),
   )
-  def test_what_a_step_computes(self, compute, is_retiled):
+  def test_what_a_step_computes(self, compute, shape):
     b = KernelBuilder()
     x, o = (b.operand(name, 1024, 1024) for name in "xo")
     b.scale = b.unknown(dtypes.F32)
@@ -26,8 +26,7 @@ class RetileGridTest(parameterized.TestCase):
       block, result = b.block(x, _BLOCK, i, j), b.block(o, _BLOCK, i, j, output=True)
       b.store(result, compute(b, b.load(block), i))
     b.run_through("retile_grid")
-    shapes = {op.result.shape for op in b.find("block")}
-    self.assertEqual(shapes, {(64, 1024) if is_retiled else _BLOCK})
+    self.assertEqual({op.result.shape for op in b.find("block")}, {shape})
 
 
 if __name__ == "__main__":
