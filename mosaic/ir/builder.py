@@ -402,6 +402,8 @@ def _unchanged(name: str, xs: Values, dtype: DType) -> ir.Value | None:
     return None
   if name == "ne" and xs[1].known == 0 and (op := ops.computing(xs[0], "convert")):
     return op.args[0] if op.args[0].dtype is BOOL else None
+  if name in ("and", "or", "min", "max") and xs[0] is xs[1]:
+    return xs[0]
   if name in ("min", "max"):
     for small, large in xs, xs[::-1]:
       if intervals.of(small)[1] <= intervals.of(large)[0]:

@@ -252,7 +252,7 @@ class Op:
         setattr(self, field.name, [function(x) for x in held])
 
   def replace_operands(self, replaced: Mapping[Value, Value]) -> None:
-    if not replaced.keys().isdisjoint(self.operands):
+    if replaced and not replaced.keys().isdisjoint(self.operands):
       self.map_operands(lambda x: replaced.get(x, x))
 
   def walk(self) -> Iterator[Op]:

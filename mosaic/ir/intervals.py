@@ -75,6 +75,7 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
   "xor": lambda a, b: _exact(int.__xor__, a, b),
   "shl": lambda a, b: _shift(int.__lshift__, a, b),
   "shr_logical": lambda a, b: _shift(int.__rshift__, a, b),
+  "shr_arith": lambda a, b: _corners(int.__rshift__, a, b) if b[0] >= 0 else None,
   "lt": _less,
   "gt": lambda a, b: _less(b, a),
   "ge": lambda a, b: _negated(_less(a, b)),
@@ -90,6 +91,8 @@ def infer(name: str, operands: Sequence[Interval], dtype: dtypes.DType) -> Inter
   """Bounds on an elementwise operation's result, given bounds on its integer operands."""
   if name == "not" and dtype is dtypes.BOOL:
     return _negated(operands[0])
+  if name == "shr_arith" and operands[0][1] >> dtype.bits - 1 > 0:
+    return None  # It takes the top bit of an unsigned integer for a sign.
   result = _RULES[name](*operands) if name in _RULES else None
   low, high = dtype.limits
   # What may leave the type's range wraps around, and could then be anything.

@@ -27,6 +27,7 @@ _ARITHMETIC = {
   "xor": operator.xor,
   "shl": lambda a, b: a << b if 0 <= b < 4 else 0,
   "shr_logical": lambda a, b: (a & 15) >> b if 0 <= b < 4 else 0,
+  "shr_arith": lambda a, b: ((a + 8) % 16 - 8) >> (b if 0 <= b < 4 else 3),
 }
 _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 _UNARY = {"neg": operator.neg, "sign": lambda a: (a > 0) - (a < 0), "convert": int}

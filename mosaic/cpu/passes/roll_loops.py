@@ -22,7 +22,7 @@ from smalti.mosaic.ir.builder import Builder, counter
 from smalti.mosaic.passes import simplify
 
 # In operations. Unrolled code can run faster, so it is left where it compiles quickly.
-_SMALLEST_KERNEL, _LEAST_SAVING = 1000, 48
+_SMALLEST_KERNEL, _LEAST_SAVING = 500, 48
 # Elementwise work alone is fused into one nest if it stays unrolled, but not through a carry.
 _FEWEST_FUSIBLE_REPEATS = 64
 _MOST_BUFFERED_BYTES = 4 << 20
