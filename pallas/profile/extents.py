@@ -1,5 +1,7 @@
 """Guesses how far an index goes, when its end is unknown, from the refs that it indexes."""
 
+import functools
+
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import ranges
 from smalti.mosaic.ir import ops
@@ -39,13 +41,16 @@ def trips_that_fit(loop: ops.While) -> int | None:
 
 def _slope(x: ir.Value, index: ir.Value, depth: int = _DEPTH) -> int:
   """What `x` gains when `index` gains one, or 0 if that is not plain."""
-  op = ops.computing(x, "add", "sub", "mul", "convert") or x.made_by(ops.Annotate)
-  if x is index or op is None or not depth:
+  if x is index or not depth:
     return int(x is index)
-  first, *rest = (_slope(operand, index, depth - 1) for operand in op.operands)
-  match getattr(op, "kind", ""):
-    case "mul":
-      return first * (op.operands[1].known or 0) + rest[0] * (op.operands[0].known or 0)
-    case "sub":
-      return first - rest[0]
-  return first + sum(rest)
+  slope = functools.partial(_slope, index=index, depth=depth - 1)
+  match x.op:
+    case ops.Annotate(source=a) | ops.Elementwise(kind="convert", args=[a]):
+      return slope(a)
+    case ops.Elementwise(kind="add", args=[a, b]):
+      return slope(a) + slope(b)
+    case ops.Elementwise(kind="sub", args=[a, b]):
+      return slope(a) - slope(b)
+    case ops.Elementwise(kind="mul", args=[a, b]):
+      return slope(a) * (b.known or 0) + slope(b) * (a.known or 0)
+  return 0

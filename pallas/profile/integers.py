@@ -97,7 +97,7 @@ class Integers:
 
   def compile(self, op: ir.Op) -> None:
     """`op` has no regions."""
-    if isinstance(op, (ops.Writing, ops.Copy)):
+    if isinstance(op, (ops.Store, ops.Scatter, ops.Copy)):
       self._write(op)
     elif op.result.is_ref:
       self._pointers[op.result] = self._ref(op)
@@ -150,7 +150,7 @@ class Integers:
       offset=select(first.offset, second.offset),
     )
 
-  def _write(self, op: ops.Writing | ops.Copy) -> None:
+  def _write(self, op: ops.Store | ops.Scatter | ops.Copy) -> None:
     code = self.code
     if isinstance(op, ops.Copy):
       if self._pointers.get(op.dst):
@@ -159,7 +159,7 @@ class Integers:
           code.emit("Store", a=self.address(op.dst, at), b=self._element(op.src, at))
     elif self._pointers.get(op.ref):
       with code.nest(op.value.shape) as at:
-        indices = [self._element(i, at) for i in getattr(op, "indices", ())] or at
+        indices = [self._element(i, at) for i in op.indices] or at
         address, x = self.address(op.ref, indices), self._element(op.value, at)
         if op.mask:
           x = code.select(self._element(op.mask, at), x, code.value("Load", address))

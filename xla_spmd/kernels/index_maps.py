@@ -1,8 +1,10 @@
 """Reads from a block's index map how a grid axis moves through its array."""
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend import core
@@ -60,7 +62,7 @@ def _returns_input(jaxpr: Jaxpr, output: int, argument: int) -> bool:
     name, args = eqn.primitive.name, eqn.invars
     if name == "convert_element_type" and eqn.params["new_dtype"] in (np.int32, np.int64):
       atom = args[0]
-    elif name == "jit" and eqn.params["name"] == "floor_divide" and _equals(args[-1], 1):
+    elif name == "jit" and _is_floor_divide(eqn.params["jaxpr"]) and _equals(args[-1], 1):
       atom = args[0]
     elif name in _NEUTRAL and _equals(args[1], _NEUTRAL[name]):
       atom = args[0]
@@ -69,6 +71,12 @@ def _returns_input(jaxpr: Jaxpr, output: int, argument: int) -> bool:
     else:
       return False
   return atom is jaxpr.invars[argument]
+
+
+def _is_floor_divide(jaxpr: Any) -> bool:
+  """Whether it is that of `jax.numpy`, and not a user's function of the same name."""
+  file = inspect.getfile(inspect.unwrap(jnp.floor_divide))
+  return (jaxpr.jaxpr.debug_info.func_src_info or "").startswith(f"floor_divide at {file}:")
 
 
 def _equals(atom: Any, number: int) -> bool:
