@@ -203,7 +203,7 @@ class Op:
   def __init_subclass__(cls, mnemonic: str = "") -> None:
     """A class with no mnemonic is a family of operations."""
     fields = sorted(
-      dataclasses.fields(dataclasses.dataclass(cls, init=bool(mnemonic), eq=False, repr=False)),  # type: ignore[call-overload]
+      dataclasses.fields(dataclasses.dataclass(cls, eq=False, repr=False)),  # type: ignore[call-overload]
       key=lambda field: bool(field.kw_only),
     )
     cls.mnemonic = mnemonic
