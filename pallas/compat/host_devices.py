@@ -4,10 +4,9 @@ Beside a real chip, `jax.devices("cpu")` is the host: libraries choose no kernel
 compute exact references on it. Here it is a second CPU client, which is made when first asked for.
 """
 
-import functools
-import inspect
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -27,23 +26,32 @@ def is_host(client: Any) -> bool:
 def provide(is_program: Callable[[str], bool]) -> None:
   """`is_program` tells by its name whether a module that lists devices is to get the host."""
 
-  def listing(_: patches.Attribute, original: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(original)
+  def is_asked_by_program(frame: types.FrameType) -> bool:
+    while frame.f_globals is vars(xla_bridge) and frame.f_back is not None:
+      frame = frame.f_back
+    return is_program(frame.f_globals.get("__name__", ""))
 
-    @functools.wraps(original)
-    def devices(*args: Any, **kwargs: Any) -> Any:
-      call = signature.bind(*args, **kwargs)
-      asker = sys._getframe(1).f_globals.get("__name__", "")
-      if call.arguments.get("backend") == "cpu" and is_program(asker):
-        call.arguments["backend"] = _host()
-      return original(*call.args, **call.kwargs)
+  # The client is the seam because `SMALTI_CHIP` takes effect within the first call for devices.
+  def listing(_: patches.Attribute, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def devices(client: Any) -> Any:
+      frame = sys._getframe(1)
+      is_named = frame.f_code is xla_bridge.devices.__code__ and frame.f_locals["backend"] == "cpu"
+      return original(_host() if is_named and is_asked_by_program(frame) else client)
 
     return devices
+
+  def local_devices(
+    original: Any, process_index: int | None = None, backend: Any = None, **rest: Any
+  ) -> Any:
+    if backend == "cpu":  # JAX caches the answer by its arguments, so they must tell the two apart.
+      backend = _host() if is_asked_by_program(sys._getframe(1)) else xla_bridge.get_backend("cpu")
+    return original(process_index, backend, **rest)
 
   def default_device(original: Callable[[], Any]) -> Any:
     return _host().local_devices()[0] if jax.default_device.value == "cpu" else original()
 
-  patches.DEVICE_LISTS.apply(listing)
+  patches.DEVICE_LIST.apply(listing)
+  patches.LOCAL_DEVICES.wrap(local_devices)
   patches.DEFAULT_DEVICE.wrap(default_device)
 
 

@@ -287,10 +287,15 @@ BACKEND_NAMES = Patch(
   lambda: [Attribute(xla_bridge, "canonicalize_platform")],
   after_undoing=_forget_backends,
 )
-DEVICE_LISTS = Patch(
-  "`jax.devices` and `jax.local_devices`",
-  'For `"cpu"` they give the host, and not the chip.',
-  lambda: [Imported(jax, "devices"), Imported(jax, "local_devices")],
+DEVICE_LIST = Patch(
+  "`Client.devices`",
+  '`jax.devices("cpu")` gives the host, and not the chip.',
+  lambda: [Attribute(lib.xla_client.Client, "devices")],
+)
+LOCAL_DEVICES = Patch(
+  "`jax.local_devices`",
+  "The same holds for it, and JAX caches its answers.",
+  lambda: [Imported(jax, "local_devices")],
 )
 DEFAULT_DEVICE = Patch(
   "`get_default_device`",
@@ -303,7 +308,7 @@ CUDA_VERSIONS = Patch(
   lambda: [Imported(module, "cuda_versions") for module in modules_holding("cuda_versions", None)],
 )
 
-OF_A_CHIP = DEVICE_ANSWERS, BACKEND_NAMES, DEVICE_LISTS, DEFAULT_DEVICE, CUDA_VERSIONS
+OF_A_CHIP = DEVICE_ANSWERS, BACKEND_NAMES, DEVICE_LIST, LOCAL_DEVICES, DEFAULT_DEVICE, CUDA_VERSIONS
 TABLE = {name: row for name, row in list(globals().items()) if isinstance(row, Patch)}
 OF_THE_HOOKS = tuple(row for row in TABLE.values() if row not in OF_A_CHIP)
 

@@ -90,7 +90,8 @@ PROGRAMS = {
     lambda: jax.lax.conv(X[None], X[None], (1,), "SAME"),
   ],
   "BACKEND_NAMES": [lambda: jax.devices("tpu")],
-  "DEVICE_LISTS": [lambda: jax.devices(), lambda: jax.local_devices()],
+  "DEVICE_LIST": [jax.devices],
+  "LOCAL_DEVICES": [lambda: jax.local_devices()],
   "DEFAULT_DEVICE": [lambda: jax.jit(lambda x: x)(np.float32(0))],
 }
 

@@ -56,6 +56,8 @@ class PluginTest(parameterized.TestCase):
   @parameterized.parameters(
     ("tpu-v5e", "jax.default_backend()", "tpu"),
     ("h100", "jax.devices('gpu')[0].compute_capability", "9.0"),
+    ("h100", "jax.devices('cpu')[0].platform, jax.devices()[0].platform", "cpu gpu"),
+    ("h100", "jax.local_devices(backend='cpu')[0].platform", "cpu"),
     ("v4", "jax.jit(lambda: jax.devices()[0].num_cores)()", "2"),
   )
   def test_the_first_question_is_answered(self, chip, question, answer):
