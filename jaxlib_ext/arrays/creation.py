@@ -36,10 +36,10 @@ def make_array_from_single_device_arrays(
   padded = geometry.padded_shape(shape, sharding)
   if isinstance(arrays, jax.Array) or not isinstance(arrays, Iterable):
     raise TypeError(f"`arrays` must be a sequence of arrays, found {type(arrays).__name__}")
-  numbers: dict[geometry.Index, int] = {}
+  numbers: dict[geometry.Box, int] = {}
   slots = [
-    (device, geometry.shape_of(index, shape), numbers.setdefault(index, len(numbers)))
-    for device, index in _addressable_indices(shape, sharding).items()
+    (device, tuple(map(len, box)), numbers.setdefault(box, len(numbers)))
+    for device, box in _boxes(_addressable_indices(shape, sharding), shape).items()
   ]
   if dtype is not None:
     dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
@@ -64,16 +64,18 @@ def make_array_from_callback(
   shape = _as_shape(shape)
   padded = geometry.padded_shape(shape, sharding)
   indices = _addressable_indices(shape, sharding)
-  parts = {index: callback(index) for index in dict.fromkeys(indices.values())}
+  boxes = _boxes(indices, shape)
+  distinct = dict(zip(boxes.values(), indices.values()))
+  parts = {box: callback(index) for box, index in distinct.items()}
   on_host = all(
-    isinstance(part, np.ndarray) and part.shape == geometry.shape_of(index, shape)
-    for index, part in parts.items()
+    isinstance(part, np.ndarray) and part.shape == tuple(map(len, box))
+    for box, part in parts.items()
   )
   if on_host and padded != shape:  # Padding on the host saves compiling a program for each device.
-    for index, part in parts.items():
-      parts[index] = np.zeros(sharding.shard_shape(padded), part.dtype)
-      parts[index][tuple(map(slice, part.shape))] = part
-  buffers = [jax.device_put(_as_array(parts[index]), device) for device, index in indices.items()]
+    for box, part in parts.items():
+      parts[box] = np.zeros(sharding.shard_shape(padded), part.dtype)
+      parts[box][tuple(map(slice, part.shape))] = part
+  buffers = [jax.device_put(_as_array(parts[box]), device) for device, box in boxes.items()]
   array = make_array_from_single_device_arrays(padded if on_host else shape, sharding, buffers)
   return uneven.wrap(shape, sharding, uneven.storage(array))
 
@@ -126,6 +128,10 @@ def _pad_on_its_device(buffer: jax.Array, shape: geometry.Shape) -> jax.Array:
   (device,) = buffer.devices()
   # The result of padding an empty buffer would otherwise land on the default device.
   return jax.device_put(_resize(jax.device_put(buffer, device), shape), device)
+
+
+def _boxes(indices: dict[Any, geometry.Index], shape: geometry.Shape) -> dict[Any, geometry.Box]:
+  return {device: geometry.box_of(index, shape) for device, index in indices.items()}
 
 
 def _addressable_indices(shape: geometry.Shape, sharding: Sharding) -> dict[Any, geometry.Index]:

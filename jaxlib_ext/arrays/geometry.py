@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, Sharding
 
 Shape = tuple[int, ...]
 Index = tuple[slice, ...]
+Box = tuple[range, ...]  # The same as a key: before Python 3.12, a slice cannot be one.
 AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 _M = TypeVar("_M", bound=AnyMesh)
 
@@ -64,4 +65,8 @@ def indices(shape: Shape, sharding: Sharding) -> dict[Any, Index]:
 
 
 def shape_of(index: Index, shape: Shape) -> Shape:
-  return tuple(len(range(*part.indices(size))) for part, size in zip(index, shape))
+  return tuple(map(len, box_of(index, shape)))
+
+
+def box_of(index: Index, shape: Shape) -> Box:
+  return tuple(range(size)[part] for part, size in zip(index, shape))

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 
 from smalti.jaxlib_ext.arrays import geometry, uneven
 
-_Box = tuple[range, ...]
-
 
 def to_other_devices(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
   """The padded form of `x` under `sharding`. This process must hold all that its devices need."""
-  holders: dict[_Box, dict[Any, jax.Array]] = {}
+  holders: dict[geometry.Box, dict[Any, jax.Array]] = {}
   indices = geometry.indices(x.shape, x.sharding)
   for shard in uneven.storage(x).addressable_shards:
-    holders.setdefault(_box(indices[shard.device], x.shape), {})[shard.device] = shard.data
+    holders.setdefault(geometry.box_of(indices[shard.device], x.shape), {})[shard.device] = (
+      shard.data
+    )
 
   padded = geometry.padded_shape(x.shape, sharding)
   buffers = []
@@ -28,7 +28,7 @@ def to_other_devices(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     for device, index in geometry.indices(x.shape, sharding).items():
       if device not in sharding.addressable_devices:
         continue
-      wanted, pieces, starts = _box(index, x.shape), [], []
+      wanted, pieces, starts = geometry.box_of(index, x.shape), [], []
       for box, copies in holders.items():
         common = tuple(map(_overlap, wanted, box))
         if all(common):
@@ -47,15 +47,11 @@ def _weakly_typed(x: jax.Array) -> jax.Array:
   return jnp.full(x.shape, x.dtype.type(0).item()).at[...].set(x)
 
 
-def _box(index: geometry.Index, shape: geometry.Shape) -> _Box:
-  return tuple(range(size)[part] for part, size in zip(index, shape))
-
-
 def _overlap(a: range, b: range) -> range:
   return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def _offsets(inner: _Box, outer: _Box) -> tuple[int, ...]:
+def _offsets(inner: geometry.Box, outer: geometry.Box) -> tuple[int, ...]:
   return tuple(a.start - b.start for a, b in zip(inner, outer))
 
 
