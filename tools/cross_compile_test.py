@@ -12,7 +12,8 @@ from macholib import MachO, SymbolTable, mach_o
 from smalti.tools import cross_compile
 
 _ROOT = pathlib.Path(os.path.abspath(__file__)).parents[1]
-_FLAT_LOOKUP = 0xFE  # The ordinal of a symbol that no library defined at link time.
+# The ordinal of a symbol that no library defined at link time, from Zig's linker or from Apple's.
+_FLAT_LOOKUP = 0, 0xFE
 
 
 class MacOsTest(absltest.TestCase):
@@ -27,7 +28,7 @@ class MacOsTest(absltest.TestCase):
         self.assertEqual(mach_o.CPU_TYPE_NAMES[binary.headers[0].header.cputype], "ARM64")
         symbols = SymbolTable.SymbolTable(binary)
         self.assertIn(f"_PyInit_{name.split('.')[-1]}".encode(), [s for _, s in symbols.extdefsyms])
-        unbound = [s for entry, s in symbols.undefsyms if entry.n_desc >> 8 & 0xFF == _FLAT_LOOKUP]
+        unbound = [s for entry, s in symbols.undefsyms if entry.n_desc >> 8 & 0xFF in _FLAT_LOOKUP]
         self.assertNotEmpty(unbound)
         self.assertEmpty([s for s in unbound if not re.match(b"__?Py", s)])
 
