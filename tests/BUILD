@@ -70,8 +70,8 @@ suite(
     name = "flax",
     tags = ["manual"],
     deps = [
+        "@flax//:packages",  # First, as above.
         ":harness",
         "//examples",
-        "@flax//:packages",
     ],
 )

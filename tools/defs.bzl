@@ -171,6 +171,6 @@ def scripts(name, deps, large_deps = {}):
                 srcs = [src],
                 main = src,
                 tags = ["manual"] if src in large_deps else [],
-                deps = [name] + large_deps.get(src, []),
+                deps = large_deps.get(src, []) + [name],  # First, as they may bring their own JAX.
             )
     _py_tests("**/*_test.py", [name])
