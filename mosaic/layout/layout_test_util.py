@@ -63,7 +63,8 @@ def list_registers(layout: Layout, shape: Sequence[int]) -> RegisterList:
   place = _positions(layout)
   # The registers of a tile count row-major over the digits that they have.
   radices = [d.size for dim in layout.dims for d in dim.digits[::-1] if d.axis == Axis.REGISTER]
-  unrolled = iter(np.unravel_index(within, radices) if radices else ())
+  # NumPy 2.4 unravels a long column wrongly, so it is given a flat array.
+  unrolled = (x[:, None] for x in (np.unravel_index(within.ravel(), radices) if radices else ()))
 
   def coordinate(dim: Dim, number: np.ndarray | int) -> np.ndarray | int:
     for digit in reversed(dim.digits):

@@ -137,7 +137,8 @@ def expected(program):
     return [*results, *program.args]
   with jax.enable_x64(program.x64):
     try:
-      return _run(program, compiler_options=_AS_WRITTEN)
+      # Aliases and stray indices give the interpreter other numbers than the model has seen.
+      return list(map(numpy_pallas.exact, _run(program, compiler_options=_AS_WRITTEN)))
     except (NotImplementedError, TypeError, ValueError) as error:
       raise _Refused from error
 

@@ -30,7 +30,7 @@ def _magnitudes(x):
   return np.nan_to_num(np.abs(np.asarray(x, np.float64)), nan=0, posinf=0)
 
 
-def _exact(x):
+def exact(x):
   if _is_float(x.dtype) and _magnitudes(x).max(initial=0) >= _EXACT_BELOW:
     raise Inexact
   return x
@@ -78,7 +78,7 @@ class Ref:
 
   def __setitem__(self, index, x):
     assert (x.shape, x.dtype) == (self.positions[index].shape, self.buffer.dtype)
-    self.buffer[self.positions[index]] = _exact(x)
+    self.buffer[self.positions[index]] = exact(x)
 
 
 class _Indexer:
@@ -149,7 +149,7 @@ def _convert(x, dtype):
   x = np.asarray(x)
   if _is_float(x.dtype) and jnp.issubdtype(dtype, jnp.integer):
     limits = np.iinfo(dtype)
-    wide = np.nan_to_num(_exact(x).astype(np.float64), nan=0, posinf=np.inf, neginf=-np.inf)
+    wide = np.nan_to_num(exact(x).astype(np.float64), nan=0, posinf=np.inf, neginf=-np.inf)
     whole = np.clip(np.nan_to_num(wide, posinf=0, neginf=0), limits.min, limits.max).astype(dtype)
     ends = np.array([limits.min, limits.max], dtype)
     return np.where(np.isinf(wide), ends[(wide > 0).astype(int)], whole)
@@ -160,7 +160,7 @@ def _summed(function, dtype, *xs):
   """`function` adds up products of `xs`."""
   if not _is_float(dtype):
     return np.asarray(function(*(x.astype(np.int64) for x in xs))).astype(dtype)
-  _exact(function(*map(_magnitudes, xs)))
+  exact(function(*map(_magnitudes, xs)))
   return np.asarray(function(*(x.astype(np.float64) for x in xs))).astype(dtype)
 
 
@@ -190,7 +190,7 @@ def _dynamic_update_slice(x, part, starts):
 
 def _while_loop(test, body, carry):
   while test(carry):
-    carry = tuple(map(_exact, body(carry)))
+    carry = tuple(map(exact, body(carry)))
   return carry
 
 
@@ -198,13 +198,13 @@ def _scan(body, carry, xs, reverse=False):
   rows = {}
   for i in sorted(range(len(xs)), reverse=reverse):
     carry, rows[i] = body(carry, xs[i])
-    carry = tuple(map(_exact, carry))
+    carry = tuple(map(exact, carry))
   return carry, np.stack([rows[i] for i in range(len(xs))])
 
 
 def _fori_loop(start, stop, body, carry, unroll=None):
   for i in np.arange(start, stop, dtype=np.int32):
-    carry = tuple(map(_exact, body(i, carry)))
+    carry = tuple(map(exact, body(i, carry)))
   return carry
 
 
@@ -241,7 +241,7 @@ MODULES = {
     ShapeDtypeStruct=jax.ShapeDtypeStruct, ref=types.SimpleNamespace(swap=_swap)
   ),
   "jnp": _Numpy(
-    multiply=lambda x, y: _exact(np.multiply(x, y)),
+    multiply=lambda x, y: exact(np.multiply(x, y)),
     sum=lambda x, dtype, **how: _summed(lambda x: np.sum(x, **how), dtype, x),
     **{
       name: _widened(getattr(np, name))
