@@ -211,6 +211,14 @@ class StripsTest(harness.TpuTestCase):
     check(kernel, [x], want, grid=(4,), in_specs=[spec], out_specs=spec)
 
 
+class InterleavedFunctionsTest(harness.TpuTestCase):
+  @parameterized.parameters("exp", "log", "tanh", "sin", "erf", "rsqrt", "lgamma", "logistic")
+  def test_many_registers_give_the_bits_of_one(self, name):
+    x = np.abs(sample((16, 512), "float32")) * 10 ** (ramp(512) % 9 - 2)
+    function = in_kernel(getattr(jax.lax, name))
+    assert_equal(function(x), np.stack([function(row) for row in x]))
+
+
 class ElementwiseGridsTest(harness.TpuTestCase):
   @parameterized.parameters(range(12))
   def test_any_blocks_and_companions(self, seed):

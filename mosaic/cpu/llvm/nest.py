@@ -124,9 +124,8 @@ class _Nest:
     for op in self.reductions:
       partials: dict[_Register, list[Val]] = {}
       for key, register in registers.items():
-        home = _Register(
-          self._kept(register), 1 if self.lane_dim in self.reduced else register.live
-        )
+        live = 1 if self.lane_dim in self.reduced else register.live
+        home = _Register(self._kept(register), live)
         partials.setdefault(home, []).append(self.totals[op, key].get())
       view = self.frame.view(op.ref).moved(self.fn, patch.origin)
       for register, parts in partials.items():

@@ -77,6 +77,7 @@ def _plan(buffer: ir.Value, users: dict[ir.Value, list[ir.Op]]) -> _Forwarding |
     or any(stride <= 0 and n > 1 for n, stride in zip(shape, strides))
     or memory.span(shape, strides) * size > _WIDEST_SPAN_BYTES
     or array in memory.written_roots(users[array])
+    or any(isinstance(op, ops.Block) for op in users[array])  # What is written to it may come back.
   ):
     return None
   whole_slot = IndexMap.make(shape, [], builder.unit_axes(buffer.rank)[count:])

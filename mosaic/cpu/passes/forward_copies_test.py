@@ -19,6 +19,11 @@ def _write_the_array(b, x, slots):
   b.fill(b.at(x, 0))
 
 
+def _write_a_block_of_the_array(b, x, slots):
+  with b.grid([2]) as (i,):
+    b.fill(b.block(x, (128, 256), i, 0, output=True))
+
+
 def _write_a_slot(b, x, slots):
   b.fill(b.at(slots, 0, 0))
 
@@ -43,6 +48,7 @@ class ForwardCopiesTest(parameterized.TestCase):
   @parameterized.parameters(
     (_nothing, False),
     (_write_the_array, True),
+    (_write_a_block_of_the_array, True),
     (_write_a_slot, True),
     (_fetch_from_another_array, True),
     (_fetch_a_part, True),
