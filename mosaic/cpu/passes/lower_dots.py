@@ -26,6 +26,9 @@ _DEPTH = 256  # Of one piece along the contraction: a tile's rows of it stay in 
 # The same, for a right-hand side that is read once, from memory. The processor sees this many rows
 # coming, but not a column of hundreds.
 _STREAMED_DEPTH = 8
+# One piece of the right-hand side stays in the second cache. The left-hand side is read again for
+# each, so a deep piece takes more room, up to half of that cache.
+_PACKED_BYTES, _FEWEST_PANELS = 128 << 10, 8
 _WORTH_TRIMMING = 64  # The least depth and breadth at which it pays to look for zeros.
 
 
@@ -92,8 +95,9 @@ def _batched(
   plan = dot_plans.plan(target, lhs, rhs, out.dtype)
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
   group, depth = product.group if product else 1, _depth(plan, k)
-  room = target.second_cache_bytes // 2  # For one piece of the right-hand side.
-  breadth = max(1, room * group // (depth * width * out.dtype.itemsize)) * width
+  panel = depth * width * out.dtype.itemsize // group
+  room = min(max(_PACKED_BYTES, _FEWEST_PANELS * panel), target.second_cache_bytes // 2)
+  breadth = max(1, room // panel) * width
   if depth < k and not accumulate:
     b.store(out, b.const(0, out.dtype, out.shape))
   trims = out.dtype.is_float and not product and min(depth, n) >= _WORTH_TRIMMING
