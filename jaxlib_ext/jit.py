@@ -6,9 +6,14 @@ more is unloaded by the next `load`.
 
 import collections
 import dataclasses
+import functools
+import hashlib
+import pathlib
 import threading
 from collections.abc import Callable
 from typing import Any, Literal
+
+from llvmlite import binding as llvm
 
 from smalti.jaxlib_ext import disk_cache, linker
 from smalti.jaxlib_ext.program import Program as Program
@@ -36,7 +41,8 @@ class Kernel:
 
   def __reduce__(self) -> tuple[Any, ...]:
     """JAX pickles kernels with a serialized executable, which thus runs in another process."""
-    return _restore, (self.key, _loaded[self.handle.entry][0])
+    program = _loaded[self.handle.entry][0].to_bytes()
+    return _restore, (_runtime_digest(), (_processor_features(), self.key, program))
 
 
 def load(key: str, generate: Callable[[], Program]) -> Kernel:
@@ -64,8 +70,29 @@ def loaded_count() -> int:
   return len(_loaded)
 
 
-def _restore(key: str, program: Program) -> Kernel:
-  return Kernel(key, "disk", _install(key, program))
+@functools.cache
+def _runtime_digest() -> str:
+  return hashlib.sha256(pathlib.Path(_runtime.__file__).read_bytes()).hexdigest()
+
+
+def _processor_features() -> set[str]:
+  try:
+    return {name for name, present in llvm.get_host_cpu_features().items() if present}
+  except RuntimeError:  # Some systems do not tell.
+    return {llvm.get_host_cpu_name()}
+
+
+def _restore(runtime: str, saved: tuple[set[str], str, bytes]) -> Kernel:
+  """Only the runtime that `saved` was made for knows its form, and what its code calls."""
+  if runtime != _runtime_digest():
+    raise ValueError("Another version of Smalti serialized this executable. Compile it again.")
+  features, key, program = saved
+  if missing := features - _processor_features():
+    raise ValueError(
+      f"This executable's kernels are for a processor with {', '.join(sorted(missing))}. "
+      "Compile it again on this machine."
+    )
+  return Kernel(key, "disk", _install(key, Program.from_bytes(program)))
 
 
 def _install(key: str, program: Program) -> _runtime.Kernel:

@@ -27,6 +27,7 @@ from jax._src.pallas import core as pallas_core
 from jax._src.state import discharge
 from jax._src.state import primitives as state_primitives
 from jax._src.state import types as state_types
+from jax.experimental import serialize_executable
 
 from smalti.pallas.compat import probe
 from smalti.pallas.compat.launches import GRID_CALL, MESH_CALL
@@ -220,6 +221,11 @@ PROGRAM_COMPILATION = Patch(
   "`UnloadedMeshExecutable.from_hlo`",
   "The CPU's compiler would refuse a TPU's `compiler_options`.",
   lambda: [Attribute(pxla.UnloadedMeshExecutable, "from_hlo")],
+)
+EXECUTABLE_LOADING = Patch(
+  "The unpickler of `serialize_executable`",
+  "XLA must know the runtime's targets before it loads a program that calls them.",
+  lambda: [Attribute(serialize_executable._JaxPjrtUnpickler, "persistent_load")],
 )
 UNCACHED_PRIMITIVES = Patch(
   "The set of primitives that are lowered without a cache",

@@ -10,6 +10,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import custom_batching
 from jax.experimental import pallas as pl
+from jax.experimental import serialize_executable
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
@@ -62,6 +63,11 @@ def backward_pass():
   jax.grad(f)(1.0)
 
 
+def round_trip():
+  compiled = jax.jit(lambda x: x).lower(X).compile()
+  serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+
+
 def invalid_value():
   with jax.debug_nans(True):
     jax.jit(lambda x: x / x)(np.float32(0))
@@ -78,6 +84,7 @@ PROGRAMS = {
   "MODULE_LOWERING": [grid_call],
   "PROGRAM_LOWERING": [grid_call],
   "PROGRAM_COMPILATION": [grid_call],
+  "EXECUTABLE_LOADING": [round_trip],
   "EAGER_CUSTOM_VMAP": [lambda: custom_batching.sequential_vmap(lambda x: x)(X)],
   "NAN_SEARCH": [invalid_value],
   "DEBUGGER_FRAMES": [lambda: jax.make_jaxpr(jax.debug.breakpoint)()],

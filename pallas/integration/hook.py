@@ -26,6 +26,7 @@ from smalti.pallas.integration import (
   observers,
   outer_refs,
   sanitizing,
+  serialized,
   settings,
   source_lines,
   virtual_chip,
@@ -59,6 +60,7 @@ def install() -> None:
   observers.install()
   outer_refs.install()
   sanitizing.install()
+  serialized.install()
   source_lines.install()
   whole_module.install()
 
