@@ -25,7 +25,7 @@ os.environ["SMALTI_CACHE_DIR"] = "off"
 CUBE_ROOT = kernels.program(
   """br label %next
   next:
-    %i = call i64 @smalti_next_task(ptr %ctx)
+    %i = call i64 @smalti_next_task(ptr %ctx, i64 64)
     %more = icmp slt i64 %i, 64
     br i1 %more, label %task, label %done
   task:
@@ -65,7 +65,7 @@ SHIFT = kernels.program(
     ret i32 %status""",
   text="shift",
   arena_bytes=8,
-  zeroed_bytes=8,
+  zeroed=((0, 8),),
   collective=True,
 )
 

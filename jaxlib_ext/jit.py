@@ -109,7 +109,7 @@ def _install(key: str, program: Program) -> _runtime.Kernel:
       program.name,
       library.entry,
       program.arena_bytes,
-      program.zeroed_bytes,
+      program.zeroed,
       min(program.max_workers, _MAX_CALL_BYTES // max(program.arena_bytes, 1)),
       program.collective,
     )

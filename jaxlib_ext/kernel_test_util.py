@@ -14,7 +14,7 @@ from llvmlite import binding as llvm
 from smalti.jaxlib_ext import call, jit
 
 _DECLARATIONS = """
-declare i64 @smalti_next_task(ptr)
+declare i64 @smalti_next_task(ptr, i64)
 declare void @smalti_fail(ptr, ptr, ptr)
 declare void @smalti_print(ptr, ptr, ptr)
 declare i32 @smalti_poll(ptr)

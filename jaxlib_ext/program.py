@@ -27,7 +27,7 @@ class Program:
   Attributes:
     object_code: a position-independent object file for the host.
     arena_bytes: the size of each worker's arena.
-    zeroed_bytes: how much of the arena, from its start, is zero at entry.
+    zeroed: the first and end byte of each part of the arena that is zero at entry.
     max_workers: on how many threads at most `smalti_main` is called.
     name: what the runtime's own errors call the kernel.
     collective: whether it reaches other devices, which then all run it together.
@@ -35,15 +35,15 @@ class Program:
 
   object_code: bytes = dataclasses.field(repr=False)
   arena_bytes: int = 0
-  zeroed_bytes: int = 0
+  zeroed: tuple[tuple[int, int], ...] = ()
   max_workers: int = 1
   name: str = "kernel"
   collective: bool = False
 
   def __post_init__(self) -> None:
     check_scratch(self.name, self.arena_bytes)
-    if not 0 <= self.zeroed_bytes <= self.arena_bytes:
-      raise ValueError(f"zeroed_bytes must lie within the arena: {self}")
+    if not all(0 <= first <= end <= self.arena_bytes for first, end in self.zeroed):
+      raise ValueError(f"what is zeroed must lie within the arena: {self}")
     if self.max_workers < 1 or (self.collective and self.max_workers > 1):
       raise ValueError(f"max_workers must be positive, and 1 in a collective kernel: {self}")
 
@@ -54,5 +54,6 @@ class Program:
 
   @classmethod
   def from_bytes(cls, data: bytes) -> "Program":
-    fields, _, object_code = data.partition(b"\n")
-    return cls(object_code, **json.loads(fields))
+    text, _, object_code = data.partition(b"\n")
+    fields = json.loads(text)
+    return cls(object_code, **fields | {"zeroed": tuple(map(tuple, fields.get("zeroed", ())))})

@@ -90,13 +90,14 @@ PYBIND11_MODULE(_runtime, m) {
       .def_readonly("arena_bytes", &Kernel::arena_bytes)
       .def_readonly("max_workers", &Kernel::max_workers)
       .def_readonly("collective", &Kernel::collective);
-  m.def("register_kernel", [](std::string key, std::string name,
-                              uintptr_t entry, int64_t arena_bytes,
-                              int64_t zeroed_bytes, int64_t max_workers,
-                              bool collective) {
-    return RegisterKernel({key, name, reinterpret_cast<Main>(entry),
-                           arena_bytes, zeroed_bytes, max_workers, collective});
-  });
+  m.def("register_kernel",
+        [](std::string key, std::string name, uintptr_t entry,
+           int64_t arena_bytes, ArenaRanges zeroed, int64_t max_workers,
+           bool collective) {
+          return RegisterKernel({key, name, reinterpret_cast<Main>(entry),
+                                 arena_bytes, std::move(zeroed), max_workers,
+                                 collective});
+        });
   m.def("find_kernel", &FindKernel);
   m.def("take_dead_entries", &TakeDeadEntries);
   m.def("abi_symbols", &AbiSymbols);

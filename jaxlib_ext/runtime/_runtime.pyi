@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 EXECUTION_ID_BYTES: int
@@ -22,7 +22,7 @@ def register_kernel(
   name: str,
   entry: int,
   arena_bytes: int,
-  zeroed_bytes: int,
+  zeroed: Sequence[Sequence[int]],
   max_workers: int,
   collective: bool,
   /,

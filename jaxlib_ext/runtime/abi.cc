@@ -75,20 +75,23 @@ char* Translate(const char* address, const Device& from, const Device& to,
 
 }  // namespace
 
-int64_t smalti_next_task(Context* context) {
-  if (Stops(context->worker, INT64_MAX)) {
-    StopWorker(*context);
-    return INT64_MAX;
-  }
-  if (context->worker.before_task) context->worker.before_task();
-  return context->task =
-             context->device.next_task.fetch_add(1, std::memory_order_relaxed);
+int64_t smalti_next_task(Context* context, int64_t count) {
+  Worker& worker = context->worker;
+  Device& device = context->device;
+  if (worker.before_task) worker.before_task();
+  std::call_once(device.counted,
+                 [&] { device.tasks.emplace(count, device.workers); });
+  const int64_t task = device.tasks->Take(worker.seat).value_or(INT64_MAX);
+  if (!Stops(worker, task)) return context->task = task;
+  StopWorker(*context);
+  return INT64_MAX;
 }
 
-void smalti_share(Context* context, Piece piece, void* env, int64_t count) {
+void smalti_share(Context* context, Piece piece, void* env, int64_t count,
+                  char* frame, int64_t frame_bytes) {
   if (HelperThreads* helpers = context->worker.helpers)
-    return helpers->Run(piece, env, count);
-  for (int64_t i = 0; i < count; ++i) piece(env, i);
+    return helpers->Run(piece, env, count, frame, frame_bytes);
+  for (int64_t i = 0; i < count; ++i) piece(env, i, i - 1, frame);
 }
 
 void smalti_queue_copy(Context* context, char* dst, const char* src,

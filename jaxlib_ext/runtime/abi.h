@@ -23,20 +23,23 @@ using Status = int32_t;
 
 // `smalti_main`, a kernel's one entry, called once on each worker with
 // denormals flushed. `buffers` holds the call's operands, then its results.
-// `arena` is the worker's own and page-aligned; it starts with the kernel's
-// `zeroed_bytes` of zeros, and the rest is left over from earlier calls.
+// `arena` is the worker's own and page-aligned; the kernel's `zeroed` parts are
+// zero, and the rest is left over from earlier calls.
 using Main = Status (*)(Context*, void** buffers, char* arena);
 
 using Member = Status (*)(Context*, void* env, char* arena, int64_t index);
 
-using Piece = void (*)(void* env, int64_t index);
+// `frame` is the thread's own, and holds what it left there in piece `previous`
+// of the same loop. That is -1 at first.
+using Piece = void (*)(void* env, int64_t index, int64_t previous, char* frame);
 
 extern "C" {
 
 // Work and errors.
 
-// 0, 1, 2, ... across the workers; INT64_MAX once failed or interrupted.
-int64_t smalti_next_task(Context* context);
+// Each task below `count` goes to one worker. INT64_MAX if none is left, or if
+// the call is stopping. All of a call's workers must give the same count.
+int64_t smalti_next_task(Context* context, int64_t count);
 
 // Notes that a task writes `count` runs of `length` bytes, `stride` apart. If
 // two workers turn out to have written the same byte, the call is run again on
@@ -50,8 +53,10 @@ void smalti_fill_unlogged(Context* context, char* array, int64_t bytes,
                           const char* element, int64_t itemsize);
 
 // Runs pieces 0 to count - 1, on several threads if the call has only one
-// worker and there are cores to spare. A piece cannot fail or wait.
-void smalti_share(Context* context, Piece piece, void* env, int64_t count);
+// worker and there are cores to spare. A piece cannot fail or wait. `frame` is
+// the calling thread's.
+void smalti_share(Context* context, Piece piece, void* env, int64_t count,
+                  char* frame, int64_t frame_bytes);
 
 // Records the call's error. Of several, the lowest task's is kept.
 void smalti_fail(Context* context, const char* format, const int64_t* values);

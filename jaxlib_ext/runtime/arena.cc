@@ -70,13 +70,13 @@ Block TakePooled(size_t capacity) {
 
 }  // namespace
 
-Arena::Arena(size_t bytes, size_t zeroed_bytes) {
+Arena::Arena(size_t bytes, const ArenaRanges& zeroed) {
   const size_t capacity =
       RoundUp(bytes + kSlack, bytes < kHugeThreshold ? kGranule : kHugePage);
   if (const Block block = TakePooled(capacity); block.data) {
     data_ = block.data;
     capacity_ = block.capacity;
-    std::memset(data_, 0, zeroed_bytes);
+    for (auto [first, end] : zeroed) std::memset(data_ + first, 0, end - first);
   } else {
     data_ = Map(capacity);
     capacity_ = capacity;

@@ -20,6 +20,7 @@
 #include "jaxlib_ext/runtime/launch.h"
 #include "jaxlib_ext/runtime/origin_log.h"
 #include "jaxlib_ext/runtime/scheduler.h"
+#include "jaxlib_ext/runtime/work_ranges.h"
 #include "jaxlib_ext/runtime/write_log.h"
 
 namespace smalti::runtime {
@@ -76,8 +77,9 @@ struct Device {
   int64_t id = 0;
   int64_t barriers_passed = 0;
   char* arena = nullptr;  // Set in a collective call only.
-  // On a cache line of its own, since every worker writes it.
-  alignas(64) std::atomic<int64_t> next_task{0};
+  int64_t workers = 1;
+  std::once_flag counted = {};  // By the first worker to ask for a task.
+  std::optional<WorkRanges> tasks = {};
 };
 
 // One thread's part in a call. It runs all of `devices`.
@@ -92,6 +94,7 @@ struct Worker {
   Call& call;
   Device* const devices;
   const int64_t device_count;
+  size_t seat = 0;  // Among its device's workers.
   Scheduler scheduler;
   std::function<void()> before_task;  // Optional.
   HelperThreads* helpers = nullptr;   // Optional.

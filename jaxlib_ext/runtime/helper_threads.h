@@ -26,7 +26,8 @@ class HelperThreads {
 
   // Returns when pieces 0 to count - 1 have run. The caller takes part, and
   // never waits for a helper that has not started.
-  void Run(Piece piece, void* env, int64_t count);
+  void Run(Piece piece, void* env, int64_t count, char* frame = nullptr,
+           int64_t frame_bytes = 0);
 
   CopyQueue& copies();
   // Has some threads look at the queue.

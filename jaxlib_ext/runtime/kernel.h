@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "jaxlib_ext/runtime/abi.h"
+#include "jaxlib_ext/runtime/arena.h"
 
 namespace smalti::runtime {
 
@@ -17,7 +18,7 @@ struct Kernel {
   std::string name;
   Main main = nullptr;
   int64_t arena_bytes = 0;
-  int64_t zeroed_bytes = 0;
+  ArenaRanges zeroed = {};
   int64_t max_workers = 1;
   bool collective = false;
 };

@@ -32,10 +32,11 @@ void RunMain(Worker& worker, Device& device, char* arena) {
   context.Finish(worker.call.kernel().main(&context, buffers, arena));
 }
 
-void RunWorker(Call& call, Device& device, const Arena& arena,
+void RunWorker(Call& call, Device& device, size_t seat, const Arena& arena,
                HelperThreads* helpers, WriteLogs& logs,
                std::function<void()> before_task = nullptr) {
   Worker worker(call, &device, 1);
+  worker.seat = seat;
   worker.helpers = helpers;
   worker.before_task = std::move(before_task);
   RunMain(worker, device, arena.data());
@@ -92,32 +93,33 @@ Failure Interrupted(const Kernel& kernel) {
 Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
                const Schedule& schedule, CallProfile& profile,
                HelperThreads* helpers, Cancellation cancellation) {
-  const Arena arena(kernel.arena_bytes, kernel.zeroed_bytes);
+  const Arena arena(kernel.arena_bytes, kernel.zeroed);
   if (!arena.data()) return NoArena(kernel);
   Call call(kernel, cancellation);
   Device device{&operands};
   WriteLogs logs;
   if (workers <= 1) {
-    RunWorker(call, device, arena, helpers, logs);
+    RunWorker(call, device, 0, arena, helpers, logs);
     logs.Finish();
     return call.TakeOutcome();
   }
 
+  device.workers = workers;
   std::shared_ptr<JoinCounter> join;
   std::atomic<Clock::rep> work{0};
-  const auto help = [&] {
+  const auto help = [&](size_t seat) {
     // A helper that gets no memory leaves its share to the others.
-    const Arena own(kernel.arena_bytes, kernel.zeroed_bytes);
+    const Arena own(kernel.arena_bytes, kernel.zeroed);
     const auto start = Clock::now();
-    if (own.data()) RunWorker(call, device, own, nullptr, logs);
+    if (own.data()) RunWorker(call, device, seat, own, nullptr, logs);
     work += (Clock::now() - start).count();
   };
   const auto start_helpers = [&] {
     join = std::make_shared<JoinCounter>();
     for (int64_t i = 1; i < workers; ++i) {
-      schedule([join, &help] {
+      schedule([join, &help, i] {
         if (!join->Enter()) return;
-        help();
+        help(i);
         join->Leave();
       });
     }
@@ -127,7 +129,7 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
   const auto start_helpers_if_long = [&] {
     if (!join && Clock::now() - start > kShortCall) start_helpers();
   };
-  RunWorker(call, device, arena, nullptr, logs,
+  RunWorker(call, device, 0, arena, nullptr, logs,
             std::cref(start_helpers_if_long));
   work += (Clock::now() - start).count();
   if (join) join->CloseAndWait(call);
@@ -147,7 +149,7 @@ Outcome LaunchCollective(const Kernel& kernel,
     devices[id].operands = operands[id];
     if (!operands[id]) continue;
     devices[id].arena =
-        arenas.emplace_back(kernel.arena_bytes, kernel.zeroed_bytes).data();
+        arenas.emplace_back(kernel.arena_bytes, kernel.zeroed).data();
     if (!devices[id].arena) return NoArena(kernel);
   }
   Call call(kernel, {});

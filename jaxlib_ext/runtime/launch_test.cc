@@ -26,7 +26,7 @@ TEST(Launch, EachTaskRunsOnceAndEachWorkerHasItsOwnArena) {
   const auto body = [&](Context* context, int64_t* arena, void**) {
     for (++workers; workers < 4;) std::this_thread::yield();
     if (arena[0]++ != 0) return 1;
-    for (int64_t task; (task = smalti_next_task(context)) < 10000;) {
+    for (int64_t task; (task = smalti_next_task(context, 10000)) < 10000;) {
       ++runs[task];
     }
     return 0;
@@ -51,7 +51,7 @@ TEST(Launch, ACallExpectedToBeBriefGetsHelpOnceItProvesLong) {
   int scheduled = 0;
   Body body = [&](Context* context, int64_t*, void**) {
     EXPECT_EQ(scheduled, 0);
-    while (smalti_next_task(context) < 3) {
+    while (smalti_next_task(context, 3) < 3) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     return 0;
@@ -64,7 +64,7 @@ TEST(Launch, ACallExpectedToBeBriefGetsHelpOnceItProvesLong) {
 
 TEST(Launch, TheLowestTasksErrorWinsThoughItComesLast) {
   const auto body = [](Context* context, int64_t*, void**) {
-    const int64_t task = smalti_next_task(context);
+    const int64_t task = smalti_next_task(context, 3);
     if (task == INT64_MAX) return 0;
     if (task == 0) std::this_thread::sleep_for(std::chrono::milliseconds(20));
     if (smalti_poll(context)) return 1;
@@ -74,9 +74,22 @@ TEST(Launch, TheLowestTasksErrorWinsThoughItComesLast) {
   EXPECT_EQ(RunKernel(body, 3), "task 0");
 }
 
+TEST(Launch, TheLowestTasksErrorWinsThoughItsWorkerNeverCame) {
+  Body body = [](Context* context, int64_t*, void**) {
+    int64_t task;
+    while ((task = smalti_next_task(context, 40)) < 17) continue;
+    smalti_fail(context, "task {}", &task);
+    return 1;
+  };
+  CallProfile profile;
+  const Schedule never = [](auto) {};
+  EXPECT_EQ(Message(Launch(BodyKernel(), {{&body}, {0}}, 4, never, profile)),
+            "task 17");
+}
+
 TEST(Launch, AnErrorEndsEndlessTasksAfterIt) {
   const auto body = [](Context* context, int64_t*, void**) {
-    if (smalti_next_task(context) != 0) return PollForever(context);
+    if (smalti_next_task(context, 3) != 0) return PollForever(context);
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
     smalti_fail(context, "broken", nullptr);
     return 1;
@@ -101,7 +114,7 @@ TEST(Launch, CtrlCEndsAKernelAndReachesTheHandler) {
   static std::atomic<int> handled{0};
   const auto handler = +[](int) { ++handled; };
   const auto body = [](Context* context, int64_t*, void**) {
-    if (smalti_next_task(context) == 0) raise(SIGINT);
+    if (smalti_next_task(context, 3) == 0) raise(SIGINT);
     return PollForever(context);
   };
   for (int round = 1; round <= 2; ++round) {
@@ -139,11 +152,11 @@ TEST(Arena, IsAlignedReusedAndZeroedAgain) {
   constexpr size_t kBytes = 3 << 20;
   char* first;
   {
-    const Arena arena(kBytes, 0);
+    const Arena arena(kBytes);
     first = arena.data();
     std::memset(first, 1, kBytes);
   }
-  const Arena arena(kBytes, 100);
+  const Arena arena(kBytes, {{0, 60}, {60, 100}});
   EXPECT_TRUE(arena.data() == first);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(first) % (2 << 20), 0u);
   EXPECT_TRUE(std::vector(first, first + 100) == std::vector<char>(100));
@@ -151,7 +164,7 @@ TEST(Arena, IsAlignedReusedAndZeroedAgain) {
 
 TEST(Arena, PoolIsBounded) {
   for (size_t mib = 100; mib <= 300; mib += 50) {
-    EXPECT_TRUE(Arena(mib << 20, 0).data());
+    EXPECT_TRUE(Arena(mib << 20).data());
     EXPECT_LE(PooledArenaBytes(), kMaxPooledArenaBytes);
   }
 }

@@ -24,7 +24,7 @@ inline Kernel BodyKernel() {
     return (*static_cast<Body*>(buffers[0]))(
         context, reinterpret_cast<int64_t*>(arena), buffers + 1);
   };
-  return {"key", "test", main, kZeroedCells * 16, kZeroedCells * 8};
+  return {"key", "test", main, kZeroedCells * 16, {{0, kZeroedCells * 8}}};
 }
 
 inline std::string Message(const Outcome& outcome) {

@@ -52,7 +52,7 @@ class Matmul(Op, mnemonic="matmul"):
   lhs: Value
   rhs: Value
   upcoming: Sequence[Value]  # Refs to prefetch meanwhile.
-  accumulate: bool
+  accumulate: Value  # Whether to add.
   layout: Layout  # Of the accumulators.
   product: DotProduct | None  # The instruction that multiplies packed elements, if one is used.
   masked: bool = False  # The rows of `lhs` may well start or end with many zeros.
@@ -60,7 +60,7 @@ class Matmul(Op, mnemonic="matmul"):
 
   @property
   def reads(self) -> Sequence[Value]:
-    return [x for x in (self.lhs, self.rhs) if x.is_ref] + [self.out] * self.accumulate
+    return [x for x in (self.lhs, self.rhs) if x.is_ref] + [self.out] * (self.accumulate.known != 0)
 
   @property
   def writes(self) -> Sequence[Value]:
@@ -69,6 +69,32 @@ class Matmul(Op, mnemonic="matmul"):
   def is_well_formed(self) -> bool:
     (m, n), (panels, k, width) = self.out.shape, self.rhs.shape
     return self.lhs.shape == (m, k) and panels == math.ceil(n / width)
+
+
+class SharedProducts(Op, mnemonic="shared_products"):
+  """Runs `body(i)` for each i below `count`, on several threads that each have a frame for it.
+
+  The body prepares operands in buffers of its own, and ends with a matmul that is cut into pieces.
+  A thread that takes a piece first prepares for it, unless it has done so for the piece before.
+  """
+
+  first_stage = Stage.NESTS
+  repeats = True
+
+  count: int
+  body: Region
+  # In the arena, once the calling thread's frame is allocated.
+  offset: int | None = None
+  frame_bytes: int = 0
+
+  @property
+  def matmul(self) -> Matmul:
+    assert isinstance(last := self.body.ops[-1], Matmul)
+    return last
+
+  def is_well_formed(self) -> bool:
+    last = self.body.ops[-1]
+    return ops.are_indices(self.body.args, 1) and isinstance(last, Matmul) and last.pieces > 0
 
 
 class Nest(Op, mnemonic="nest"):

@@ -295,4 +295,4 @@ class Kernel:
   # What passes find out for the runtime.
   max_workers: int = 1
   arena_bytes: int = 0
-  zeroed_bytes: int = 0  # At the start of the arena.
+  zeroed: Sequence[tuple[int, int]] = ()  # The first and end byte of such parts of the arena.

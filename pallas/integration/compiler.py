@@ -43,7 +43,7 @@ def load(kernel: ir.Kernel) -> jit.Kernel:
     return jit.Program(
       compile.to_object(text, host),
       arena_bytes=kernel.arena_bytes,
-      zeroed_bytes=kernel.zeroed_bytes,
+      zeroed=tuple(kernel.zeroed),
       max_workers=1 if collective else min(kernel.max_workers, 1 << 16),
       name=kernel.name,
       collective=collective,

@@ -137,9 +137,10 @@ _DRIVER = """
 #include <stdio.h>
 #include <stdlib.h>
 int32_t smalti_main(void*, void**, char*);
-int64_t smalti_next_task(void* context) { static int64_t next; return next++; }
-void smalti_share(void* context, void (*piece)(void*, int64_t), void* env, int64_t count) {
-  while (count--) piece(env, count);
+int64_t smalti_next_task(void* context, int64_t count) { static int64_t next; return next++; }
+void smalti_share(void* context, void (*piece)(void*, int64_t, int64_t, char*), void* env,
+                  int64_t count, char* frame, int64_t frame_bytes) {
+  for (int64_t previous = -1; count--; previous = count) piece(env, count, previous, frame);
 }
 int32_t smalti_poll(void* context) { return 0; }
 void smalti_fail(void* context, const char* format, const int64_t* values) { exit(2); }

@@ -10,12 +10,13 @@ from smalti.mosaic.cpu.llvm import frame as frames
 from smalti.mosaic.cpu.llvm.builder import I32, I64, PTR, VOID, Val, Variable, i64
 from smalti.mosaic.cpu.llvm.frame import Emitted, Frame
 from smalti.mosaic.cpu.llvm.target import Target
-from smalti.mosaic.cpu.ops import Matmul, Nest, RuntimeCall, Tasks
+from smalti.mosaic.cpu.ops import Matmul, Nest, RuntimeCall, SharedProducts, Tasks
 from smalti.mosaic.ir import ops
 
 _OK, _FAILED = builder.const(I32, 0), builder.const(I32, 1)
 _NULL = Val(PTR, "null")
 _SCALAR_TRIPS_BETWEEN_POLLS = 4096
+_PIECE_PARAMETERS = (PTR, I64, I64, PTR)  # Of `Piece`, in runtime/abi.h.
 
 
 def emit(kernel: ir.Kernel, target: Target) -> str:
@@ -89,7 +90,7 @@ class _Emitter:
     frame = self.frame
     return [frame.view(x).address if x.is_ref else i64(frame.index(x)) for x in values]
 
-  def in_arena(self, op: ops.Alloc | ops.Fork) -> Val:
+  def in_arena(self, op: ops.Alloc | ops.Fork | SharedProducts) -> Val:
     assert op.offset is not None
     return self.fn.offset(self.arena, op.offset)
 
@@ -173,14 +174,30 @@ class _Emitter:
     if not op.pieces:
       self.frame.outline(op.mnemonic, values, lambda frame: emit(frame, op))
       return
-    module = self.fn.module
-    fn = module.function(op.mnemonic, VOID, [PTR, I64])
+    fn = self.fn.module.function(op.mnemonic, VOID, _PIECE_PARAMETERS)
     frame, environment = self.frame.close_over(fn, fn.parameters[0], values)
     emit(frame, op, nest.Piece(fn.parameters[1], op.pieces))
-    fn.ret()
-    self.runtime(
-      "smalti_share", VOID, Val(PTR, f"@{module.intern(fn)}"), environment, i64(op.pieces)
-    )
+    self.share(fn, environment, op.pieces)
+
+  def _shared_products(self, op: SharedProducts) -> None:
+    fn, pieces = self.fn.module.function(op.mnemonic, VOID, _PIECE_PARAMETERS), op.matmul.pieces
+    there, index, previous, arena = fn.parameters
+    frame, environment = self.frame.close_over(fn, there, op.body.captures())
+    step = frame.values[op.body.args[0]] = fn.binary("udiv", index, pieces)
+    emitter, preparation = _Emitter(frame, _NULL, arena), op.body.ops[:-1]
+    emitter.in_place([x for x in preparation if not isinstance(x, Nest)])
+    with fn.when(fn.compare("ne", step, fn.binary("udiv", previous, pieces))):
+      emitter.in_place([x for x in preparation if isinstance(x, Nest)])
+    matmul.emit(frame, op.matmul, nest.Piece(fn.binary("urem", index, pieces), pieces))
+    self.share(fn, environment, op.count * pieces, self.in_arena(op), op.frame_bytes)
+
+  def share(
+    self, piece: builder.Function, environment: Val, count: int, frame: Val = _NULL, size: int = 0
+  ) -> None:
+    """Ends the function `piece`, and has the runtime call it `count` times."""
+    piece.ret()
+    address = Val(PTR, f"@{self.fn.module.intern(piece)}")
+    self.runtime("smalti_share", VOID, address, environment, i64(count), frame, i64(size))
 
   # Control.
 
@@ -256,7 +273,7 @@ class _Emitter:
     fn = self.fn
     head, end = fn.label(), fn.label()
     fn.jump(head, then_start=head)
-    task = self.runtime("smalti_next_task", I64)
+    task = self.runtime("smalti_next_task", I64, self.frame.scalar(op.count))
     fn.branch(fn.compare("slt", task, self.frame.scalar(op.count)), fn.label(), end)
     self.region(op.body, [task])
     fn.jump(head, then_start=end)

@@ -29,6 +29,7 @@ class _Matmul:
   def __init__(self, frame: Frame, op: Matmul) -> None:
     self.fn, self.op, self.layout = frame.fn, op, op.layout
     self.out, self.lhs, self.rhs = map(frame.view, (op.out, op.lhs, op.rhs))
+    self.accumulates = frame.scalar(op.accumulate)
     self.upcoming = [frame.view(ref) for ref in op.upcoming]
     self.panels, self.depth, self.width = self.rhs.shape
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
@@ -97,15 +98,16 @@ class _Matmul:
     if _size(self.out) > _CACHED_BYTES:
       for i, j in places:
         if j * corner.dtype.itemsize % CACHE_LINE == 0:
-          views.prefetch(fn, corner.moved(fn, [i, j]).address, level=1)
+          views.prefetch(fn, corner.moved(fn, [i, j]).address, level=1, write=True)
     self._contract(steps, patch, panel, needed)
 
-    for i, j in places:
-      here, live, total = corner.moved(fn, [i, j]), min(lanes, breadth - j), totals[i, j].get()
-      if self.op.accumulate:
+    results = [(corner.moved(fn, [i, j]), min(lanes, breadth - j), totals[i, j]) for i, j in places]
+    with fn.when(self.accumulates):
+      for here, live, total in results:
         before = views.load_vector(fn, here, 1, lanes, live)
-        total = fn.binary("fadd" if self.out.dtype.is_float else "add", before, total)
-      views.store_vector(fn, here, 1, total, live)
+        total.set(fn.binary("fadd" if self.out.dtype.is_float else "add", before, total.get()))
+    for here, live, total in results:
+      views.store_vector(fn, here, 1, total.get(), live)
 
   def _contract(
     self, steps: Callable[[Int, int], None], patch: nest.Patch, panel: Int, needed: _Stretches

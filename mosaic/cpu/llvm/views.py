@@ -50,9 +50,9 @@ def to_memory(fn: Function, x: Val, dtype: DType) -> Val:
   return fn.cast("zext", x, x.type.of("i8")) if dtype is BOOL else x
 
 
-def prefetch(fn: Function, address: Val, *, level: int) -> None:
+def prefetch(fn: Function, address: Val, *, level: int, write: bool = False) -> None:
   """Asks for a line in the cache of `level`. Any address will do: it cannot fault."""
-  flags = [builder.const(builder.I32, flag) for flag in (0, 4 - level, 1)]
+  flags = [builder.const(builder.I32, flag) for flag in (int(write), 4 - level, 1)]
   fn.call("llvm.prefetch.p0", VOID, address, *flags)
 
 

@@ -1,8 +1,8 @@
 """Gives each allocation an offset in its thread's arena, reusing memory that is no longer live.
 
-Each member of a fork has a frame of its own, laid out the same way. Semaphores come first and are
-never reused, since the runtime zeroes them once and peers may signal them at any time. So does
-other memory that peers reach.
+Each member of a fork has a frame of its own, laid out the same way, and so has each thread that
+takes part in shared products. Semaphores come first and are never reused, since the runtime zeroes
+them once and peers may signal them at any time. So does other memory that peers reach.
 
     %a = alloc();  use(%a);  %b = alloc();  use(%b)
 becomes
@@ -11,15 +11,17 @@ becomes
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import liveness, memory
-from smalti.mosaic.cpu.ops import Nest, Read, Write
+from smalti.mosaic.cpu.ops import Nest, Read, SharedProducts, Write
 from smalti.mosaic.ir import ops
 
 _ALIGNMENT = 64
-_Placed = ops.Alloc | ops.Fork  # These take room in the arena.
+_Framed = ops.Fork | SharedProducts  # These have frames of their own.
+_Placed = ops.Alloc | _Framed  # These take room in the arena.
+_COUNTERS = (ir.Space.SEMAPHORE, ir.Space.BARRIER)
 
 
 def run(kernel: ir.Kernel) -> None:
-  kernel.arena_bytes, kernel.zeroed_bytes = _lay_out(kernel.body)
+  kernel.arena_bytes, _, kernel.zeroed = _lay_out(kernel.body)
 
 
 def _aligned(size: int) -> int:
@@ -31,7 +33,7 @@ def _own_ops(region: ir.Region) -> list[ir.Op]:
   found = []
   for op in region.ops:
     found.append(op)
-    if not isinstance(op, ops.Fork):
+    if not isinstance(op, _Framed):
       found += (inner for r in op.regions for inner in _own_ops(r))
   return found
 
@@ -51,9 +53,10 @@ def _peers(region: ir.Region) -> list[ops.Peer]:
   return [op for op in region.walk() if isinstance(op, ops.Peer)]
 
 
-def _lay_out(frame: ir.Region) -> tuple[int, int]:
-  """Returns the frame's size, and how much of its start must be zero."""
+def _lay_out(frame: ir.Region) -> tuple[int, int, list[tuple[int, int]]]:
+  """Returns the frame's size, how much of its start is never reused, and what must be zero."""
   sizes: dict[ir.Op, int] = {}
+  zeroed: list[tuple[int, int]] = []
   fixed = 0
   reached = {root for op in _peers(frame) for root in memory.roots(op.result)}
   for op in _own_ops(frame):
@@ -61,9 +64,16 @@ def _lay_out(frame: ir.Region) -> tuple[int, int]:
       strides = op.strides or memory.dense_strides(op.result.shape)
       size = _aligned(memory.span(op.result.shape, strides) * op.result.dtype.itemsize)
       permanent = op.space is ir.Space.SEMAPHORE or op.result in reached
+      if permanent and op.space in _COUNTERS:
+        zeroed.append((fixed, fixed + size))
+    elif isinstance(op, SharedProducts):
+      op.frame_bytes, _, _ = _lay_out(op.body)
+      size, permanent = op.frame_bytes, False
     elif isinstance(op, ops.Fork):
-      op.frame_bytes, zeroed = _lay_out(op.body)
-      size, permanent = op.frame_bytes * (op.count.known or 0), zeroed > 0
+      op.frame_bytes, kept, inner = _lay_out(op.body)
+      size, permanent = op.frame_bytes * (op.count.known or 0), kept > 0
+      for start in range(fixed, fixed + size, op.frame_bytes) if inner else ():
+        zeroed += ((start + first, start + end) for first, end in inner)
       depths = _depths(op.body)
       for peer in _peers(op.body):
         roots = memory.roots(peer.result)
@@ -76,7 +86,7 @@ def _lay_out(frame: ir.Region) -> tuple[int, int]:
       fixed += size
     else:
       sizes[op] = size
-  return _place(frame, sizes, [(0, fixed)]), fixed
+  return _place(frame, sizes, [(0, fixed)]), fixed, zeroed
 
 
 def _overwritten(
@@ -119,7 +129,7 @@ def _place(region: ir.Region, sizes: dict[ir.Op, int], taken: list[tuple[int, in
             offset = max(offset, end)
         op.offset, live[op] = offset, (offset, offset + sizes[op])
         top = max(top, offset + sizes[op])
-    if not isinstance(op, (ops.Fork, Nest)):
+    if not isinstance(op, _Framed | Nest):
       for inner in op.regions:
         top = max(top, _place(inner, sizes, [*taken, *live.values()]))
     for holder in lifetimes.dying_at[op]:

@@ -7,7 +7,7 @@ from absl.testing import absltest
 
 from smalti.mosaic import ir
 from smalti.mosaic.cpu.passes import allocate
-from smalti.mosaic.ir import dtypes
+from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir_test_util import KernelBuilder
 
 
@@ -45,8 +45,17 @@ class AllocateTest(absltest.TestCase):
     semaphores = b.alloc((3,), dtypes.I64, "ready", ir.Space.SEMAPHORE)
     b.fill(after := b.scratch("after", 16))
     allocate.run(b.kernel)
-    self.assertEqual((semaphores.op.offset, b.kernel.zeroed_bytes), (0, 64))
+    self.assertEqual((semaphores.op.offset, b.kernel.zeroed), (0, [(0, 64)]))
     self.assertEqual((before.op.offset, after.op.offset), (64, 64))
+
+  def test_only_the_semaphores_of_members_are_zeroed(self):
+    b = KernelBuilder()
+    with b.inside(ir.Region([ir.Value(ir.Tile((), dtypes.I64))])) as member:
+      b.alloc((3,), dtypes.I64, "ready", ir.Space.SEMAPHORE)
+      b.fill(b.scratch("large", 256))
+    b.op(ops.Fork(b.index(2), member))
+    allocate.run(b.kernel)
+    self.assertEqual(b.kernel.zeroed, [(0, 64), (1088, 1152)])
 
   def test_random_lives(self):
     rng = random.Random(0)

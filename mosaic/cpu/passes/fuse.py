@@ -47,7 +47,7 @@ def run(kernel: ir.Kernel) -> None:
     if op in done_early:
       return done_early[op]
     if isinstance(op, Matmul):
-      op.map_operands(lambda x: _as_ref(b, x, buffers))
+      op.lhs, op.rhs = _as_ref(b, op.lhs, buffers), _as_ref(b, op.rhs, buffers)
     elif isinstance(op, ops.Writing) and op.value.is_array:
       _Nest(b, op.value.shape, buffers).finish((op, op.loc))
       return op.results

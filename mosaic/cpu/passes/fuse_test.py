@@ -68,7 +68,7 @@ class FuseTest(parameterized.TestCase):
     b.store(o, b.add(b.load(o), b.dot(b.load(x), b.load(y), F32)))
     b.run_through("fuse")
     (matmul,) = b.find("matmul")
-    self.assertEqual((matmul.out, matmul.lhs, matmul.accumulate), (o, x, True))
+    self.assertEqual((matmul.out, matmul.lhs, matmul.accumulate.known), (o, x, True))
     self.assertNotIn(o, [write.ref for write in b.find("write")])
 
   def test_a_chain_may_be_thousands_of_operations_long(self):

@@ -98,13 +98,11 @@ def _batched(
   panel = depth * width * out.dtype.itemsize // group
   room = min(max(_PACKED_BYTES, _FEWEST_PANELS * panel), target.second_cache_bytes // 2)
   breadth = max(1, room // panel) * width
-  if depth < k and not accumulate:
-    b.store(out, b.const(0, out.dtype, out.shape))
   trims = out.dtype.is_float and not product and min(depth, n) >= _WORTH_TRIMMING
-  masked, adds = trims and dot_plans.is_masked(lhs), accumulate or depth < k
+  masked = trims and dot_plans.is_masked(lhs)
 
   def deep_piece(k0: Index, ks: int) -> None:
-    rows = b.slice_dim(lhs, 1, k0, ks)
+    rows, adds = b.slice_dim(lhs, 1, k0, ks), b.apply("ge", b.index(k0), int(not accumulate))
     left = _words(b, b.convert(rows, product.lhs), 1) if product else b.convert(rows, out.dtype)
     if left is rows and dot_plans.grain(rows) == 0 and dot_plans.is_uncached(rows):
       left = b.load(b.spill(rows))  # A tile's rows would take a few bytes from each of many pages.

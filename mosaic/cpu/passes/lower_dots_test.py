@@ -18,7 +18,7 @@ class LowerDotsTest(absltest.TestCase):
     b.store(out, _product(b, 64, 64, 64))
     b.run_through("lower_dots")
     (matmul,) = b.find("matmul")
-    self.assertEqual((matmul.out, matmul.accumulate), (out, False))
+    self.assertEqual((matmul.out, matmul.accumulate.known), (out, False))
 
   def test_any_other_gets_a_buffer(self):
     b = KernelBuilder()

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import liveness, memory
-from smalti.mosaic.cpu.ops import AwaitCopies, Nest
+from smalti.mosaic.cpu.ops import AwaitCopies, Nest, SharedProducts
 from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 
@@ -40,13 +40,14 @@ def run(kernel: ir.Kernel) -> None:
   if not queued:
     return
   shared = _roots(queued) & memory.written_roots(walk)
-  in_nests = {inner for op in walk if isinstance(op, Nest) for inner in op.body.ops}
+  wholes = (op for op in walk if isinstance(op, (Nest, SharedProducts)))  # No wait can go inside.
+  parts = {inner for op in wholes for inner in op.body.walk()}
 
   def visit(b: Builder, op: ir.Op) -> None:
     if isinstance(op, ops.Copy) and op in queued:
       op.queued = True
-    elif isinstance(op, Nest) or not (op.regions or op in in_nests):
-      for ref in dict.fromkeys(ref for inner in op.walk() for ref in _refs(inner)):
+    elif op not in parts:
+      for ref in dict.fromkeys(_awaited(op)):
         if not shared.isdisjoint(memory.roots(ref)):
           _await_copies(b, ref)
 
@@ -65,6 +66,15 @@ def _await_after_last_use(region: ir.Region, buffers: set[ir.Value]) -> None:
     for holder in dying_at[op]:
       if isinstance(holder, ops.Alloc) and holder.result in buffers:
         _await_copies(Builder(region, op.loc), holder.result)
+
+
+def _awaited(op: ir.Op) -> list[ir.Value]:
+  """Refs that cover what `op` touches, and that exist before it. Control flow has none."""
+  if isinstance(op, SharedProducts):
+    return [x for x in op.body.captures() if x.is_ref]
+  if isinstance(op, Nest) or not op.regions:
+    return [ref for inner in op.walk() for ref in _refs(inner)]
+  return []
 
 
 def _refs(op: ir.Op) -> list[ir.Value]:

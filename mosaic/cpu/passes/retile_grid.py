@@ -5,7 +5,7 @@ coming, and a block that overhangs has to be staged.
 
     grid(17, 17) ^(%i, %j):  %x: ref<f32[250,250]> = block(%in, 250 * %i, 250 * %j);  ...
 becomes
-    grid(8, 1) ^(%i, %j):  %x: ref<f32[512,4096]> = block(%in, 512 * %i, 0);  ...
+    grid(256, 1) ^(%i, %j):  %x: ref<f32[16,4096]> = block(%in, 16 * %i, 0);  ...
 """
 
 import dataclasses
@@ -16,15 +16,11 @@ from collections.abc import Sequence
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import blocks, memory
 from smalti.mosaic.analysis.affine import Linear
-from smalti.mosaic.cpu import cost
 from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder, counter
 
 _WORTHWHILE_BYTES = 1 << 20  # Of an array.
 _BLOCK_BYTES = 256 << 10
-# A step with no more work than this for each element waits for memory, and a few threads saturate
-# that. Those that fault on one huge page of the result each clear it, so it gets large blocks.
-_MEMORY_BOUND, _FEWEST_BLOCKS, _LARGE_BLOCK_BYTES = 2, 8, 8 << 20
 _LONGEST_STEP = 128  # Operations.
 
 # For each dimension of a tile, the grid axis that it is cut along, if one of those being changed.
@@ -83,16 +79,12 @@ class _Retiler:
 
   def _choose_sizes(self, block: ops.Block) -> None:
     array, shape = block.source, block.result.shape
-    total = array.size * array.dtype.itemsize
-    _require(len(shape) >= 2 and total >= _WORTHWHILE_BYTES)
+    _require(len(shape) >= 2 and array.size * array.dtype.itemsize >= _WORTHWHILE_BYTES)
     down, across = (self._axis_that_cuts(block, d) for d in (-2, -1))
     if down is None or across is None or down == across:
       raise _CanTell
     height, width = (array.shape[block.axes[d][0] or 0] for d in (-2, -1))
-    room = _BLOCK_BYTES
-    if cost.work(self.step) <= _MEMORY_BOUND * block.result.size:
-      room = max(room, min(total // _FEWEST_BLOCKS, _LARGE_BLOCK_BYTES))
-    most = min(height, room // (math.prod(shape[:-2]) * width * array.dtype.itemsize))
+    most = min(height, _BLOCK_BYTES // (math.prod(shape[:-2]) * width * array.dtype.itemsize))
     _require(most >= 1)
     divisors = (rows for rows in range(most, most // 8, -1) if height % rows == 0)
     self.extents = {down: height, across: width}

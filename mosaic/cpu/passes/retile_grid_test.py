@@ -11,7 +11,7 @@ _BLOCK = 100, 100
 class RetileGridTest(parameterized.TestCase):
   @parameterized.named_parameters(
     ("by_elements", lambda b, x, i: b.apply("exp", x), (64, 1024)),
-    ("an_unknown_scalar", lambda b, x, i: b.mul(x, b.scale), (128, 1024)),
+    ("an_unknown_scalar", lambda b, x, i: b.mul(x, b.scale), (64, 1024)),
     ("its_position", lambda b, x, i: b.mul(x, b.convert(i, x.dtype)), _BLOCK),
     ("an_iota", lambda b, x, i: b.mul(x, b.convert(b.iota(_BLOCK, 1), x.dtype)), _BLOCK),
     ("a_transpose", lambda b, x, i: b.transpose(x, (1, 0)), _BLOCK),
