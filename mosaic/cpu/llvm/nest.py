@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from smalti.mosaic import ir, layout
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.cpu import cost
-from smalti.mosaic.cpu.llvm import arithmetic, builder, transpose, views
-from smalti.mosaic.cpu.llvm.builder import Function, Val, Variable
+from smalti.mosaic.cpu.llvm import arithmetic, builder, totals, transpose, views
+from smalti.mosaic.cpu.llvm.builder import Function, Val
 from smalti.mosaic.cpu.llvm.frame import Frame
 from smalti.mosaic.cpu.llvm.views import Int, View
 from smalti.mosaic.cpu.ops import Accumulate, Nest, Position, Read, Write
@@ -73,6 +74,7 @@ class _Register(NamedTuple):
 _Values = dict[_Register, Val]
 
 _LONG = 12  # The cost of an operation that expands into a chain of instructions.
+_MANY_REGISTERS = 8
 
 
 def emit(frame: Frame, nest: Nest, piece: Piece | None = None) -> None:
@@ -88,9 +90,22 @@ class _Nest:
     self.runs = layout.tile(self.layout, self.shape)
     self.reductions, self.written = nest.reductions, memory.written_roots(nest.body.ops)
     self.reduced: Sequence[int] = self.reductions[0].dims if self.reductions else ()
-    self.totals: dict[tuple[ir.Op, tuple[int, ...]], Variable] = {}
+    self.totals: dict[tuple[ir.Op, tuple[int, ...]], totals.Total | totals.ExtremumByBits] = {}
     # Separate totals would hide a latency that a long body hides anyway, and crowd it out.
-    self.shares_totals = cost.of_element(nest) > _LONG
+    is_long = cost.of_element(nest) > _LONG
+    self.by_bits = not is_long and self._takes_extremum_along_lanes()
+    self.shares_totals = is_long or self.by_bits
+
+  def _takes_extremum_along_lanes(self) -> bool:
+    """Of many f32, on x86. The lanes are then combined as floats, which flushes a subnormal."""
+    kinds = [(op.kind, op.ref.dtype) for op in self.reductions]
+    return (
+      kinds in ([("min", dtypes.F32)], [("max", dtypes.F32)])
+      and self.frame.target.is_x86
+      and self.lane_dim in self.reduced
+      and self.lanes > 1
+      and math.prod(self.shape[d] for d in self.reduced) >= _MANY_REGISTERS * self.lanes
+    )
 
   def emit(self, piece: Piece | None) -> None:
     extents = tuple(map(min, self.shape, self.layout.tile_shape))
@@ -115,9 +130,7 @@ class _Nest:
   def _reduce(self, patch: Patch) -> None:
     """Runs the loops of the reduced dimensions, with running totals in registers."""
     registers = {self._total_of(r): r for r in self._registers(patch)}
-    self.totals = {
-      (op, key): self.fn.variable(self._identity(op)) for op in self.reductions for key in registers
-    }
+    self.totals = {(op, key): self._new_total(op) for op in self.reductions for key in registers}
     inner = [d for d in self.order if d in self.reduced]
     known = self._invariants(patch, inner) if inner else {}
     for_each_patch(self.fn, self.runs, inner, patch, functools.partial(self._compute, known=known))
@@ -133,6 +146,11 @@ class _Nest:
         if self.lane_dim in self.reduced:
           total = self._across_lanes(op, total)
         self._store(view, register, total, None)
+
+  def _new_total(self, op: Accumulate) -> totals.Total | totals.ExtremumByBits:
+    if self.by_bits:
+      return totals.ExtremumByBits(self.fn, self._identity(op), op.kind)
+    return totals.Total(self.fn, self._identity(op), functools.partial(self._combine, op))
 
   def _identity(self, op: Accumulate) -> Val:
     dtype = op.ref.dtype
@@ -234,8 +252,7 @@ class _Nest:
         x = self.fn.select(views.live_mask(self.lanes, register.live), x, self._identity(op))
       terms.setdefault(self._total_of(register), []).append(x)
     for key, parts in terms.items():
-      total = self.totals[op, key]
-      total.set(functools.reduce(functools.partial(self._combine, op), [*parts, total.get()]))
+      self.totals[op, key].add(parts)
 
   def _squares(
     self, view: View, patch: Patch, registers: Sequence[_Register]
