@@ -1,5 +1,6 @@
 """What refs point at: their roots, strides and aliases, and which operations touch them."""
 
+import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -114,6 +115,16 @@ def strides(ref: ir.Value, assume: Mapping[ir.Value, Strides] | None = None) -> 
 
 def _common(shape: Sequence[int], a: Strides, b: Strides) -> Strides:
   return tuple(0 if n == 1 else x if x == y else None for n, x, y in zip(shape, a, b))
+
+
+def users(region: ir.Region) -> dict[ir.Value, list[ir.Op]]:
+  """For each root, the operations that take a ref into it, in order. Views are left out."""
+  found = collections.defaultdict(list)
+  for op in region.walk():
+    for ref in (x for x in op.operands if x.is_ref and not isinstance(op, ops.View)):
+      for root in roots(ref):
+        found[root].append(op)
+  return found
 
 
 def written_roots(walk: Iterable[ir.Op]) -> set[ir.Value]:

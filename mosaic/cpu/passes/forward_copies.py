@@ -8,7 +8,6 @@ becomes
     store(view(%starts, %i), [%row, %column]);  load(view(%x, load(view(%starts, %j))))
 """
 
-import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -35,11 +34,7 @@ class _Forwarding:
 
 
 def run(kernel: ir.Kernel) -> None:
-  users: dict[ir.Value, list[ir.Op]] = collections.defaultdict(list)
-  for op in kernel.body.walk():
-    for ref in (x for x in op.operands if x.is_ref and not isinstance(op, ops.View)):
-      for root in memory.roots(ref):
-        users[root].append(op)
+  users = memory.users(kernel.body)
   allocs = [root for root in users if root.made_by(ops.Alloc)]
   plans = {root: plan for root in allocs if (plan := _plan(root, users))}
   of_op = {op: plan for root, plan in plans.items() for op in (root.op, *users[root])}

@@ -28,11 +28,7 @@ _FEWEST_STRIPS = 4
 def run(kernel: ir.Kernel) -> None:
   if kernel.max_workers == 1:  # Whole nests are shared between threads instead.
     return
-  users: dict[ir.Value, set[ir.Op]] = collections.defaultdict(set)
-  for op in kernel.body.walk():
-    for ref in (x for x in op.operands if x.is_ref and not isinstance(op, ops.View)):
-      for root in memory.roots(ref):
-        users[root].add(op)
+  users = memory.users(kernel.body)
   for region in [r for op in kernel.body.walk() if not isinstance(op, Nest) for r in op.regions]:
     runs, region.ops = list(_runs(region.ops)), []
     for run in runs:
@@ -134,14 +130,14 @@ def _strip_height(run: _Run) -> int | None:
   return min(divisors, key=lambda height: abs(math.log(height / ideal)), default=None)
 
 
-def _private_rows(run: _Run, users: Mapping[ir.Value, set[ir.Op]]) -> dict[ir.Value, int]:
+def _private_rows(run: _Run, users: Mapping[ir.Value, list[ir.Op]]) -> dict[ir.Value, int]:
   """The temporaries that only these nests use, each with the dimension that holds the rows."""
   inside = {op for nest in run.dims for op in nest.body.ops}
   found = {}
   for op in run.before:
     if isinstance(op, ops.Alloc) and op.space is ir.Space.TEMP and op.strides is None:
       ref = op.result
-      for dim in range(ref.rank) if users[ref] <= inside else ():
+      for dim in range(ref.rank) if inside.issuperset(users[ref]) else ():
         if run.touched.get(ref) == {(ref, dim, 1, Linear())} and ref.shape[dim] == run.rows:
           found[ref] = dim
   return found
@@ -151,7 +147,7 @@ def _with(shape: ir.Shape, dim: int, size: int) -> ir.Shape:
   return (*shape[:dim], size, *shape[dim + 1 :])
 
 
-def _strip(b: Builder, run: _Run, users: Mapping[ir.Value, set[ir.Op]]) -> None:
+def _strip(b: Builder, run: _Run, users: Mapping[ir.Value, list[ir.Op]]) -> None:
   b.region.ops += run.before
   height = _strip_height(run) if len(run.dims) > 1 else None
   if height is None:
