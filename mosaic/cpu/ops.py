@@ -40,6 +40,22 @@ class StoreReduced(ops.Writing, mnemonic="store_reduced"):
     return ops.is_reduction(self.kind, self.dims, self.value, self.ref)
 
 
+CELL_ROWS = 8  # Of the cells into which a product is cut for skipping. Each is one panel wide.
+
+
+class PartialDot(ops.Dot, mnemonic="partial_dot"):
+  """A dot that may give zeros in the cells whose flag in the ref `wanted` is false."""
+
+  first_stage = last_stage = Stage.TILES
+
+  _: dataclasses.KW_ONLY
+  wanted: Value
+
+  @property
+  def reads(self) -> Sequence[Value]:
+    return (self.wanted,)
+
+
 class Matmul(Op, mnemonic="matmul"):
   """Stores or adds lhs[m, k] times rhs[panels, k, width] to out[m, n].
 
@@ -56,11 +72,13 @@ class Matmul(Op, mnemonic="matmul"):
   layout: Layout  # Of the accumulators.
   product: DotProduct | None  # The instruction that multiplies packed elements, if one is used.
   masked: bool = False  # The rows of `lhs` may well start or end with many zeros.
+  wanted: Value | None = None  # As for `PartialDot`.
   pieces: int = 0  # Into how many it is cut for other threads, if it is.
 
   @property
   def reads(self) -> Sequence[Value]:
-    return [x for x in (self.lhs, self.rhs) if x.is_ref] + [self.out] * (self.accumulate.known != 0)
+    refs = [x for x in (self.lhs, self.rhs, self.wanted) if x and x.is_ref]
+    return refs + [self.out] * (self.accumulate.known != 0)
 
   @property
   def writes(self) -> Sequence[Value]:

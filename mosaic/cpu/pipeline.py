@@ -13,6 +13,7 @@ from smalti.mosaic.cpu.llvm import compile, emit
 from smalti.mosaic.cpu.llvm.target import Target
 from smalti.mosaic.cpu.passes import (
   allocate,
+  bound_exponents,
   buffer_carries,
   call_runtime,
   expose_buffers,
@@ -21,6 +22,7 @@ from smalti.mosaic.cpu.passes import (
   infer_layouts,
   issue_copies,
   join_short_rows,
+  keep_panels,
   log_writes,
   lower_dots,
   lower_grid,
@@ -34,6 +36,7 @@ from smalti.mosaic.cpu.passes import (
   roll_loops,
   share_loops,
   sink_reshapes,
+  skip_masked,
   skip_overwritten,
   stage_sums,
   strip_rows,
@@ -102,8 +105,10 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("reshape_loads", reshape_in_memory.where_free),  # So that dots see what they read.
     ("orient_dots", functools.partial(orient_dots.run, target=target)),
     ("simplify", simplify.run),  # What follows counts uses.
+    ("skip_masked", functools.partial(skip_masked.run, target=target)),
     ("lower_dots", functools.partial(lower_dots.run, target=target)),
     ("sink_reshapes", sink_reshapes.run),  # After dots, whose sums it would hide.
+    ("bound_exponents", bound_exponents.run),  # While a maximum is still one reduction.
     ("stage_sums", stage_sums.run),
     ("drop_dead_code", simplify.drop_dead_code),
     ("expose_buffers", expose_buffers.run),
@@ -112,6 +117,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("fuse", fuse.run),
     ("merge_updates", merge_updates.run),
     ("simplify", simplify.run),
+    ("keep_panels", keep_panels.run),
     ("strip_rows", strip_rows.run),
     # From buffers to registers.
     ("drop_dead_code", simplify.drop_dead_code),

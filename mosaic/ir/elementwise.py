@@ -71,6 +71,7 @@ OPS: dict[str, Signature] = {
   "rsqrt": Signature(1, _FLOAT, 16),
   "cbrt": Signature(1, _FLOAT, 70),
   "exp": Signature(1, _FLOAT, 14),
+  "exp_nonpositive": Signature(1, _FLOAT, 13),  # Only for f32 that is not above 0.
   "exp2": Signature(1, _FLOAT, 13),
   "expm1": Signature(1, _FLOAT, 22),
   "log": Signature(1, _FLOAT, 24),

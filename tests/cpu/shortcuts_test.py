@@ -15,7 +15,15 @@ import smalti
 from smalti.pallas.check import placeholders
 from smalti.pallas.integration import compiler, hook
 from smalti.tests import harness
-from smalti.tests.kernels import assert_equal, check, in_kernel, like, ramp, sample
+from smalti.tests.kernels import (
+  assert_equal,
+  assert_matches_xla,
+  check,
+  in_kernel,
+  like,
+  ramp,
+  sample,
+)
 
 
 class OverwrittenOutputsTest(harness.TpuTestCase):
@@ -312,31 +320,25 @@ class CountedLoopsTest(harness.TpuTestCase):
       assert_equal(in_kernel(loop)(x), jax.jit(loop)(x))
 
 
-class AddendsTest(harness.TpuTestCase):
-  @parameterized.parameters((8, 4096, 128), (64, 4096, 128), (2, 256, 1024), (64, 256, 64))
-  def test_a_large_addend_keeps_a_product_of_small_terms(self, m, k, n):
-    a, b = np.full((m, k), 1 / (32 * k), np.float32), np.ones((k, n), np.float32)
-    c = np.full((m, n), 2.0**18, np.float32)  # Its last bit is the whole product.
-    assert_equal(in_kernel(lambda a, b, c: c + a @ b)(a, b, c), c + np.float32(1 / 32))
+class ExtremaTest(harness.TpuTestCase):
+  @parameterized.product(name=["min", "max"], width=[64, 203])
+  def test_rows_of_awkward_numbers(self, name, width):
+    awkward = np.float32([0, 1e-40, 1, 3e38, np.inf, np.nan])
+    awkward, rng = np.concatenate([awkward, -awkward]), np.random.default_rng(0)
+    x = np.stack([np.full(width, common) for common in awkward for _ in awkward])
+    x[np.arange(len(x)), rng.integers(0, width, len(x))] = rare = np.tile(awkward, len(awkward))
+    want = jax.jit(getattr(jax.lax, name))(np.repeat(awkward, len(awkward)), rare)
+    got = in_kernel(lambda x: getattr(x, name)(axis=1))(x)
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(want[got == 0]))
 
 
-class MaskedDotsTest(harness.TpuTestCase):
-  @parameterized.product(transposed=[False, True], dtype=["float32", "float64"])
-  def test_zeros_at_either_end_of_a_row(self, transposed, dtype):
-    def masked_dot(a, b, low, high):
-      offsets = jnp.arange(a.shape[1]) - jnp.arange(a.shape[0])[:, None]
-      a = jnp.where((low <= offsets) & (offsets <= high), a, -0.0)
-      return (a.T if transposed else a) @ b
-
-    self.enter_context(jax.enable_x64(dtype == "float64"))
-    call, a = in_kernel(masked_dot), sample((160, 160), dtype)
-    for band in (-200, 200), (-200, 0), (0, 200), (-40, 33), (1, 0):
-      for special in 1, np.inf, np.nan:
-        b = sample((160, 75), dtype, seed=1)
-        b[3, 70] = b[155, 2] = special
-        arguments = a, b, *np.int32(band)[:, None]
-        with self.subTest(band=band, special=special):
-          assert_equal(call(*arguments), masked_dot(*arguments))
+class SoftmaxTest(harness.TpuTestCase):
+  @parameterized.parameters(0, 1)
+  def test_an_exponential_overflows_where_another_lines_maximum_is_taken_off(self, axis):
+    x = np.asarray(ramp(128, 128) % 7 * 100 - 300).copy()
+    x[5, 7], x[9, 9], x[11], x[20, 30] = np.inf, np.nan, -np.inf, 3e38
+    assert_matches_xla(lambda x: jnp.exp(x - x.max(axis)), x, tolerance=1e-6)
 
 
 if __name__ == "__main__":

@@ -97,6 +97,12 @@ class TranscendentalsTest(parameterized.TestCase):
     for error, operands in worst:
       self.assertLessEqual(error, bound, operands)
 
+  def test_exp_without_its_guard_is_the_same_where_it_is_defined(self):
+    x = -np.arange(0, 2**31, 4099, dtype=np.uint32).view(np.float32)
+    x = np.append(x, np.float32([0, -np.inf]))
+    guarded, bare = (_runner(name, targets.host())(x) for name in ("exp", "exp_nonpositive"))
+    np.testing.assert_array_equal(bare, guarded)
+
   def test_exact_cases(self):
     n = np.arange(-126, 128, dtype=np.float32)
     powers = np.exp2(n.astype(np.float64)).astype(np.float32)

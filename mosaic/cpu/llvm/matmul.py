@@ -1,6 +1,7 @@
 """Emits a `matmul`: a tile of accumulators stays in registers along the whole contraction."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -10,13 +11,12 @@ from smalti.mosaic.cpu.llvm import builder, nest, sparsity, views
 from smalti.mosaic.cpu.llvm.builder import Val, i64
 from smalti.mosaic.cpu.llvm.frame import Frame
 from smalti.mosaic.cpu.llvm.views import CACHE_LINE, Int, View
-from smalti.mosaic.cpu.ops import Matmul
+from smalti.mosaic.cpu.ops import CELL_ROWS, Matmul
 
 _UNROLL = 2
 _STRETCH = 32  # Steps of the contraction between prefetches, which stall if they come in bursts.
 _MAX_PREFETCHES = 6  # Of one operand, for one stretch.
 _CACHED_BYTES = 32 << 10  # An operand this small is not worth prefetching.
-_CONFLICTING_STRIDE = 2048  # Rows a multiple of this apart compete for two sets of the first cache.
 
 _Stretches = tuple[Int, Int] | None  # A range of them, or all.
 
@@ -30,6 +30,7 @@ class _Matmul:
     self.fn, self.op, self.layout = frame.fn, op, op.layout
     self.out, self.lhs, self.rhs = map(frame.view, (op.out, op.lhs, op.rhs))
     self.accumulates = frame.scalar(op.accumulate)
+    self.wanted = op.wanted and frame.view(op.wanted)
     self.upcoming = [frame.view(ref) for ref in op.upcoming]
     self.panels, self.depth, self.width = self.rhs.shape
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
@@ -45,24 +46,9 @@ class _Matmul:
     left = self.lhs.moved(self.fn, [patch.origin[0], 0])
     needed = self.trimmer.needed(left, patch.extents[0]) if self.trimmer else None
     apart, along = left.strides
-    crowded = isinstance(apart, int) and apart * left.dtype.itemsize % _CONFLICTING_STRIDE == 0
-    # These rows are read again for each panel, so they must stay in the first cache.
-    if self.panels > 1 and crowded and along == 1 and self.depth % self.lanes == 0:
-      left = self._spread_out(left, patch.extents[0])
-    elif self.panels > 1 and apart == 1 and along != 1:
+    if self.panels > 1 and apart == 1 and along != 1:  # These rows are read again for each panel.
       left = self._gathered(left, patch.extents[0], needed)
     nest.for_each_patch(self.fn, self.runs, (1,), patch, lambda at: self._tile(at, left, needed))
-
-  def _spread_out(self, rows: View, count: int) -> View:
-    """A copy of `count` rows on the stack, each starting in another set of the cache."""
-    fn, lanes, stride = self.fn, self.lanes, self.depth + CACHE_LINE // rows.dtype.itemsize
-    room = fn.stack(views.memory_type(rows.dtype, lanes), -(-count * stride // lanes))
-    copy = dataclasses.replace(rows, address=room, strides=(stride, 1))
-    with fn.loop(0, self.depth, lanes) as k:
-      for i in range(count):
-        x = views.load_vector(fn, rows.moved(fn, [i, k]), 1, lanes, lanes)
-        views.store_vector(fn, copy.moved(fn, [i, k]), 1, x, lanes)
-    return copy
 
   def _gathered(self, rows: View, count: int, needed: _Stretches) -> View:
     """A compact copy on the stack of `count` rows that are stored by columns."""
@@ -99,7 +85,8 @@ class _Matmul:
       for i, j in places:
         if j * corner.dtype.itemsize % CACHE_LINE == 0:
           views.prefetch(fn, corner.moved(fn, [i, j]).address, level=1, write=True)
-    self._contract(steps, patch, panel, needed)
+    with fn.when(self._is_wanted(patch, panel)):
+      self._contract(steps, patch, panel, needed)
 
     results = [(corner.moved(fn, [i, j]), min(lanes, breadth - j), totals[i, j]) for i, j in places]
     with fn.when(self.accumulates):
@@ -108,6 +95,15 @@ class _Matmul:
         total.set(fn.binary("fadd" if self.out.dtype.is_float else "add", before, total.get()))
     for here, live, total in results:
       views.store_vector(fn, here, 1, total.get(), live)
+
+  def _is_wanted(self, patch: nest.Patch, panel: Int) -> Val:
+    fn, top = self.fn, patch.origin[0]
+    if not self.wanted:
+      return builder.const(builder.I1, 1)
+    rows = {*range(0, patch.extents[0], CELL_ROWS), patch.extents[0] - 1}  # One in each cell.
+    cells = [self._quotient(fn.sum(top, i), CELL_ROWS) for i in sorted(rows)]
+    flags = [views.load_scalar(fn, self.wanted.moved(fn, [i, panel])) for i in cells]
+    return functools.reduce(functools.partial(fn.binary, "or"), flags)
 
   def _contract(
     self, steps: Callable[[Int, int], None], patch: nest.Patch, panel: Int, needed: _Stretches

@@ -59,9 +59,9 @@ def _split_by_ln2(x: Expr, *, cap: bool) -> tuple[Expr, Expr]:
   return _power_of_two(rounded), n.mul_add(-_LN2_LOW, n.mul_add(-_LN2_HIGH, x))
 
 
-def exp(x: Expr) -> Expr:
+def exp(x: Expr, *, may_overflow: bool = True) -> Expr:
   # Overflow needs no test: the polynomial grows with r, and takes the product to infinity.
-  scale, r = _split_by_ln2(x.at_least(-88), cap=True)
+  scale, r = _split_by_ln2(x.at_least(-88), cap=may_overflow)
   return r.polynomial((1, *_EXP)) * scale
 
 
@@ -204,6 +204,7 @@ def erfc(x: Expr) -> Expr:
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
   "exp": exp,
+  "exp_nonpositive": lambda x: exp(x, may_overflow=False),
   "exp2": exp2,
   "expm1": expm1,
   "tanh": tanh,

@@ -18,7 +18,8 @@ from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
 from smalti.mosaic.cpu import dot_plans
 from smalti.mosaic.cpu.llvm.target import Target
-from smalti.mosaic.cpu.ops import Matmul
+from smalti.mosaic.cpu.llvm.views import CACHE_LINE
+from smalti.mosaic.cpu.ops import Matmul, PartialDot
 from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, Index
 
@@ -48,15 +49,19 @@ def run(kernel: ir.Kernel, target: Target) -> None:
       if addend is not None and (add := ops.computing(op.value, "add")):
         b.store(out, add.args[addend])
       b.loc = dot.loc
-      _batched(b, target, out, dot.lhs, dot.rhs, accumulate=addend is not None)
+      _batched(b, target, out, dot.lhs, dot.rhs, addend is not None, _wanted(dot))
       return []
     if isinstance(op, ops.Dot) and op not in deferred:
       out = b.alloc(op.result.shape, op.result.dtype)
-      _batched(b, target, out, op.lhs, op.rhs, accumulate=False)
+      _batched(b, target, out, op.lhs, op.rhs, False, _wanted(op))
       return [b.load(out)]
     return None
 
   rewrite.rewrite(kernel.body, visit)
+
+
+def _wanted(dot: ops.Dot) -> ir.Value | None:
+  return dot.wanted if isinstance(dot, PartialDot) else None
 
 
 def _stored_dot(
@@ -86,11 +91,17 @@ def _depth(plan: dot_plans.Plan, k: int) -> int:
 
 
 def _batched(
-  b: Builder, target: Target, out: ir.Value, lhs: ir.Value, rhs: ir.Value, *, accumulate: bool
+  b: Builder,
+  target: Target,
+  out: ir.Value,
+  lhs: ir.Value,
+  rhs: ir.Value,
+  accumulate: bool,
+  wanted: ir.Value | None = None,
 ) -> None:
   if out.rank > 2:
     with b.loop(out.shape[0]) as i:
-      _batched(b, target, b.at(out, i), b.at(lhs, i), b.at(rhs, i), accumulate=accumulate)
+      _batched(b, target, b.at(out, i), b.at(lhs, i), b.at(rhs, i), accumulate)
     return
   plan = dot_plans.plan(target, lhs, rhs, out.dtype)
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
@@ -104,8 +115,11 @@ def _batched(
   def deep_piece(k0: Index, ks: int) -> None:
     rows, adds = b.slice_dim(lhs, 1, k0, ks), b.apply("ge", b.index(k0), int(not accumulate))
     left = _words(b, b.convert(rows, product.lhs), 1) if product else b.convert(rows, out.dtype)
-    if left is rows and dot_plans.grain(rows) == 0 and dot_plans.is_uncached(rows):
-      left = b.load(b.spill(rows))  # A tile's rows would take a few bytes from each of many pages.
+    if left is rows and dot_plans.grain(rows) == 0:
+      if n > 2 * breadth:  # Each piece would gather its tiles' rows from the columns again.
+        left = b.load(_by_rows(b, rows))
+      elif dot_plans.is_uncached(rows):  # Those rows take a few bytes from each of many pages.
+        left = b.load(b.spill(rows))
 
     def piece(n0: Index, ns: int) -> None:
       columns = b.slice(rhs, [k0, n0], (ks, ns))
@@ -115,7 +129,8 @@ def _batched(
       copied = [columns] if left is rows or breadth < n else [columns, rows]
       upcoming = [ref for x in copied if (ref := _upcoming(b, x))]
       part = b.slice_dim(out, 1, n0, ns)
-      b.op(Matmul(part, left, panels, upcoming, adds, plan.tile, product, masked))
+      cells = wanted and b.slice_dim(wanted, 1, b.apply("div", b.index(n0), width), -(-ns // width))
+      b.op(Matmul(part, left, panels, upcoming, adds, plan.tile, product, masked, cells))
 
     _in_pieces(b, n, breadth, piece)
 
@@ -129,6 +144,13 @@ def _in_pieces(b: Builder, total: int, size: int, piece: Callable[[Index, int], 
       piece(b.mul(i, size), size)
   if rest:
     piece(total - rest, rest)
+
+
+def _by_rows(b: Builder, x: ir.Value) -> ir.Value:
+  """A copy of `x` whose rows each start in another set of the cache."""
+  stride = x.shape[1] + CACHE_LINE // x.dtype.itemsize
+  b.store(ref := b.value(ops.Alloc(strides=(stride, 1)), ir.Ref(x.shape, x.dtype)), x)
+  return ref
 
 
 def _words(b: Builder, x: ir.Value, dim: int) -> ir.Value:

@@ -56,7 +56,8 @@ def _share_products(b: Builder, loop: ir.Op) -> Sequence[ir.Value] | None:
   work = m * n * k // last.layout.lanes
   if count * work < _MIN_PIECES * _WORK_PER_PIECE or count > _MAX_STEPS:
     return None
-  last.pieces = max(1, min(work // _WORK_PER_PIECE, m // last.layout.tile_shape[0], _MAX_PIECES))
+  tiles = m // last.layout.tile_shape[0]
+  last.pieces = max(1, min(work // _WORK_PER_PIECE, tiles, _MAX_PIECES // count))
   b.op(SharedProducts(count, loop.body))
   return []
 

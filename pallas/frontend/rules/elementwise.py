@@ -21,7 +21,7 @@ _PRIMITIVES = {
   "shl": ("shift_left",),
   "shr_arith": ("shift_right_arithmetic",),
   "shr_logical": ("shift_right_logical",),
-  **dict.fromkeys(("bitcast", "round_away", "round_even", "select"), ()),
+  **dict.fromkeys(("bitcast", "exp_nonpositive", "round_away", "round_even", "select"), ()),
 }
 _NATIVE = {name: op for op in elementwise.OPS for name in _PRIMITIVES.get(op, (op,))}
 
