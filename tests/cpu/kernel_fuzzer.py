@@ -27,15 +27,17 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.mosaic import ir
 from smalti.mosaic.cpu import dot_plans
-from smalti.mosaic.cpu.llvm import matmul, outlining, target
+from smalti.mosaic.cpu.llvm import matmul, nest, outlining, target
 from smalti.mosaic.cpu.passes import (
   forward_copies,
+  keep_panels,
   lower_dots,
   lower_grid,
   overlap_copies,
   retile_grid,
   roll_loops,
   share_loops,
+  skip_masked,
   stage_sums,
   strip_rows,
   tile_nests,
@@ -72,10 +74,15 @@ class _Eager(target.Target):
 _LOWERED_THRESHOLDS = (
   (dot_plans, "_FIRST_CACHE_BYTES", 0),
   (forward_copies, "_WORTHWHILE_BYTES", 0),
+  (keep_panels, "_ROOM_BYTES", 4096),
+  (keep_panels, "_WORTHWHILE_BYTES", 0),
+  (lower_dots, "_FEWEST_PANELS", 1),
+  (lower_dots, "_PACKED_BYTES", 256),
   (lower_dots, "_WORTH_TRIMMING", 1),
   (lower_grid, "_WORK_PER_TASK", 1),
   (lower_grid, "_WORK_PER_THREAD", 1),
   (matmul, "_STRETCH", 2),
+  (nest, "_MANY_REGISTERS", 1),
   (overlap_copies, "_WORTHWHILE_BYTES", 0),
   (outlining, "_LONGEST", 16),
   (retile_grid, "_WORTHWHILE_BYTES", 0),
@@ -83,6 +90,8 @@ _LOWERED_THRESHOLDS = (
   (roll_loops, "_LEAST_SAVING", 1),
   (roll_loops, "_SMALLEST_KERNEL", 0),
   (share_loops, "_WORK_PER_PIECE", 1),
+  (skip_masked, "_WORTH_COMPILING", 0),
+  (skip_masked, "_WORTH_LOOKING", 0),
   (stage_sums, "_STREAMED_BYTES", 0),
   (stage_sums, "_STREAMED_ROWS", 2),
   (stage_sums, "_STREAMED_ROW_BYTES", 0),

@@ -175,8 +175,23 @@ def reduce(w, shape, dtype, depth):
     x = w.value(source, w.dtype(NUMBERS), depth)
     return f"jnp.arg{w.choice(('min', 'max'))}({x}, {axes[0]}, keepdims={keep}).astype(int32)"
   form = w.choice([form for dtypes, form in REDUCTIONS if dtype in dtypes])
+  if w.interpreted and dtype in ("bfloat16", "float16"):  # XLA would round each partial sum.
+    form = form.replace("{dtype}, {how})", "float32, {how}).astype({dtype})")
   how = f"axis={axes}, keepdims={keep}"
   return form.format(x=w.value(source, dtype, depth), dtype=dtype, how=how)
+
+
+@production(4)
+def masked_dot(w, shape, dtype, depth):
+  if dtype != "float32" or len(shape) != 2 or not (product := dot(w, shape, dtype, depth)):
+    return None
+  row, column = (f"lax.broadcasted_iota(int32, {tuple(shape)}, {d})" for d in w.sample((0, 1), 2))
+  mask = f"{column} <= {row} + {w.randint(-20, 5)}"
+  if w.chance(0.3):
+    mask = f"({mask}) & ({w.value(shape, 'bool', 1)})"
+  if w.chance(0.5):
+    return f"jnp.where({mask}, {product}, {w.value(shape, dtype, 1)})"
+  return f"{product} + jnp.where({mask}, float32(0), float32('-inf'))"
 
 
 @production(4)
