@@ -18,9 +18,8 @@ def to_other_devices(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
   holders: dict[geometry.Box, dict[Any, jax.Array]] = {}
   indices = geometry.indices(x.shape, x.sharding)
   for shard in uneven.storage(x).addressable_shards:
-    holders.setdefault(geometry.box_of(indices[shard.device], x.shape), {})[shard.device] = (
-      shard.data
-    )
+    box = geometry.box_of(indices[shard.device], x.shape)
+    holders.setdefault(box, {})[shard.device] = shard.data
 
   padded = geometry.padded_shape(x.shape, sharding)
   buffers = []

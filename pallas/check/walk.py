@@ -134,14 +134,11 @@ class Body:
 
   def _axis(self, name: Any) -> Any:
     """A named axis of a `pallas_call`'s grid goes by its number, as `program_id` counts."""
-    if self._call.mesh is not None or name not in (
-      launches.grid_names(self._call.grid_mapping) or ()
-    ):
-      return name
     mapping = self._call.grid_mapping
-    return [
-      n for a, n in enumerate(launches.grid_names(mapping) or ()) if a not in mapping.vmapped_dims
-    ].index(name)
+    names = () if self._call.mesh is not None else launches.grid_names(mapping) or ()
+    if name not in names:
+      return name
+    return [n for axis, n in enumerate(names) if axis not in mapping.vmapped_dims].index(name)
 
   def _nested(self, scope: _Scope, eqn: Any, args: list[Known]) -> list[Known] | None:
     """The results of an equation that holds jaxprs."""

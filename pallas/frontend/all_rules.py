@@ -6,6 +6,8 @@ here, since `gpu/launch.py` imports it.
 
 # ruff: noqa: F401
 
+import functools
+
 from smalti.pallas.frontend import lowering
 from smalti.pallas.frontend.rules import (
   control,
@@ -22,6 +24,7 @@ from smalti.pallas.frontend.semantics import Target
 from smalti.pallas.frontend.tpu import cores, dma, top_k, values
 
 
+@functools.cache
 def _rarer() -> None:
   from smalti.pallas.frontend.rules import (
     callbacks,
@@ -39,12 +42,14 @@ def _rarer() -> None:
   from smalti.pallas.frontend.tpu import mxu, pipeline
 
 
+@functools.cache
 def _of_gpus() -> None:
   from smalti.pallas.frontend.gpu import values as mosaic_gpu
   from smalti.pallas.frontend.triton import rules
   from smalti.pallas.frontend.triton import values as triton
 
 
+@functools.cache
 def _of_sparsecore() -> None:
   from smalti.pallas.frontend.sparsecore import launch
 
