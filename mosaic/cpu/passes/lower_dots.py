@@ -23,13 +23,13 @@ from smalti.mosaic.cpu.ops import Matmul, PartialDot
 from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, Index
 
-_DEPTH = 256  # Of one piece along the contraction: a tile's rows of it stay in the first cache.
+_DEPTH = 512  # Of one piece along the contraction: a tile's rows of it stay in the first cache.
 # The same, for a right-hand side that is read once, from memory. The processor sees this many rows
 # coming, but not a column of hundreds.
 _STREAMED_DEPTH = 8
-# One piece of the right-hand side stays in the second cache. The left-hand side is read again for
-# each, so a deep piece takes more room, up to half of that cache.
-_PACKED_BYTES, _FEWEST_PANELS = 128 << 10, 8
+# So many pieces of the right-hand side would fill the second cache. It has to hold one, the rows
+# that the next is packed from, and whatever passes through.
+_PIECES_IN_CACHE = 4
 _WORTH_TRIMMING = 64  # The least depth and breadth at which it pays to look for zeros.
 
 
@@ -86,8 +86,7 @@ def _depth(plan: dot_plans.Plan, k: int) -> int:
   """Of each piece along the contraction."""
   if plan.streams:
     return min(k, _STREAMED_DEPTH)
-  ideal = _DEPTH * (plan.product.group if plan.product else 1)
-  return k if k <= 2 * ideal else ideal
+  return min(k, _DEPTH * (plan.product.group if plan.product else 1))
 
 
 def _batched(
@@ -107,8 +106,7 @@ def _batched(
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
   group, depth = product.group if product else 1, _depth(plan, k)
   panel = depth * width * out.dtype.itemsize // group
-  room = min(max(_PACKED_BYTES, _FEWEST_PANELS * panel), target.second_cache_bytes // 2)
-  breadth = max(1, room // panel) * width
+  breadth = max(1, target.second_cache_bytes // _PIECES_IN_CACHE // panel) * width
   trims = out.dtype.is_float and not product and min(depth, n) >= _WORTH_TRIMMING
   masked = trims and dot_plans.is_masked(lhs)
 

@@ -32,7 +32,7 @@ class LowerDotsTest(absltest.TestCase):
     b.store(b.operand("o", 64, 1000), _product(b, 64, 1100, 1000))
     b.run_through("lower_dots")
     matmuls = b.find("matmul")
-    self.assertEqual({op.lhs.shape[1] for op in matmuls}, {256, 1100 % 256})
+    self.assertEqual({op.lhs.shape[1] for op in matmuls}, {512, 1100 % 512})
     self.assertLessEqual(max(op.rhs.size * 4 for op in matmuls), 128 << 10)
 
 
