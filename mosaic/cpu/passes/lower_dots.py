@@ -30,6 +30,7 @@ _STREAMED_DEPTH = 8
 # So many pieces of the right-hand side would fill the second cache. It has to hold one, the rows
 # that the next is packed from, and whatever passes through.
 _PIECES_IN_CACHE = 4
+_LEAST_CACHE_BYTES = 512 << 10  # Narrower pieces would read the left-hand side too often.
 _WORTH_TRIMMING = 64  # The least depth and breadth at which it pays to look for zeros.
 
 
@@ -106,7 +107,8 @@ def _batched(
   (k, n), width, product = rhs.shape, plan.tile.tile_shape[1], plan.product
   group, depth = product.group if product else 1, _depth(plan, k)
   panel = depth * width * out.dtype.itemsize // group
-  breadth = max(1, target.second_cache_bytes // _PIECES_IN_CACHE // panel) * width
+  room = max(target.second_cache_bytes, _LEAST_CACHE_BYTES) // _PIECES_IN_CACHE
+  breadth = max(1, room // panel) * width
   trims = out.dtype.is_float and not product and min(depth, n) >= _WORTH_TRIMMING
   masked = trims and dot_plans.is_masked(lhs)
 
