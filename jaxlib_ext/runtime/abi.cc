@@ -82,6 +82,7 @@ int64_t smalti_next_task(Context* context, int64_t count) {
   std::call_once(device.counted,
                  [&] { device.tasks.emplace(count, device.workers); });
   const int64_t task = device.tasks->Take(worker.seat).value_or(INT64_MAX);
+  if (task < context->task) worker.call.write_logs().Add(worker.write_log);
   if (!Stops(worker, task)) return context->task = task;
   StopWorker(*context);
   return INT64_MAX;

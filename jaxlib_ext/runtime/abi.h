@@ -37,8 +37,9 @@ extern "C" {
 
 // Work and errors.
 
-// Each task below `count` goes to one worker. INT64_MAX if none is left, or if
-// the call is stopping. All of a call's workers must give the same count.
+// Each task below `count` goes to one worker, in no fixed order. INT64_MAX if
+// none is left, or if the call is stopping. All of a call's workers must give
+// the same count.
 int64_t smalti_next_task(Context* context, int64_t count);
 
 // Notes that a task writes `count` runs of `length` bytes, `stride` apart. If

@@ -57,6 +57,8 @@ class Call {
   // Made on demand, so that other kernels pay nothing for it.
   sanitizer::CallState& sanitizer();
 
+  WriteLogs& write_logs() { return write_logs_; }
+
   // Once the workers are done.
   Outcome TakeOutcome();
 
@@ -69,6 +71,7 @@ class Call {
   std::mutex mutex_;
   Outcome outcome_;
   std::shared_ptr<sanitizer::CallState> sanitizer_;
+  WriteLogs write_logs_;
 };
 
 // One device's part in a call.

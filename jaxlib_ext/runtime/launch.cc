@@ -33,7 +33,7 @@ void RunMain(Worker& worker, Device& device, char* arena) {
 }
 
 void RunWorker(Call& call, Device& device, size_t seat, const Arena& arena,
-               HelperThreads* helpers, WriteLogs& logs,
+               HelperThreads* helpers,
                std::function<void()> before_task = nullptr) {
   Worker worker(call, &device, 1);
   worker.seat = seat;
@@ -41,7 +41,7 @@ void RunWorker(Call& call, Device& device, size_t seat, const Arena& arena,
   worker.before_task = std::move(before_task);
   RunMain(worker, device, arena.data());
   if (helpers) helpers->FinishCopies();
-  logs.Add(std::move(worker.write_log));
+  call.write_logs().Add(worker.write_log);
   worker.Finish();
 }
 
@@ -97,10 +97,9 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
   if (!arena.data()) return NoArena(kernel);
   Call call(kernel, cancellation);
   Device device{&operands};
-  WriteLogs logs;
   if (workers <= 1) {
-    RunWorker(call, device, 0, arena, helpers, logs);
-    logs.Finish();
+    RunWorker(call, device, 0, arena, helpers);
+    call.write_logs().Finish();
     return call.TakeOutcome();
   }
 
@@ -111,7 +110,7 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
     // A helper that gets no memory leaves its share to the others.
     const Arena own(kernel.arena_bytes, kernel.zeroed);
     const auto start = Clock::now();
-    if (own.data()) RunWorker(call, device, seat, own, nullptr, logs);
+    if (own.data()) RunWorker(call, device, seat, own, nullptr);
     work += (Clock::now() - start).count();
   };
   const auto start_helpers = [&] {
@@ -129,13 +128,12 @@ Outcome Launch(const Kernel& kernel, const Operands& operands, int64_t workers,
   const auto start_helpers_if_long = [&] {
     if (!join && Clock::now() - start > kShortCall) start_helpers();
   };
-  RunWorker(call, device, 0, arena, nullptr, logs,
-            std::cref(start_helpers_if_long));
+  RunWorker(call, device, 0, arena, nullptr, std::cref(start_helpers_if_long));
   work += (Clock::now() - start).count();
   if (join) join->CloseAndWait(call);
   profile.was_short = Clock::duration(work) < kShortCall;
   Outcome outcome = call.TakeOutcome();
-  if (outcome || logs.Finish()) return outcome;
+  if (outcome || call.write_logs().Finish()) return outcome;
   return Launch(kernel, operands, 1, schedule, profile, nullptr, cancellation);
 }
 

@@ -87,6 +87,22 @@ TEST(Launch, TheLowestTasksErrorWinsThoughItsWorkerNeverCame) {
             "task 17");
 }
 
+TEST(Launch, LoggedWritesEndAsInOrderThoughAWorkerGoesBack) {
+  char last = 0;
+  Body body = [&](Context* context, int64_t*, void**) {
+    for (int64_t task; (task = smalti_next_task(context, 8)) < 8;) {
+      last = task;
+      smalti_log_write(context, &last, 1, 1, 1);
+    }
+    return 0;
+  };
+  CallProfile profile;
+  // The helper does its own half, and then steals the caller's.
+  const Schedule at_once = [](auto work) { work(); };
+  EXPECT_FALSE(Launch(BodyKernel(), {{&body}, {0}}, 2, at_once, profile));
+  EXPECT_EQ(last, 7);
+}
+
 TEST(Launch, AnErrorEndsEndlessTasksAfterIt) {
   const auto body = [](Context* context, int64_t*, void**) {
     if (smalti_next_task(context, 3) != 0) return PollForever(context);

@@ -52,15 +52,16 @@ void WriteLog::Compact() {
   compact_at_ = std::max(compact_at_, 4 * kept);
 }
 
-void WriteLogs::Add(WriteLog log) {
-  if (log.runs_.empty() && log.fills_.empty()) return;
+void WriteLogs::Add(WriteLog& taken) {
+  if (taken.runs_.empty() && taken.fills_.empty()) return;
+  WriteLog log = std::exchange(taken, {});
   log.Compact();
   std::lock_guard lock(mutex_);
   auto& runs = all_.runs_;
   const auto added =
       runs.insert(runs.end(), log.runs_.begin(), log.runs_.end());
   std::inplace_merge(runs.begin(), added, runs.end());
-  all_.fills_ = std::move(log.fills_);
+  if (!log.fills_.empty()) all_.fills_ = std::move(log.fills_);
 }
 
 bool WriteLogs::Finish() {

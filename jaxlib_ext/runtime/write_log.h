@@ -1,8 +1,8 @@
 // The bytes that each worker of a call has written, for a kernel of which that
 // could not be proved beforehand.
 //
-// A worker takes its tasks in order. So if no two workers have written the same
-// byte, memory is as one worker would have left it.
+// The tasks of one log have run in order. So if no two logs have the same byte,
+// memory is as it would be had all tasks run in order.
 
 #ifndef JAXLIB_EXT_RUNTIME_WRITE_LOG_H_
 #define JAXLIB_EXT_RUNTIME_WRITE_LOG_H_
@@ -14,7 +14,7 @@
 
 namespace smalti::runtime {
 
-// One worker's.
+// One worker's, until it goes back to a lower task.
 class WriteLog {
  public:
   // An array whose unwritten elements are to become copies of `element`.
@@ -50,7 +50,8 @@ class WriteLog {
 // Those of one call.
 class WriteLogs {
  public:
-  void Add(WriteLog log);  // Thread-safe.
+  // Takes over what is in `log`, and leaves it empty. Thread-safe.
+  void Add(WriteLog& log);
 
   // False if two of the logs have a byte in common. Otherwise it fills what
   // none of them has written, and is true.

@@ -1,7 +1,6 @@
 #include "jaxlib_ext/runtime/write_log.h"
 
 #include <string>
-#include <utility>
 
 #include "gtest/gtest.h"
 
@@ -16,7 +15,7 @@ TEST(WriteLogTest, FillsWhatNoWorkerWrote) {
     log.FillLater({&memory[2], 12, "ab", 2});
     log.Add(&memory[2 * worker], 2, 2, 8);
     log.Add(&memory[2 * worker], 2, 1, 0);  // A worker may write a place again.
-    logs.Add(std::move(log));
+    logs.Add(log);
   }
   EXPECT_TRUE(logs.Finish());
   EXPECT_EQ(memory, "....abab....ab..");
@@ -30,8 +29,8 @@ TEST(WriteLogTest, SeesOneByteInCommonAmongManyRuns) {
     odd.Add(&memory[memory.size() - 2], 2, 1 << 18, -4);
     odd.Add(&memory[402], length, 1, 0);
     WriteLogs logs;
-    logs.Add(std::move(even));
-    logs.Add(std::move(odd));
+    logs.Add(even);
+    logs.Add(odd);
     EXPECT_EQ(logs.Finish(), length == 2);
   }
 }
