@@ -9,8 +9,9 @@ becomes
     tasks(8):  for(0, 4) ^(%k):  if tag differs:  nest();  matmul(%o, %a, view(%kept, %k))
 """
 
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
@@ -21,18 +22,63 @@ from smalti.mosaic.ir.builder import Builder
 # For one product, and for a whole kernel: about one core's part of the last cache.
 _ROOM_BYTES, _TOTAL_BYTES = 2 << 20, 4 << 20
 _WORTHWHILE_BYTES = 4 << 10  # Of the panels.
+_LONGEST_INDEX = 256  # How many values are followed back from where panels come from.
 
 _Loops = tuple[ir.Region, ...]  # Their bodies, outermost first.
+
+
+@dataclasses.dataclass
+class _Plan:
+  matmul: Matmul
+  packing: Sequence[Nest]
+  inputs: Sequence[ir.Value]  # The scalars that decide what is packed.
+  counters: Sequence[ir.Value]  # These choose the slot.
+  tag: ir.Value | None = None  # That slot's, once it is chosen.
 
 
 def run(kernel: ir.Kernel) -> None:
   if kernel.max_workers == 1:  # Its products are shared between threads instead.
     return
-  keeper = _Keeper(kernel)
-  for region, loops in list(_regions(kernel.body, ())):
-    keeper.keep_in(region, loops)
-  kernel.body.ops[:0] = keeper.top.region.ops
-  rewrite.substitute(kernel.body, keeper.replaced)
+  top, room = Builder(ir.Region(), kernel.loc), _TOTAL_BYTES
+  plans: dict[ir.Op, _Plan] = {}
+  slots: dict[ir.Op, int] = {}  # By the allocation of the panels.
+  for plan in _plans(kernel):
+    panels = plan.matmul.rhs
+    size = panels.size * panels.dtype.itemsize
+    if count := min(math.prod(map(_trips, plan.counters)), min(room, _ROOM_BYTES) // size):
+      room -= count * size
+      slots[memory.definition(panels)] = count
+      plans |= dict.fromkeys([memory.definition(panels), *plan.packing, plan.matmul], plan)
+
+  def visit(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
+    if (plan := plans.get(op)) is None:
+      return None
+    if op in slots:
+      return [_choose_slot(top, b, plan, slots[op])]
+    if op is plan.matmul:
+      _pack_unless_kept(b, plan)
+      return None
+    return []
+
+  if plans:
+    rewrite.rewrite(kernel.body, visit)
+    kernel.body.ops[:0] = top.region.ops
+
+
+def _plans(kernel: ir.Kernel) -> Iterator[_Plan]:
+  users, written = memory.users(kernel.body), memory.written_roots(kernel.body.walk())
+  for region, loops in _regions(kernel.body, ()):
+    nests = {inner: op for op in region.ops if isinstance(op, Nest) for inner in op.body.ops}
+    own = {op.result for op in region.ops if isinstance(op, ops.Alloc)}
+    for matmul in (op for op in region.ops if isinstance(op, Matmul) and op.rhs in own):
+      panels = matmul.rhs
+      others = [op for op in users[panels] if op is not matmul]
+      is_large = panels.size * panels.dtype.itemsize > _WORTHWHILE_BYTES
+      if is_large and memory.is_temporary(panels) and all(op in nests for op in others):
+        packing = list(dict.fromkeys(nests[op] for op in others))
+        if (inputs := _inputs(packing, panels, written)) is not None:
+          if (counters := _counters_between_repeats(inputs, loops)) is not None:
+            yield _Plan(matmul, packing, inputs, counters)
 
 
 def _regions(region: ir.Region, loops: _Loops) -> Iterator[tuple[ir.Region, _Loops]]:
@@ -43,79 +89,82 @@ def _regions(region: ir.Region, loops: _Loops) -> Iterator[tuple[ir.Region, _Loo
       yield from _regions(inner, (*loops, inner) if op.repeats else loops)
 
 
-class _Keeper:
-  def __init__(self, kernel: ir.Kernel) -> None:
-    self.users, self.written = memory.users(kernel.body), memory.written_roots(kernel.body.walk())
-    self.top, self.room = Builder(ir.Region(), kernel.loc), _TOTAL_BYTES
-    self.replaced: dict[ir.Value, ir.Value] = {}
-
-  def keep_in(self, region: ir.Region, loops: _Loops) -> None:
-    nests = {inner: op for op in region.ops if isinstance(op, Nest) for inner in op.body.ops}
-    for matmul in [op for op in region.ops if isinstance(op, Matmul)]:
-      panels, size = matmul.rhs, matmul.rhs.size * matmul.rhs.dtype.itemsize
-      most = min(self.room, _ROOM_BYTES) // max(size, 1)
-      if not (most and size >= _WORTHWHILE_BYTES and panels.made_by(ops.Alloc)):
-        continue
-      others = [op for op in self.users[panels] if op is not matmul]
-      if not (memory.is_temporary(panels) and all(op in nests for op in others)):
-        continue
-      packing = list(dict.fromkeys(nests[op] for op in others))
-      if (inputs := self._inputs(packing, panels)) is None or panels.op not in region.ops:
-        continue
-      if (counters := _counters_between_repeats(inputs, loops)) is not None:
-        self._keep(region, matmul, packing, inputs, counters, most)
-
-  def _inputs(self, packing: Sequence[Nest], panels: ir.Value) -> list[ir.Value] | None:
-    """The scalars that decide what the nests write, if nothing else does."""
-    found: list[ir.Value] = []
-    for nest in packing:
-      for op in nest.body.ops:
-        if isinstance(op, (Read, Write)):
-          base, where = memory.locate(op.ref)
-          is_fixed = base.made_by(ops.Operand) and base not in self.written
-          if not (is_fixed if isinstance(op, Read) else base is panels and op.mask is None):
-            return None
-          found += (x for start in where.starts for x, _ in start.terms)
-        elif not isinstance(op, (ops.Constant, ops.Elementwise, Position)):
+def _inputs(
+  packing: Sequence[Nest], panels: ir.Value, written: set[ir.Value]
+) -> list[ir.Value] | None:
+  """The scalars that decide what the nests write, if nothing else does."""
+  found: set[ir.Value] = set()
+  for nest in packing:
+    for op in nest.body.ops:
+      if isinstance(op, (Read, Write)):
+        base, where = memory.locate(op.ref)
+        is_fixed = base.made_by(ops.Operand) and base not in written
+        if not (is_fixed if isinstance(op, Read) else base is panels and op.mask is None):
           return None
-      found += (x for x in nest.body.captures() if not (x.is_ref or x.made_by(ops.Constant)))
-    return sorted(set(found), key=lambda x: x.serial)
+        found.update(x for start in where.starts for x, _ in start.terms)
+      elif not isinstance(op, (ops.Constant, ops.Elementwise, Position)):
+        return None
+    found.update(x for x in nest.body.captures() if not (x.is_ref or x.made_by(ops.Constant)))
+  return sorted(found, key=lambda x: x.serial)
 
-  def _keep(
-    self,
-    region: ir.Region,
-    matmul: Matmul,
-    packing: Sequence[Nest],
-    inputs: Sequence[ir.Value],
-    counters: Sequence[ir.Value],
-    most: int,
-  ) -> None:
-    panels, trips = matmul.rhs, [min(most, max(1, intervals.of(i)[1] + 1)) for i in counters]
-    slots = min(most, math.prod(trips))
-    self.room -= slots * panels.size * panels.dtype.itemsize
-    kept = self.top.alloc((slots, *panels.shape), panels.dtype)
-    tags = _zeros(self.top, (slots, 1 + len(inputs)))
-    old, region.ops = region.ops, []
-    b = Builder(region, matmul.loc)
-    # Where there are too few slots, the last one serves all the later steps.
-    slot = b.clamp(b.ravel([b.index(i) for i in counters], trips), 0, slots - 1)
-    self.replaced[panels] = b.at(kept, slot)
-    for op in old:
-      if op is matmul:
-        words = [b.index(1), *(_word(b, x) for x in inputs)]  # The first is 0 in an empty slot.
-        tag = {b.at(tags, slot, i): word for i, word in enumerate(words)}
-        is_kept = b.all([b.apply("eq", b.load(cell), x) for cell, x in tag.items()])
-        with b.when(b.apply("not", is_kept)):
-          b.region.ops += packing
-          for cell, x in tag.items():
-            b.store(cell, x)
-        sources = memory.read_roots(inner for nest in packing for inner in nest.body.ops)
-        matmul.upcoming = [
-          x if sources.isdisjoint(memory.roots(x)) else _unless(b, is_kept, x)
-          for x in matmul.upcoming
-        ]
-      if op not in packing:
-        region.ops.append(op)
+
+def _counters_between_repeats(inputs: Sequence[ir.Value], loops: _Loops) -> list[ir.Value] | None:
+  """Those of the loops inside the innermost one whose next step may well have equal `inputs`.
+
+  Quotients and conditions seldom change from one step to the next, so they are not followed.
+  """
+  moving, pending = set[ir.Value](), list(inputs)
+  while pending:
+    if (x := pending.pop()) in moving:
+      continue
+    moving.add(x)
+    if len(moving) > _LONGEST_INDEX or (x.op and x.op.regions):
+      return None
+    if select := ops.computing(x, "select"):
+      pending += select.args[1:]
+    elif x.op and not ops.computing(x, "div"):
+      pending += x.op.operands
+  for depth in reversed(range(len(loops))):
+    if moving.isdisjoint(loops[depth].args):
+      return [loop.args[0] for loop in loops[depth + 1 :]]
+  return None
+
+
+def _trips(counter: ir.Value) -> int:
+  return max(1, min(intervals.of(counter)[1] + 1, _ROOM_BYTES))
+
+
+def _choose_slot(top: Builder, b: Builder, plan: _Plan, slots: int) -> ir.Value:
+  """Where there are too few, the last one serves all the later steps."""
+  panels, counters = plan.matmul.rhs, plan.counters
+  slot = b.ravel([b.index(i) for i in counters], [_trips(i) for i in counters])
+  slot = b.clamp(slot, 0, slots - 1)
+  plan.tag = b.at(_zeros(top, (slots, 1 + len(plan.inputs))), slot)
+  return b.at(top.alloc((slots, *panels.shape), panels.dtype), slot)
+
+
+def _zeros(b: Builder, shape: ir.Shape) -> ir.Value:
+  ref = b.alloc(shape, dtypes.I64)
+  with b.inside(ir.Region()) as body:
+    b.op(Write(ref, b.const(0, dtypes.I64)))
+  b.op(Nest(shape, body))
+  return ref
+
+
+def _pack_unless_kept(b: Builder, plan: _Plan) -> None:
+  assert plan.tag is not None
+  words = [b.index(1), *(_word(b, x) for x in plan.inputs)]  # The first is 0 in an empty slot.
+  tag = {b.at(plan.tag, i): word for i, word in enumerate(words)}
+  is_kept = b.all([b.apply("eq", b.load(cell), word) for cell, word in tag.items()])
+  with b.when(b.apply("not", is_kept)):
+    b.region.ops += plan.packing
+    for cell, word in tag.items():
+      b.store(cell, word)
+  sources = memory.read_roots(op for nest in plan.packing for op in nest.body.ops)
+  plan.matmul.upcoming = [
+    x if sources.isdisjoint(memory.roots(x)) else _unless(b, is_kept, x)
+    for x in plan.matmul.upcoming
+  ]
 
 
 def _word(b: Builder, x: ir.Value) -> ir.Value:
@@ -128,33 +177,3 @@ def _unless(b: Builder, is_kept: ir.Value, upcoming: ir.Value) -> ir.Value:
   """Where these panels were kept, so were the next. Then a single row is prefetched, in vain."""
   row = b.slice(upcoming, [0, 0], upcoming.shape, ((None, 0), (1, 1)))
   return b.value(ops.Choose(is_kept, row, upcoming), upcoming.type)
-
-
-def _zeros(b: Builder, shape: ir.Shape) -> ir.Value:
-  ref = b.alloc(shape, dtypes.I64)
-  with b.inside(ir.Region()) as body:
-    b.op(Write(ref, b.const(0, dtypes.I64)))
-  b.op(Nest(shape, body))
-  return ref
-
-
-def _counters_between_repeats(inputs: Iterable[ir.Value], loops: _Loops) -> list[ir.Value] | None:
-  """Those of the loops inside the innermost one whose next step may well have equal `inputs`."""
-  moving = _moving_with(inputs)
-  for depth in reversed(range(len(loops))):
-    if moving.isdisjoint(loops[depth].args):
-      return [loop.args[0] for loop in loops[depth + 1 :]]
-  return None
-
-
-def _moving_with(values: Iterable[ir.Value]) -> set[ir.Value]:
-  """What `values` are computed from, but for quotients and conditions, which seldom change."""
-  found, pending = set(), list(values)
-  while pending:
-    if (x := pending.pop()) not in found:
-      found.add(x)
-      if select := ops.computing(x, "select"):
-        pending += select.args[1:]
-      elif x.op and not ops.computing(x, "div"):
-        pending += x.op.uses()
-  return found

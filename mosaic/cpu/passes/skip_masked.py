@@ -31,6 +31,7 @@ _WORTH_LOOKING, _WORTH_COMPILING = 1 << 19, 1 << 30
 # A dot of moderate operands is below 2^63 at any depth that fits in memory. Scaled by this much, it
 # is still less than half of the last place of a huge number.
 _MODERATE, _MOST_SCALE, _HUGE = 2.0**16, 2.0**8, 2.0**98
+_FARTHEST = 16  # How many operations may lie between a dot and its mask.
 
 _Users = Mapping[ir.Value, Sequence[ir.Op | None]]  # None stands for a region's yield.
 
@@ -103,7 +104,9 @@ def _users(body: ir.Region) -> _Users:
 def _gate(dot: ops.Dot, users: _Users, neighbours: set[ir.Op]) -> _Gate | None:
   x, between = dot.result, list[ir.Op]()
   scale, offset = 1.0, False  # So far `x` is the dot times this, and perhaps plus something.
-  while len(users[x]) == 1 and isinstance(op := users[x][0], ops.Elementwise) and op in neighbours:
+  while len(users[x]) == 1 and len(between) < _FARTHEST:
+    if not (isinstance(op := users[x][0], ops.Elementwise) and op in neighbours):
+      break
     other, is_small = op.args[-1] if op.args[0] is x else op.args[0], scale <= _MOST_SCALE
     if op.kind == "select" and op.args[0] is not x:
       return _Gate(dot, between, op, op.args[0], "ne" if op.args[1] is x else "eq", False)
