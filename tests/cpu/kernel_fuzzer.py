@@ -56,7 +56,7 @@ _AS_WRITTEN = {
   "xla_backend_optimization_level": 0,
   "xla_cpu_enable_fast_min_max": False,
   "xla_cpu_experimental_ynn_fusion_type": "",  # YNNPACK gets reductions of broadcasts wrong.
-  "xla_disable_hlo_passes": "algsimp",
+  "xla_disable_hlo_passes": "algsimp,fusion",  # A fused update may read what it has overwritten.
 }
 
 
