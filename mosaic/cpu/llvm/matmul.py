@@ -88,13 +88,18 @@ class _Matmul:
     with fn.when(self._is_wanted(patch, panel)):
       self._contract(steps, patch, panel, needed)
 
-    results = [(corner.moved(fn, [i, j]), min(lanes, breadth - j), totals[i, j]) for i, j in places]
-    with fn.when(self.accumulates):
-      for here, live, total in results:
-        before = views.load_vector(fn, here, 1, lanes, live)
-        total.set(fn.binary("fadd" if self.out.dtype.is_float else "add", before, total.get()))
-    for here, live, total in results:
-      views.store_vector(fn, here, 1, total.get(), live)
+    # The choice is made once for the tile, so that each sum is stored as soon as it is made.
+    cases = (True, False) if self.op.accumulate.known is None else (self.op.accumulate.known,)
+    for adds in cases:
+      with fn.when(fn.compare("eq", self.accumulates, int(adds))):
+        for i, j in places:
+          self._store(corner.moved(fn, [i, j]), totals[i, j].get(), min(lanes, breadth - j), adds)
+
+  def _store(self, place: View, total: Val, live: int, adds: int) -> None:
+    if adds:
+      before = views.load_vector(self.fn, place, 1, self.lanes, live)
+      total = self.fn.binary("fadd" if self.out.dtype.is_float else "add", before, total)
+    views.store_vector(self.fn, place, 1, total, live)
 
   def _is_wanted(self, patch: nest.Patch, panel: Int) -> Val:
     fn, top = self.fn, patch.origin[0]
