@@ -41,8 +41,9 @@ class Kernel:
 
   def __reduce__(self) -> tuple[Any, ...]:
     """JAX pickles kernels with a serialized executable, which thus runs in another process."""
-    program = _loaded[self.handle.entry][0].to_bytes()
-    return _restore, (_runtime_digest(), (_processor_features(), self.key, program))
+    program, _ = _loaded[self.handle.entry]
+    features = _processor_features().difference(program.disabled_features)
+    return _restore, (_runtime_digest(), (features, self.key, program.to_bytes()))
 
 
 def load(key: str, generate: Callable[[], Program]) -> Kernel:
@@ -112,6 +113,7 @@ def _install(key: str, program: Program) -> _runtime.Kernel:
       program.zeroed,
       min(program.max_workers, _MAX_CALL_BYTES // max(program.arena_bytes, 1)),
       program.collective,
+      program.awaited,
     )
     _recent.append(handle)
     return handle

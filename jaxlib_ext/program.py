@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from typing import Any
 
 # The scratch of one worker. Real chips have at most 128 MiB on chip.
 MAX_ARENA_BYTES = 2 << 30
@@ -31,6 +32,8 @@ class Program:
     max_workers: on how many threads at most `smalti_main` is called.
     name: what the runtime's own errors call the kernel.
     collective: whether it reaches other devices, which then all run it together.
+    awaited: the buffers that it touches only by queued copies, or after awaiting those.
+    disabled_features: those of the processor that the code does not use.
   """
 
   object_code: bytes = dataclasses.field(repr=False)
@@ -39,13 +42,15 @@ class Program:
   max_workers: int = 1
   name: str = "kernel"
   collective: bool = False
+  awaited: tuple[int, ...] = ()
+  disabled_features: tuple[str, ...] = ()
 
   def __post_init__(self) -> None:
     check_scratch(self.name, self.arena_bytes)
     if not all(0 <= first <= end <= self.arena_bytes for first, end in self.zeroed):
       raise ValueError(f"what is zeroed must lie within the arena: {self}")
-    if self.max_workers < 1 or (self.collective and self.max_workers > 1):
-      raise ValueError(f"max_workers must be positive, and 1 in a collective kernel: {self}")
+    if self.max_workers < 1 or (self.max_workers > 1 and (self.collective or self.awaited)):
+      raise ValueError(f"max_workers must be positive, and 1 if collective or awaiting: {self}")
 
   def to_bytes(self) -> bytes:
     fields = dataclasses.asdict(self)
@@ -55,5 +60,8 @@ class Program:
   @classmethod
   def from_bytes(cls, data: bytes) -> "Program":
     text, _, object_code = data.partition(b"\n")
-    fields = json.loads(text)
-    return cls(object_code, **fields | {"zeroed": tuple(map(tuple, fields.get("zeroed", ())))})
+    return cls(object_code, **{name: _frozen(x) for name, x in json.loads(text).items()})
+
+
+def _frozen(x: Any) -> Any:
+  return tuple(map(_frozen, x)) if isinstance(x, list) else x

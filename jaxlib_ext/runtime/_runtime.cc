@@ -93,10 +93,10 @@ PYBIND11_MODULE(_runtime, m) {
   m.def("register_kernel",
         [](std::string key, std::string name, uintptr_t entry,
            int64_t arena_bytes, ArenaRanges zeroed, int64_t max_workers,
-           bool collective) {
+           bool collective, std::vector<size_t> awaited) {
           return RegisterKernel({key, name, reinterpret_cast<Main>(entry),
                                  arena_bytes, std::move(zeroed), max_workers,
-                                 collective});
+                                 collective, std::move(awaited)});
         });
   m.def("find_kernel", &FindKernel);
   m.def("take_dead_entries", &TakeDeadEntries);

@@ -25,6 +25,7 @@ def register_kernel(
   zeroed: Sequence[Sequence[int]],
   max_workers: int,
   collective: bool,
+  awaited: Sequence[int],
   /,
 ) -> Kernel: ...
 def find_kernel(key: str, /) -> Kernel | None: ...

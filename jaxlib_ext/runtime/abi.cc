@@ -98,6 +98,7 @@ void smalti_share(Context* context, Piece piece, void* env, int64_t count,
 void smalti_queue_copy(Context* context, char* dst, const char* src,
                        int64_t rank, int64_t itemsize,
                        const int64_t* geometry) {
+  context->worker.fills.BeforeCopy(dst, src, rank, itemsize, geometry);
   HelperThreads* helpers = context->worker.helpers;
   if (!helpers) return smalti_copy(dst, src, rank, itemsize, geometry);
   if (helpers->copies().Add(dst, src, rank, itemsize, geometry))
@@ -117,6 +118,7 @@ void smalti_fill_unlogged(Context* context, char* array, int64_t bytes,
 void smalti_await_copies(Context* context, const char* address, int64_t first,
                          int64_t end) {
   const auto base = reinterpret_cast<uintptr_t>(address);
+  context->worker.fills.FillNow({base + first, base + end});
   if (HelperThreads* helpers = context->worker.helpers)
     helpers->copies().WaitForOverlapping(base + first, base + end);
 }

@@ -105,7 +105,8 @@ void smalti_copy(char* dst, const char* src, int64_t rank, int64_t itemsize,
 void smalti_queue_copy(Context* context, char* dst, const char* src,
                        int64_t rank, int64_t itemsize, const int64_t* geometry);
 
-// Finishes the queued copies that touch [address + first, address + end).
+// Finishes the queued copies and the deferred fills that touch
+// [address + first, address + end).
 void smalti_await_copies(Context* context, const char* address, int64_t first,
                          int64_t end);
 

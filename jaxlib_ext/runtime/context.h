@@ -15,6 +15,7 @@
 
 #include "jaxlib_ext/runtime/abi.h"
 #include "jaxlib_ext/runtime/barriers.h"
+#include "jaxlib_ext/runtime/deferred_fills.h"
 #include "jaxlib_ext/runtime/interrupt.h"
 #include "jaxlib_ext/runtime/kernel.h"
 #include "jaxlib_ext/runtime/launch.h"
@@ -101,6 +102,7 @@ struct Worker {
   Scheduler scheduler;
   std::function<void()> before_task;  // Optional.
   HelperThreads* helpers = nullptr;   // Optional.
+  DeferredFills fills;
   WriteLog write_log;
   BoundBarriers barriers;
   int64_t barrier_arrivals = 0;  // The semaphore behind smalti_device_barrier.

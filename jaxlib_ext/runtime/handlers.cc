@@ -188,16 +188,23 @@ Schedule ScheduleOn(ffi::ThreadPool& pool) {
   };
 }
 
-// Without a `pool`, on this thread alone.
-void FillResults(const CallSite& site, const ffi::RemainingRets& rets,
-                 ffi::ThreadPool* pool) {
+// Fills them, or leaves that to the launch where the kernel allows. Without a
+// `pool`, on this thread alone.
+void FillResults(const CallSite& site, const Kernel& kernel,
+                 const ffi::RemainingRets& rets, ffi::ThreadPool* pool,
+                 Operands& operands) {
+  const size_t first = operands.buffers.size() - rets.size();
+  const std::vector<size_t>& awaited = kernel.awaited;
   for (const auto& [index, word] : site.fills()) {
-    const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(index);
-    const int64_t threads =
-        pool ? std::min(max_threads.load(), pool->num_threads()) : 1;
-    PreferHugePages(result.untyped_data(), result.size_bytes());
-    FillWithWord(result.untyped_data(), result.size_bytes(), word, threads,
-                 [&](auto work) { pool->Schedule(Handoff(std::move(work))); });
+    void* const data = operands.buffers[first + index];
+    const size_t size = (*rets.get<ffi::AnyBuffer>(index))->size_bytes();
+    if (std::count(awaited.begin(), awaited.end(), first + index)) {
+      const auto lo = reinterpret_cast<uintptr_t>(data);
+      operands.deferred.push_back({{lo, lo + size}, word});
+    } else {
+      FillWithWord(data, size, word, pool ? UsableThreads(*pool) : 1,
+                   pool ? ScheduleOn(*pool) : nullptr);
+    }
   }
 }
 
@@ -251,11 +258,10 @@ ffi::Error RunKernel(CallSite* site, ffi::RunId run, int32_t ordinal,
   if (!kernel) return site->NotLoaded();
   const InterruptWatch interrupt = site->WatchRun(run);
   if (interrupt.fired()) return ToError(Interrupted(*kernel));
-  FillResults(*site, rets, &pool);
-  const Outcome outcome = RunAlone(
-      *kernel, *site, pool,
-      Collect(*site, args, args.size(), rets, ordinal, /*with_sizes=*/false),
-      {interrupt});
+  Operands operands =
+      Collect(*site, args, args.size(), rets, ordinal, /*with_sizes=*/false);
+  FillResults(*site, *kernel, rets, &pool, operands);
+  const Outcome outcome = RunAlone(*kernel, *site, pool, operands, {interrupt});
   return outcome ? ToError(*outcome) : ffi::Error::Success();
 }
 
@@ -267,26 +273,25 @@ ffi::Future RunSharded(CallSite* site, ffi::RunId run, int32_t ordinal,
   const Kernel* kernel = site->kernel();
   if (!kernel) return Failed(site->NotLoaded());
   if (!site->in_lockstep()) return Failed(NotInLockstep());
-  FillResults(*site, rets, nullptr);
+  // Outside `shard_map` a callback runs once, however many devices there are.
+  const bool once = site->callbacks() && !site->per_device();
+  Operands operands =
+      Collect(*site, args, args.size(), rets, ordinal, /*with_sizes=*/once);
+  FillResults(*site, *kernel, rets, nullptr, operands);
   const auto execution = Execution::Get(site->ExecutionId(run, ordinal));
-  if (site->callbacks() && !site->per_device()) {
-    // Outside `shard_map` a callback runs once, however many devices there are.
-    const auto run_kernel = [&](const Operands& operands) {
-      return RunAlone(*kernel, *site, pool, operands, {});
+  if (once) {
+    const auto run_kernel = [&](const Operands& chosen) {
+      return RunAlone(*kernel, *site, pool, chosen, {});
     };
     return Await([&](auto done) {
-      execution->RunOnce(
-          *site,
-          Collect(*site, args, args.size(), rets, ordinal, /*with_sizes=*/true),
-          rets.size(), run_kernel, PoisonOnError(rets, done));
+      execution->RunOnce(*site, std::move(operands), rets.size(), run_kernel,
+                         PoisonOnError(rets, done));
     });
   }
   if (execution->Stops(ordinal)) {
     Poisoner(rets)();
   } else if (Outcome failure =
-                 RunAlone(*kernel, *site, pool,
-                          Collect(*site, args, args.size(), rets, ordinal,
-                                  /*with_sizes=*/false),
+                 RunAlone(*kernel, *site, pool, operands,
                           {{}, &execution->first_stopped(), ordinal})) {
     if (site->per_device()) {
       failure->message.insert(0, "device " + std::to_string(ordinal) + ": ");
@@ -303,23 +308,24 @@ ffi::Future RunCollective(CallSite* site, ffi::RunId run, int32_t ordinal,
   const Kernel* kernel = site->kernel();
   if (!kernel) return Failed(site->NotLoaded());
   if (!site->in_lockstep()) return Failed(NotInLockstep());
-  FillResults(*site, rets, nullptr);
   const size_t arg_count = args.size() - 1;
   const auto device = args.get<ffi::BufferR0<ffi::U32>>(arg_count);
   if (!device || *device->typed_data() >= site->devices()) {
     return Failed(ffi::Error::InvalidArgument("kernel " + kernel->name +
                                               " got no valid device id"));
   }
+  Operands operands =
+      Collect(*site, args, arg_count, rets, ordinal, /*with_sizes=*/true);
+  FillResults(*site, *kernel, rets, nullptr, operands);
   // The last device to arrive runs them all, while the others hold no thread.
   const int64_t spare = UsableThreads(pool) - 1;
   const Schedule schedule = ScheduleOn(pool);
   HelperThreads helpers(spare, schedule);
   return Await([&](auto done) {
     Execution::Get(site->ExecutionId(run, ordinal))
-        ->RunCollective(
-            *site, *kernel, *device->typed_data(),
-            Collect(*site, args, arg_count, rets, ordinal, /*with_sizes=*/true),
-            PoisonOnError(rets, done), spare > 0 ? &helpers : nullptr);
+        ->RunCollective(*site, *kernel, *device->typed_data(),
+                        std::move(operands), PoisonOnError(rets, done),
+                        spare > 0 ? &helpers : nullptr);
   });
 }
 

@@ -21,6 +21,9 @@ struct Kernel {
   ArenaRanges zeroed = {};
   int64_t max_workers = 1;
   bool collective = false;
+  // Buffers that it touches only by smalti_queue_copy or after
+  // smalti_await_copies, so that their fills can be deferred.
+  std::vector<size_t> awaited = {};
 };
 
 // Python's lowerings and XLA's executables share the result.

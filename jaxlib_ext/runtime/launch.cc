@@ -39,7 +39,9 @@ void RunWorker(Call& call, Device& device, size_t seat, const Arena& arena,
   worker.seat = seat;
   worker.helpers = helpers;
   worker.before_task = std::move(before_task);
+  worker.fills.Add(device.operands->deferred, helpers);
   RunMain(worker, device, arena.data());
+  worker.fills.FillAll();
   if (helpers) helpers->FinishCopies();
   call.write_logs().Add(worker.write_log);
   worker.Finish();
@@ -153,9 +155,13 @@ Outcome LaunchCollective(const Kernel& kernel,
   Call call(kernel, {});
   Worker worker(call, devices.data(), devices.size());
   worker.helpers = helpers;
+  for (const Operands* one : operands) {
+    if (one) worker.fills.Add(one->deferred, helpers);
+  }
   worker.scheduler.Fork(devices.size(), [&](int64_t id) {
     if (operands[id]) RunMain(worker, devices[id], devices[id].arena);
   });
+  worker.fills.FillAll();
   if (helpers) helpers->FinishCopies();
   worker.Finish();
   return call.TakeOutcome();

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "jaxlib_ext/runtime/deferred_fills.h"
 #include "jaxlib_ext/runtime/helper_threads.h"
 #include "jaxlib_ext/runtime/interrupt.h"
 #include "jaxlib_ext/runtime/kernel.h"
@@ -49,6 +50,7 @@ struct Operands {
   std::vector<int64_t> sizes;  // In bytes. Only where devices share them.
   int64_t ordinal = 0;         // Names the device within the process.
   int64_t callbacks = 0;       // The table of host.h that the kernel calls.
+  std::vector<Fill> deferred = {};  // Of the kernel's `awaited` buffers.
 };
 
 // What a call site's last call showed.

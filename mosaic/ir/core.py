@@ -296,3 +296,4 @@ class Kernel:
   max_workers: int = 1
   arena_bytes: int = 0
   zeroed: Sequence[tuple[int, int]] = ()  # The first and end byte of such parts of the arena.
+  awaited: Sequence[int] = ()  # Outputs that the runtime may fill as late as their first use.

@@ -47,6 +47,8 @@ def load(kernel: ir.Kernel) -> jit.Kernel:
       max_workers=1 if collective else min(kernel.max_workers, 1 << 16),
       name=kernel.name,
       collective=collective,
+      awaited=tuple(kernel.awaited),
+      disabled_features=tuple(sorted(host.disabled)),
     )
 
   if os.environ.get("SMALTI_DUMP"):  # A dump is wanted even of a kernel that is in the cache.

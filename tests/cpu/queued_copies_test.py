@@ -101,6 +101,36 @@ class QueuedCopiesTest(harness.TpuTestCase):
       x = np.roll(x, 1, 0) * 3 + ramp(3, 1, 1, dtype=np.int32)
     assert_equal(got, x)
 
+  @parameterized.product(dtype=[np.int32, np.int8], width=[128, 2048, 4096])
+  def test_what_no_copy_has_written_is_poison_to_copies_loads_and_the_caller(self, dtype, width):
+    x = ramp(32, 4096, dtype=dtype)
+
+    def kernel(row_ref, x_ref, o_ref, seen_ref, semaphore):
+      rows = lambda ref, i: ref.at[pl.ds(row_ref[i], 16), :width]
+      pltpu.async_copy(rows(x_ref, 0), rows(o_ref, 1), semaphore).wait()
+      pltpu.async_copy(rows(o_ref, 2), rows(o_ref, 3), semaphore).wait()
+      seen_ref[...] = o_ref[pl.ds(row_ref[4], 32)]
+
+    out, rows = jax.ShapeDtypeStruct((128, 4096), dtype), np.int32([3, 8, 16, 64, 52])
+    call = pl.pallas_call(kernel, [out, like(x)], scratch_shapes=[pltpu.SemaphoreType.DMA])
+    want = np.full(out.shape, np.iinfo(dtype).max, dtype)
+    want[8:24, :width], want[64:72, :width] = x[3:19, :width], x[11:19, :width]
+    assert_equal(call(rows, x), (want, want[52:84]))
+
+  def test_poison_does_not_cover_what_an_earlier_device_has_sent(self):
+    x = ramp(3, 8, 512, dtype=np.int32)
+
+    def kernel(x_ref, o_ref, sent, received):
+      me = jax.lax.axis_index("x")
+      pltpu.async_remote_copy(x_ref.at[0], o_ref.at[me], sent, received, ((me + 1) % 3,)).wait()
+
+    mesh, spec = jax.sharding.Mesh(jax.devices(), ("x",)), jax.P("x")
+    call = pl.pallas_call(kernel, like(x), scratch_shapes=[pltpu.SemaphoreType.DMA] * 2)
+    got = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))(x)
+    want = np.full((3, *x.shape), np.iinfo(np.int32).max, np.int32)
+    want[[1, 2, 0], [0, 1, 2]] = x
+    assert_equal(got, want.reshape(got.shape))
+
   def test_a_kernel_may_end_or_fail_with_copies_in_flight(self):
     x = ramp(64, 32, 1024)
 

@@ -1,5 +1,6 @@
 """A serialized executable runs in a new process, unless its code would go wrong there."""
 
+import dataclasses
 import pickle
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from jax.experimental import serialize_executable
 
 import smalti
 from smalti.jaxlib_ext import jit
+from smalti.mosaic.cpu.llvm import target
 from smalti.tests import kernels
 
 _X = np.ones((8, 128), np.float32)
@@ -49,6 +51,16 @@ class SerializedTest(absltest.TestCase):
       serialized = _serialized()
     with self.assertRaisesRegex(ValueError, "a processor with teleport"):
       serialize_executable.deserialize_and_load(*serialized)
+
+  def test_instructions_that_the_code_does_not_use_are_not_asked_for(self):
+    host, more = target.host(), jit._processor_features() | {"f16c"}
+    masked = dataclasses.replace(host, features=f"{host.features},-f16c")
+    with mock.patch.object(target, "host", lambda: masked):
+      with mock.patch.object(jit, "_processor_features", lambda: more):
+        serialized = _serialized()
+    with mock.patch.object(jit, "_processor_features", lambda: more - {"f16c"}):
+      loaded = serialize_executable.deserialize_and_load(*serialized)
+    np.testing.assert_array_equal(loaded(_X), 3 * _X)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,10 @@ class Target:
   def _enabled(self) -> frozenset[str]:
     return frozenset(f[1:] for f in self.features.split(",") if f.startswith("+"))
 
+  @property
+  def disabled(self) -> frozenset[str]:
+    return frozenset(f[1:] for f in self.features.split(",") if f.startswith("-"))
+
   def has(self, feature: str) -> bool:
     return feature in self._enabled
 
@@ -74,7 +78,7 @@ class Target:
   def without(self, *masked: str) -> "Target":
     """This target less the `masked` features and all those that need them."""
     kept = {f for f in self._enabled if not any(_needs(f, base) for base in masked)}
-    listed = {f[1:] for f in self.features.split(",") if f}
+    listed = self._enabled | self.disabled
     # LLVM applies features in order, so removals go last, where nothing can imply them again.
     features = [f"+{f}" for f in sorted(kept)] + [f"-{f}" for f in sorted(listed - kept)]
     return dataclasses.replace(self, features=",".join(features))

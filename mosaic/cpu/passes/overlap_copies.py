@@ -1,7 +1,8 @@
 """In a kernel whose grid runs on one thread, lets other threads do its asynchronous copies.
 
 Before each access, the kernel waits for the queued copies that overlap it. So copies still seem to
-take effect where they are issued, whatever semaphores the kernel waits for.
+take effect where they are issued, whatever semaphores the kernel waits for. The runtime thus sees
+each access to an output that only such copies write, and fills no part that they write first.
 
     copy(%buffer, %x) {asynchronous=True};  nest():  read(%buffer)
 becomes
@@ -40,6 +41,9 @@ def run(kernel: ir.Kernel) -> None:
   if not queued:
     return
   shared = _roots(queued) & memory.written_roots(walk)
+  copied = shared - memory.written_roots(op for op in walk if op not in queued)
+  operands = (op for op in kernel.body.ops if isinstance(op, ops.Operand) and op.role == "output")
+  kernel.awaited = [op.index for op in operands if op.result in copied]
   wholes = (op for op in walk if isinstance(op, (Nest, SharedProducts)))  # No wait can go inside.
   parts = {inner for op in wholes for inner in op.body.walk()}
 

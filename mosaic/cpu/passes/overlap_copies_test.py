@@ -66,6 +66,16 @@ class OverlapCopiesTest(absltest.TestCase):
     b.store(self.o, b.load(b.at(self.slots, 0)))
     self.assertEqual(_events(b)[-4:], ["queued", 4096, "nest", 8192])
 
+  def test_only_an_output_that_copies_alone_write_may_be_filled_late(self):
+    b = self.b
+    stored = b.operand("stored", 8, 128)
+    for output in self.o, stored:
+      output.op.role = "output"
+      _start(b, output, self.x)
+    b.fill(stored)
+    b.run_through("overlap_copies")
+    self.assertEqual(b.kernel.awaited, [self.o.op.index])
+
   def test_a_buffer_of_scalars_is_copied_at_once(self):
     b = self.b
     _start(b, b.at(self.slots, 0), self.x)
