@@ -9,6 +9,8 @@ becomes
     %a = alloc() {offset=0};  use(%a);  %b = alloc() {offset=0};  use(%b)
 """
 
+from typing import NamedTuple
+
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import liveness, memory
 from smalti.mosaic.cpu.ops import Nest, Read, SharedProducts, Write
@@ -20,8 +22,15 @@ _Placed = ops.Alloc | _Framed  # These take room in the arena.
 _COUNTERS = (ir.Space.SEMAPHORE, ir.Space.BARRIER)
 
 
+class _Frame(NamedTuple):
+  size: int
+  permanent: int  # How much of its start is never reused.
+  zeroed: list[tuple[int, int]]
+
+
 def run(kernel: ir.Kernel) -> None:
-  kernel.arena_bytes, _, kernel.zeroed = _lay_out(kernel.body)
+  arena = _lay_out(kernel.body)
+  kernel.arena_bytes, kernel.zeroed = arena.size, arena.zeroed
 
 
 def _aligned(size: int) -> int:
@@ -53,8 +62,7 @@ def _peers(region: ir.Region) -> list[ops.Peer]:
   return [op for op in region.walk() if isinstance(op, ops.Peer)]
 
 
-def _lay_out(frame: ir.Region) -> tuple[int, int, list[tuple[int, int]]]:
-  """Returns the frame's size, how much of its start is never reused, and what must be zero."""
+def _lay_out(frame: ir.Region) -> _Frame:
   sizes: dict[ir.Op, int] = {}
   zeroed: list[tuple[int, int]] = []
   fixed = 0
@@ -67,7 +75,7 @@ def _lay_out(frame: ir.Region) -> tuple[int, int, list[tuple[int, int]]]:
       if permanent and op.space in _COUNTERS:
         zeroed.append((fixed, fixed + size))
     elif isinstance(op, SharedProducts):
-      op.frame_bytes, _, _ = _lay_out(op.body)
+      op.frame_bytes = _lay_out(op.body).size
       size, permanent = op.frame_bytes, False
     elif isinstance(op, ops.Fork):
       op.frame_bytes, kept, inner = _lay_out(op.body)
@@ -86,7 +94,7 @@ def _lay_out(frame: ir.Region) -> tuple[int, int, list[tuple[int, int]]]:
       fixed += size
     else:
       sizes[op] = size
-  return _place(frame, sizes, [(0, fixed)]), fixed, zeroed
+  return _Frame(_place(frame, sizes, [(0, fixed)]), fixed, zeroed)
 
 
 def _overwritten(
