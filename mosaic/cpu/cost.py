@@ -1,7 +1,7 @@
 """Rough estimates of how long code takes, in vector instructions."""
 
 from smalti.mosaic import ir
-from smalti.mosaic.cpu.ops import Nest
+from smalti.mosaic.cpu.ops import DotElement, Nest
 from smalti.mosaic.ir import intervals, ops
 
 _LANES = 8
@@ -40,6 +40,8 @@ def _work(op: ir.Op) -> int:
 def of_element(nest: Nest) -> int:
   """The work of a nest for one register of elements."""
   costs: dict[type[ir.Op], int] = {ops.Constant: 0, ops.Gather: _LANES, ops.Scatter: _LANES}
+  if nest.dot:
+    costs[DotElement] = nest.dot.lhs.shape[1]
   return sum(
     op.cost if isinstance(op, ops.Elementwise) else costs.get(type(op), 1) for op in nest.body.ops
   )

@@ -85,8 +85,7 @@ class Matmul(Op, mnemonic="matmul"):
     return (self.out,)
 
   def is_well_formed(self) -> bool:
-    (m, n), (panels, k, width) = self.out.shape, self.rhs.shape
-    return self.lhs.shape == (m, k) and panels == math.ceil(n / width)
+    return _multiply_to(self, self.out.shape)
 
 
 class SharedProducts(Op, mnemonic="shared_products"):
@@ -141,6 +140,11 @@ class Nest(Op, mnemonic="nest"):
   def reductions(self) -> list[Accumulate]:
     return [op for op in self.body.ops if isinstance(op, Accumulate)]
 
+  @property
+  def dot(self) -> DotElement | None:
+    first = self.body.ops[0] if self.body.ops else None
+    return first if isinstance(first, DotElement) else None
+
 
 class InNest(Op):
   """Stands for one element of its nest. Its refs have the nest's shape."""
@@ -185,6 +189,32 @@ class Accumulate(InNest, ops.Writing, mnemonic="accumulate"):
 
 
 ELEMENT_ACCESSES = (Read, Write, Accumulate)
+
+
+class DotElement(InNest, mnemonic="dot_element"):
+  """This element of the product that a `Matmul` with the same fields would store.
+
+  It comes first in its nest, whose layout is that of the accumulators.
+  """
+
+  lhs: Value
+  rhs: Value
+  upcoming: Sequence[Value]
+  product: DotProduct | None
+  masked: bool = False
+  wanted: Value | None = None
+
+  @property
+  def reads(self) -> Sequence[Value]:
+    return [x for x in (self.lhs, self.rhs, self.wanted) if x]
+
+  def may_stand_in(self, owner: Op | None) -> bool:
+    return isinstance(owner, Nest) and owner.dot is self and _multiply_to(self, owner.shape)
+
+
+def _multiply_to(op: Matmul | DotElement, shape: Shape) -> bool:
+  (m, n), (panels, k, width) = shape, op.rhs.shape
+  return op.lhs.shape == (m, k) and panels == math.ceil(n / width)
 
 
 class AwaitCopies(ops.RuntimeOp, mnemonic="await_copies"):

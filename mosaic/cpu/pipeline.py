@@ -19,6 +19,7 @@ from smalti.mosaic.cpu.passes import (
   expose_buffers,
   forward_copies,
   fuse,
+  fuse_epilogues,
   infer_layouts,
   issue_copies,
   join_short_rows,
@@ -123,6 +124,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("drop_dead_code", simplify.drop_dead_code),
     ("join_short_rows", join_short_rows.run),
     ("infer_layouts", functools.partial(infer_layouts.run, target=target)),
+    ("fuse_epilogues", fuse_epilogues.run),  # Once strides are known.
     ("tile_nests", tile_nests.run),
     ("share_loops", share_loops.run),
     ("overlap_copies", overlap_copies.run),

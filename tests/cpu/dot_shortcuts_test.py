@@ -12,7 +12,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax.experimental import pallas as pl
 
-from smalti.mosaic.cpu.passes import keep_panels, skip_masked
+from smalti.mosaic.cpu.passes import fuse_epilogues, keep_panels, skip_masked
 from smalti.tests import harness
 from smalti.tests.kernels import assert_equal, in_kernel, like, sample
 
@@ -119,6 +119,39 @@ class SharedProductsTest(harness.TpuTestCase):
   def test_a_batch(self):
     x, w = _whole(40, 24, 64), _whole(40, 64, 48, seed=1)
     assert_equal(in_kernel(jnp.matmul)(x, w), x @ w)
+
+
+_EPILOGUES = {
+  "scaled": lambda np, p, y: y * y[:, :1] + p * y[:1],
+  "by_position": lambda np, p, y: np.where(np.arange(y.shape[1]) > y, p, -y),
+  "narrowed": lambda np, p, y: np.maximum(p, y).astype("int16"),
+}
+
+
+@harness.virtual_only
+class EpiloguesTest(harness.TpuTestCase):
+  @parameterized.product(
+    name=list(_EPILOGUES),
+    case=[
+      (29, 40, 75, "float32", False),
+      (29, 41, 75, "float32", True),
+      (29, 40, 80, "int8", False),
+      (500, 100, 200, "float32", True),  # Threads share this one.
+    ],
+  )
+  def test_a_product_that_is_never_stored(self, name, case):
+    m, k, n, dtype, turned = case
+    total = "int32" if dtype == "int8" else dtype
+    x, w = _whole(*(m, k)[:: -1 if turned else 1]).astype(dtype), _whole(k, n, seed=1).astype(dtype)
+    y, rows = _whole(m, n, seed=2).astype(total), lambda x: x.T if turned else x
+
+    def function(x, w, y):
+      return _EPILOGUES[name](jnp, jnp.dot(rows(x), w, preferred_element_type=total), y)
+
+    with mock.patch.object(fuse_epilogues, "_fuse", wraps=fuse_epilogues._fuse) as fused:
+      got = in_kernel(function)(x, w, y)
+    assert_equal(got, _EPILOGUES[name](np, rows(x).astype(total) @ w.astype(total), y))
+    fused.assert_called_once()
 
 
 class AddendsTest(harness.TpuTestCase):

@@ -164,7 +164,7 @@ class _Emitter:
     if op.layout.lane_dim is None:  # A single element.
       nest.emit(self.frame, op)
     else:
-      self.loops(op, op.body.captures(), nest.emit)
+      self.loops(op, op.body.captures(), matmul.emit_nest if op.dot else nest.emit)
 
   def _matmul(self, op: Matmul) -> None:
     self.loops(op, list(dict.fromkeys(op.operands)), matmul.emit)

@@ -6,12 +6,13 @@ import itertools
 import math
 from collections.abc import Callable
 
-from smalti.mosaic import layout
+from smalti.mosaic import ir, layout
 from smalti.mosaic.cpu.llvm import builder, nest, sparsity, views
 from smalti.mosaic.cpu.llvm.builder import Val, i64
 from smalti.mosaic.cpu.llvm.frame import Frame
 from smalti.mosaic.cpu.llvm.views import CACHE_LINE, Int, View
-from smalti.mosaic.cpu.ops import CELL_ROWS, Matmul
+from smalti.mosaic.cpu.ops import CELL_ROWS, DotElement, Matmul, Nest, Write
+from smalti.mosaic.ir.dtypes import DType
 
 _UNROLL = 2
 _STRETCH = 32  # Steps of the contraction between prefetches, which stall if they come in bursts.
@@ -19,22 +20,57 @@ _MAX_PREFETCHES = 6  # Of one operand, for one stretch.
 _CACHED_BYTES = 32 << 10  # An operand this small is not worth prefetching.
 
 _Stretches = tuple[Int, Int] | None  # A range of them, or all.
+_Sums = dict[tuple[int, ...], Val]  # The registers of a tile, by their offsets in it.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sink:
+  """What becomes of the product."""
+
+  shape: ir.Shape
+  dtype: DType
+  layout: layout.Layout
+  touched: dict[View, bool]  # The memory that `take` uses, and whether it writes that.
+  take: Callable[[nest.Patch, _Sums], None]
 
 
 def emit(frame: Frame, op: Matmul, piece: nest.Piece | None = None) -> None:
-  _Matmul(frame, op).emit(piece)
+  out, take = op.out, functools.partial(_store, frame, op)
+  sink = _Sink(out.shape, out.dtype, op.layout, {frame.view(out): True}, take)
+  _Matmul(frame, op, sink).emit(piece)
+
+
+def emit_nest(frame: Frame, op: Nest, piece: nest.Piece | None = None) -> None:
+  """For a nest that has a `dot`."""
+  assert op.dot is not None
+  touched = {frame.view(access.ref): isinstance(access, Write) for access in op.accesses}
+  take = functools.partial(nest.emit_tile, frame, op)
+  _Matmul(frame, op.dot, _Sink(op.shape, op.dot.result.dtype, op.layout, touched, take)).emit(piece)
+
+
+def _store(frame: Frame, op: Matmul, patch: nest.Patch, sums: _Sums) -> None:
+  fn, lanes = frame.fn, op.layout.lanes
+  corner = frame.view(op.out).moved(fn, patch.origin)
+  # The choice is made once for the tile, so that each sum is stored as soon as it is made.
+  for adds in (True, False) if op.accumulate.known is None else (op.accumulate.known,):
+    with fn.when(fn.compare("eq", frame.scalar(op.accumulate), int(adds))):
+      for at, total in sums.items():
+        place, live = corner.moved(fn, at), min(lanes, patch.extents[1] - at[1])
+        if adds:
+          before = views.load_vector(fn, place, 1, lanes, live)
+          total = fn.binary("fadd" if op.out.dtype.is_float else "add", before, total)
+        views.store_vector(fn, place, 1, total, live)
 
 
 class _Matmul:
-  def __init__(self, frame: Frame, op: Matmul) -> None:
-    self.fn, self.op, self.layout = frame.fn, op, op.layout
-    self.out, self.lhs, self.rhs = map(frame.view, (op.out, op.lhs, op.rhs))
-    self.accumulates = frame.scalar(op.accumulate)
+  def __init__(self, frame: Frame, op: Matmul | DotElement, sink: _Sink) -> None:
+    self.fn, self.op, self.sink, self.layout = frame.fn, op, sink, sink.layout
+    self.lhs, self.rhs = frame.view(op.lhs), frame.view(op.rhs)
     self.wanted = op.wanted and frame.view(op.wanted)
     self.upcoming = [frame.view(ref) for ref in op.upcoming]
     self.panels, self.depth, self.width = self.rhs.shape
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
-    self.runs = layout.tile(self.layout, self.out.shape)
+    self.runs = layout.tile(self.layout, sink.shape)
     self.trimmer = None
     if op.masked and self.depth % _STRETCH == 0:
       self.trimmer = sparsity.Trimmer(self.fn, self.rhs, _STRETCH, self.depth // _STRETCH)
@@ -43,30 +79,31 @@ class _Matmul:
     nest.for_each_patch(self.fn, self.runs, (0,), nest.Patch((0, 0), (0, 0)), self._rows, piece)
 
   def _rows(self, patch: nest.Patch) -> None:
-    left = self.lhs.moved(self.fn, [patch.origin[0], 0])
-    needed = self.trimmer.needed(left, patch.extents[0]) if self.trimmer else None
-    apart, along = left.strides
-    if self.panels > 1 and apart == 1 and along != 1:  # These rows are read again for each panel.
-      left = self._gathered(left, patch.extents[0], needed)
-    nest.for_each_patch(self.fn, self.runs, (1,), patch, lambda at: self._tile(at, left, needed))
+    fn, top, height = self.fn, patch.origin[0], patch.extents[0]
+    left = self.lhs.moved(fn, [top, 0])
+    needed = self.trimmer.needed(left, height) if self.trimmer else None
+    (apart, along), (m, n), done = left.strides, self.sink.shape, 0
+    if self.panels > 1 and apart == 1 and along != 1:
+      # Rows that are stored by columns take a few bytes from each of many lines of the cache. The
+      # first tile leaves a compact copy for the others.
+      room = fn.stack(views.memory_type(left.dtype), height * self.depth)
+      copy = dataclasses.replace(left, address=room, strides=(1, height))
+      self._tile(nest.Patch((top, 0), (height, self.width)), left, needed, copy)
+      left, done = copy, self.width
 
-  def _gathered(self, rows: View, count: int, needed: _Stretches) -> View:
-    """A compact copy on the stack of `count` rows that are stored by columns."""
-    fn = self.fn
-    room = fn.stack(views.memory_type(rows.dtype), count * self.depth)
-    copy = dataclasses.replace(rows, address=room, strides=(1, count))
-    first, last = (fn.product(end, _STRETCH) for end in needed) if needed else (0, self.depth)
-    with fn.loop(first, last) as k:
-      column = views.load_vector(fn, rows.moved(fn, [0, k]), 0, count, count)
-      views.store_vector(fn, copy.moved(fn, [0, k]), 0, column, count)
-    return copy
+    def tile(at: nest.Patch) -> None:
+      self._tile(nest.Patch((top, fn.sum(done, at.origin[1])), at.extents), left, needed)
 
-  def _tile(self, patch: nest.Patch, left: View, needed: _Stretches) -> None:
+    nest.for_each_patch(fn, layout.tile(self.layout, (m, n - done)), (1,), patch, tile)
+
+  def _tile(
+    self, patch: nest.Patch, left: View, needed: _Stretches, copy: View | None = None
+  ) -> None:
     fn, lanes, (height, breadth) = self.fn, self.lanes, patch.extents
     panel = self._quotient(patch.origin[1], self.width)
-    right, corner = self.rhs.moved(fn, [panel, 0, 0]), self.out.moved(fn, patch.origin)
+    right = self.rhs.moved(fn, [panel, 0, 0])
     places = list(itertools.product(range(height), range(0, breadth, lanes)))
-    zero = builder.const(builder.register_type(self.out.dtype, lanes), 0)
+    zero = builder.const(builder.register_type(self.sink.dtype, lanes), 0)
     totals = {place: fn.variable(zero) for place in places}
 
     def steps(first: Int, count: int) -> None:
@@ -76,30 +113,23 @@ class _Matmul:
           j: views.load_vector(fn, b.moved(fn, [0, k, j]), 2, lanes, lanes)
           for j in range(0, breadth, lanes)
         }
+        if copy:
+          column = views.load_vector(fn, a.moved(fn, [0, k]), 0, height, height)
+          views.store_vector(fn, copy.moved(fn, [0, fn.sum(first, k)]), 0, column, height)
         for i in range(height):
           x = fn.splat(views.load_scalar(fn, a.moved(fn, [i, k])), lanes)
           for j, y in columns.items():
             totals[i, j].set(self._multiply_add(x, y, totals[i, j].get()))
 
-    if _size(self.out) > _CACHED_BYTES:
-      for i, j in places:
-        if j * corner.dtype.itemsize % CACHE_LINE == 0:
-          views.prefetch(fn, corner.moved(fn, [i, j]).address, level=1, write=True)
-    with fn.when(self._is_wanted(patch, panel)):
-      self._contract(steps, patch, panel, needed)
-
-    # The choice is made once for the tile, so that each sum is stored as soon as it is made.
-    cases = (True, False) if self.op.accumulate.known is None else (self.op.accumulate.known,)
-    for adds in cases:
-      with fn.when(fn.compare("eq", self.accumulates, int(adds))):
+    for view, is_written in self.sink.touched.items():
+      if _size(view) > _CACHED_BYTES and 0 not in view.strides:
+        corner = view.moved(fn, patch.origin)
         for i, j in places:
-          self._store(corner.moved(fn, [i, j]), totals[i, j].get(), min(lanes, breadth - j), adds)
-
-  def _store(self, place: View, total: Val, live: int, adds: int) -> None:
-    if adds:
-      before = views.load_vector(self.fn, place, 1, self.lanes, live)
-      total = self.fn.binary("fadd" if self.out.dtype.is_float else "add", before, total)
-    views.store_vector(self.fn, place, 1, total, live)
+          if j * view.dtype.itemsize % CACHE_LINE == 0:
+            views.prefetch(fn, corner.moved(fn, [i, j]).address, level=1, write=is_written)
+    with fn.when(builder.const(builder.I1, 1) if copy else self._is_wanted(patch, panel)):
+      self._contract(steps, patch, panel, needed)
+    self.sink.take(patch, {place: total.get() for place, total in totals.items()})
 
   def _is_wanted(self, patch: nest.Patch, panel: Int) -> Val:
     fn, top = self.fn, patch.origin[0]
@@ -133,7 +163,7 @@ class _Matmul:
   def _multiply_add(self, a: Val, b: Val, total: Val) -> Val:
     if product := self.op.product:
       return product.emit(self.fn, a, b, total)
-    if self.out.dtype.is_float:
+    if self.sink.dtype.is_float:
       return self.fn.intrinsic("fmuladd", a, b, total)
     return self.fn.binary("add", total, self.fn.binary("mul", a, b))
 
@@ -146,7 +176,7 @@ class _Matmul:
     if patch.extents != self.layout.tile_shape:
       return []
     tile = fn.sum(fn.product(self._quotient(row, self.height), self.panels), panel)
-    tiles = self.out.shape[0] // self.height * self.panels
+    tiles = self.sink.shape[0] // self.height * self.panels
     streams = [(view, view.shape[0], tile, tiles) for view in self.upcoming]
     if _size(self.lhs) > _CACHED_BYTES and self.lhs.strides[1] == 1:
       below = self.lhs.moved(fn, [fn.sum(row, self.height), 0])

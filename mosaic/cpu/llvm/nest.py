@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from smalti.mosaic import ir, layout
@@ -14,7 +14,7 @@ from smalti.mosaic.cpu.llvm import arithmetic, builder, totals, transpose, views
 from smalti.mosaic.cpu.llvm.builder import Function, Val
 from smalti.mosaic.cpu.llvm.frame import Frame
 from smalti.mosaic.cpu.llvm.views import Int, View
-from smalti.mosaic.cpu.ops import Accumulate, Nest, Position, Read, Write
+from smalti.mosaic.cpu.ops import Accumulate, DotElement, Nest, Position, Read, Write
 from smalti.mosaic.ir import dtypes, ops
 
 
@@ -81,6 +81,11 @@ def emit(frame: Frame, nest: Nest, piece: Piece | None = None) -> None:
   _Nest(frame, nest).emit(piece)
 
 
+def emit_tile(frame: Frame, nest: Nest, patch: Patch, sums: Mapping[tuple[int, ...], Val]) -> None:
+  """One patch of a nest with a `dot`, given that in each register, by its offsets."""
+  _Nest(frame, nest).compute(patch, {}, sums)
+
+
 class _Nest:
   def __init__(self, frame: Frame, nest: Nest) -> None:
     self.frame, self.fn, self.body = frame, frame.fn, nest.body
@@ -133,7 +138,7 @@ class _Nest:
     self.totals = {(op, key): self._new_total(op) for op in self.reductions for key in registers}
     inner = [d for d in self.order if d in self.reduced]
     known = self._invariants(patch, inner) if inner else {}
-    for_each_patch(self.fn, self.runs, inner, patch, functools.partial(self._compute, known=known))
+    for_each_patch(self.fn, self.runs, inner, patch, functools.partial(self.compute, known=known))
     for op in self.reductions:
       partials: dict[_Register, list[Val]] = {}
       for key, register in registers.items():
@@ -181,7 +186,12 @@ class _Nest:
           known[op.result] = self.frame.compute(op, operands)
     return known
 
-  def _compute(self, patch: Patch, known: dict[ir.Value, Val]) -> None:
+  def compute(
+    self,
+    patch: Patch,
+    known: dict[ir.Value, Val],
+    sums: Mapping[tuple[int, ...], Val] | None = None,
+  ) -> None:
     """Emits each operation for all registers before the next, so that their latencies overlap."""
     registers = self._registers(patch)
     values = {x: dict.fromkeys(registers, scalar) for x, scalar in known.items()}
@@ -202,6 +212,8 @@ class _Nest:
           self._write(view, patch, of(op.value), of(op.mask) if op.mask else None)
       elif isinstance(op, Accumulate):
         self._accumulate(op, of(op.value))
+      elif isinstance(op, DotElement) and sums:
+        values[op.result] = {r: sums[r.offsets] for r in registers}
       elif isinstance(op, Position):
         values[op.result] = {r: self._position(op, patch, r) for r in registers}
       elif isinstance(op, ops.Elementwise) and _interleaves(op, [of(x) for x in op.args]):

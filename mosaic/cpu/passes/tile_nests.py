@@ -26,7 +26,7 @@ _PAGE = 4096
 
 def run(kernel: ir.Kernel) -> None:
   def visit(b: Builder, op: ir.Op) -> None:
-    if isinstance(op, Nest):
+    if isinstance(op, Nest) and not op.dot:
       if cost.of_element(op) > _LONG:
         for access in op.accesses:
           if isinstance(access, Read) and _cross_dim(op, access) is not None:
