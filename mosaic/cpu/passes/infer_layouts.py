@@ -12,7 +12,7 @@ import math
 
 from smalti.mosaic import ir, layout
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.cpu import cost
+from smalti.mosaic.cpu import caches, cost
 from smalti.mosaic.cpu.llvm.target import Target
 from smalti.mosaic.cpu.ops import Matmul, Nest, Read
 from smalti.mosaic.ir import ops
@@ -36,7 +36,7 @@ def run(kernel: ir.Kernel, target: Target) -> None:
         _relate(solver, ref, rows, buffers, weight=ref.size * op.lhs.shape[0])
   layouts = solver.solve().layouts
   for ref, variable in buffers.items():
-    memory.buffer(ref).strides = _strides(ref, layouts[variable].lane_dim)
+    memory.buffer(ref).strides = caches.strides(ref, layouts[variable].lane_dim)
   for nest, variable in nests.items():
     nest.chosen_layout = layouts[variable]
 
@@ -67,17 +67,6 @@ def _free_buffers(body: ir.Region) -> list[ir.Value]:
 def _buffer_variable(solver: layout.Solver, ref: ir.Value) -> int:
   candidates = [_along(ref.rank, d, 2) for d in _long_dims(ref.shape)]
   return solver.variable(candidates, location=memory.definition(ref).loc)
-
-
-def _strides(ref: ir.Value, minor: int | None) -> tuple[int, ...]:
-  strides, stride = [0] * ref.rank, 1
-  for d in sorted(range(ref.rank), key=lambda d: (d != minor, -d)):
-    # Rows a multiple of 1 KiB apart would crowd into a few sets of the cache.
-    if ref.shape[d] > 2 and stride * ref.dtype.itemsize % 1024 == 0:
-      stride += 64 // ref.dtype.itemsize
-    strides[d] = stride
-    stride *= ref.shape[d]
-  return tuple(strides)
 
 
 def _nest_variable(

@@ -37,7 +37,8 @@ class _Plan:
 
 
 def run(kernel: ir.Kernel) -> None:
-  if kernel.max_workers == 1:  # Its products are shared between threads instead.
+  # The products of a kernel on one thread are shared between threads instead.
+  if kernel.max_workers == 1 or not any(isinstance(op, Matmul) for op in kernel.body.walk()):
     return
   top, room = Builder(ir.Region(), kernel.loc), _TOTAL_BYTES
   plans: dict[ir.Op, _Plan] = {}

@@ -16,9 +16,8 @@ from collections.abc import Callable, Sequence
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
 from smalti.mosaic.analysis.affine import IndexMap
-from smalti.mosaic.cpu import dot_plans
+from smalti.mosaic.cpu import caches, dot_plans
 from smalti.mosaic.cpu.llvm.target import Target
-from smalti.mosaic.cpu.llvm.views import CACHE_LINE
 from smalti.mosaic.cpu.ops import Matmul, PartialDot
 from smalti.mosaic.ir import dtypes, ops, rewrite
 from smalti.mosaic.ir.builder import Builder, Index
@@ -147,9 +146,7 @@ def _in_pieces(b: Builder, total: int, size: int, piece: Callable[[Index, int], 
 
 
 def _by_rows(b: Builder, x: ir.Value) -> ir.Value:
-  """A copy of `x` whose rows each start in another set of the cache."""
-  stride = x.shape[1] + CACHE_LINE // x.dtype.itemsize
-  b.store(ref := b.value(ops.Alloc(strides=(stride, 1)), ir.Ref(x.shape, x.dtype)), x)
+  b.store(ref := b.value(ops.Alloc(strides=caches.strides(x, 1)), ir.Ref(x.shape, x.dtype)), x)
   return ref
 
 
@@ -190,7 +187,7 @@ def _pack(b: Builder, x: ir.Value, width: int) -> ir.Value:
 
 
 def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
-  """The rows of an operand that `x` will probably be read from the next time round.
+  """The rows of uncached memory that `x` will probably be read from the next time round.
 
   The guess is that the innermost loop's counter goes up by one. It is only prefetched, so it need
   not be in range.
@@ -201,7 +198,7 @@ def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
   base, outer = memory.locate(source.ref)
   where = source.where.then(outer)
   indices = [value for start in where.starts for value, _ in start.terms]
-  if not indices or not memory.is_operand(base):
+  if not indices or not (memory.is_operand(base) or caches.outgrows_a_core(base)):
     return None
   fastest = max(indices, key=lambda value: (value.op is None, value.serial))
   starts = [start + start.factor(fastest) for start in where.starts]

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory
-from smalti.mosaic.cpu import cost
+from smalti.mosaic.cpu import caches, cost
 from smalti.mosaic.cpu.ops import Accumulate, Matmul, Nest, SharedProducts, Write
 from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
@@ -27,8 +27,7 @@ from smalti.mosaic.ir.builder import Builder
 _WORK_PER_PIECE = 30_000  # In the units of `cost.work`: some ten microseconds.
 _MIN_PIECES, _MAX_PIECES = 4, 256
 _MAX_STEPS = 4096  # Of a loop that is shared whole, which Ctrl-C cannot cut short.
-# The wait for a register's worth of a buffer, and the size from which it is not in a core's cache.
-_MISS, _UNCACHED_BYTES = 30, 1 << 20
+_MISS = 30  # The wait for a register's worth of a buffer that is not in the core's cache.
 # These give the same whenever and wherever they run, and need no runtime.
 _PURE = (ops.Constant, ops.Elementwise, ops.View, ops.Regroup, ops.Choose, ops.Table, ops.Alloc)
 
@@ -41,9 +40,9 @@ def run(kernel: ir.Kernel) -> None:
   done = {inner for op in walk if isinstance(op, SharedProducts) for inner in op.body.ops}
   for op in (op for op in walk if op not in done):
     if isinstance(op, Matmul):
-      _cut(op, op.out.shape, 0, op.lhs.shape[1])
+      op.pieces = _pieces(op)
     elif isinstance(op, Nest) and op.order and _writes_apart(op, op.order[0]):
-      _cut(op, op.shape, op.order[0], cost.of_element(op) + _misses(op))
+      op.pieces = _pieces(op)
 
 
 def _share_products(b: Builder, loop: ir.Op) -> Sequence[ir.Value] | None:
@@ -52,12 +51,9 @@ def _share_products(b: Builder, loop: ir.Op) -> Sequence[ir.Value] | None:
   count, last = loop.stop.known, loop.body.ops[-1]
   if not (count and isinstance(last, Matmul) and _are_steps_apart(loop, last)):
     return None
-  (m, n), k = last.out.shape, last.lhs.shape[1]
-  work = m * n * k // last.layout.lanes
-  if count * work < _MIN_PIECES * _WORK_PER_PIECE or count > _MAX_STEPS:
+  if count > _MAX_STEPS or not (pieces := _pieces(last, count)):
     return None
-  tiles = m // last.layout.tile_shape[0]
-  last.pieces = max(1, min(work // _WORK_PER_PIECE, tiles, _MAX_PIECES // count))
+  last.pieces = pieces
   b.op(SharedProducts(count, loop.body))
   return []
 
@@ -82,7 +78,7 @@ def _are_steps_apart(loop: ops.For, matmul: Matmul) -> bool:
 
 def _misses(nest: Nest) -> int:
   roots = {root for op in nest.accesses for root in memory.roots(op.ref)}
-  return _MISS * sum(x.size * x.dtype.itemsize >= _UNCACHED_BYTES for x in roots)
+  return _MISS * sum(map(caches.outgrows_a_core, roots))
 
 
 def _writes_apart(nest: Nest, dim: int) -> bool:
@@ -94,8 +90,12 @@ def _writes_apart(nest: Nest, dim: int) -> bool:
   )
 
 
-def _cut(op: Nest | Matmul, shape: ir.Shape, dim: int, work_per_element: int) -> None:
-  work = math.prod(shape) * work_per_element // op.layout.lanes
-  tiles = shape[dim] // op.layout.tile_shape[dim]
-  if work >= _MIN_PIECES * _WORK_PER_PIECE and tiles > 1:
-    op.pieces = min(work // _WORK_PER_PIECE, tiles, _MAX_PIECES)
+def _pieces(op: Nest | Matmul, steps: int = 1) -> int:
+  """Into how many to cut each of `steps` runs of `op`. 0 if they are not worth sharing."""
+  if isinstance(op, Matmul):
+    shape, dim, each = op.out.shape, 0, op.lhs.shape[1]
+  else:
+    shape, dim, each = op.shape, op.order[0], cost.of_element(op) + _misses(op)
+  work, tiles = math.prod(shape) * each // op.layout.lanes, shape[dim] // op.layout.tile_shape[dim]
+  pieces = max(1, min(work // _WORK_PER_PIECE, tiles, _MAX_PIECES // steps))
+  return pieces if steps * work >= _MIN_PIECES * _WORK_PER_PIECE and steps * pieces > 1 else 0
