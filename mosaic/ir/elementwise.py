@@ -22,12 +22,14 @@ class Signature:
     cost: roughly how many vector instructions it takes on 32-bit elements.
     form: how the types relate. A `uniform` op has one type throughout, and a `predicate` gives
       bool for operands of one type.
+    is_total: whether any operands will do. If not, only a pass that has proved them fit makes it.
   """
 
   arity: int
   kinds: tuple[dtypes.Kind, ...]
   cost: int
   form: Form = "uniform"
+  is_total: bool = True
 
 
 _FLOAT: tuple[dtypes.Kind, ...] = ("float",)
@@ -71,7 +73,7 @@ OPS: dict[str, Signature] = {
   "rsqrt": Signature(1, _FLOAT, 16),
   "cbrt": Signature(1, _FLOAT, 70),
   "exp": Signature(1, _FLOAT, 14),
-  "exp_nonpositive": Signature(1, _FLOAT, 13),  # Only for f32 that is not above 0.
+  "exp_nonpositive": Signature(1, _FLOAT, 13, is_total=False),  # For f32 that is not above 0.
   "exp2": Signature(1, _FLOAT, 13),
   "expm1": Signature(1, _FLOAT, 22),
   "log": Signature(1, _FLOAT, 24),

@@ -29,7 +29,7 @@ def ops_on(dtype: DType) -> list[Op]:
   """Every op that computes on `dtype`, conversions aside."""
   ops = []
   for name, signature in elementwise.OPS.items():
-    if name == "exp_nonpositive":  # It is defined for few operands, and has a test of its own.
+    if not signature.is_total:  # Each has a test of its own.
       continue
     if dtype.kind in signature.kinds and signature.form in ("uniform", "predicate"):
       result = BOOL if signature.form == "predicate" else dtype

@@ -21,9 +21,10 @@ _PRIMITIVES = {
   "shl": ("shift_left",),
   "shr_arith": ("shift_right_arithmetic",),
   "shr_logical": ("shift_right_logical",),
-  **dict.fromkeys(("bitcast", "exp_nonpositive", "round_away", "round_even", "select"), ()),
+  **dict.fromkeys(("bitcast", "round_away", "round_even", "select"), ()),
 }
-_NATIVE = {name: op for op in elementwise.OPS for name in _PRIMITIVES.get(op, (op,))}
+_TOTAL = [op for op, signature in elementwise.OPS.items() if signature.is_total]
+_NATIVE = {name: op for op in _TOTAL for name in _PRIMITIVES.get(op, (op,))}
 
 
 @rule(*_NATIVE, ignores="accuracy new_dtype out_dtype sharding weak_type")
