@@ -171,10 +171,10 @@ class MaskedOperandsTest(harness.TpuTestCase):
       return (a.T if transposed else a) @ b
 
     self.enter_context(jax.enable_x64(dtype == "float64"))
-    call, a = in_kernel(masked_dot), sample((160, 160), dtype)
+    call, a = in_kernel(masked_dot), sample((168, 168), dtype)
     for band in (-200, 200), (-200, 0), (0, 200), (-40, 33), (1, 0):
       for special in 1, np.inf, np.nan:
-        b = sample((160, 75), dtype, seed=1)
+        b = sample((168, 75), dtype, seed=1)
         b[3, 70] = b[155, 2] = special
         arguments = a, b, *np.int32(band)[:, None]
         with self.subTest(band=band, special=special):

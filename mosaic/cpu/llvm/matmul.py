@@ -19,7 +19,7 @@ _STRETCH = 32  # Steps of the contraction between prefetches, which stall if the
 _MAX_PREFETCHES = 6  # Of one operand, for one stretch.
 _CACHED_BYTES = 32 << 10  # An operand this small is not worth prefetching.
 
-_Stretches = tuple[Int, Int] | None  # A range of them, or all.
+_Steps = tuple[Val, Val] | None  # A range of the contraction, or all of it.
 _Sums = dict[tuple[int, ...], Val]  # The registers of a tile, by their offsets in it.
 
 
@@ -72,8 +72,8 @@ class _Matmul:
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
     self.runs = layout.tile(self.layout, sink.shape)
     self.trimmer = None
-    if op.masked and self.depth % _STRETCH == 0:
-      self.trimmer = sparsity.Trimmer(self.fn, self.rhs, _STRETCH, self.depth // _STRETCH)
+    if op.masked and self.depth % sparsity.GRAIN == 0:
+      self.trimmer = sparsity.Trimmer(self.fn, self.rhs)
 
   def emit(self, piece: nest.Piece | None) -> None:
     nest.for_each_patch(self.fn, self.runs, (0,), nest.Patch((0, 0), (0, 0)), self._rows, piece)
@@ -96,9 +96,7 @@ class _Matmul:
 
     nest.for_each_patch(fn, layout.tile(self.layout, (m, n - done)), (1,), patch, tile)
 
-  def _tile(
-    self, patch: nest.Patch, left: View, needed: _Stretches, copy: View | None = None
-  ) -> None:
+  def _tile(self, patch: nest.Patch, left: View, needed: _Steps, copy: View | None = None) -> None:
     fn, lanes, (height, breadth) = self.fn, self.lanes, patch.extents
     panel = self._quotient(patch.origin[1], self.width)
     right = self.rhs.moved(fn, [panel, 0, 0])
@@ -141,20 +139,26 @@ class _Matmul:
     return functools.reduce(functools.partial(fn.binary, "or"), flags)
 
   def _contract(
-    self, steps: Callable[[Int, int], None], patch: nest.Patch, panel: Int, needed: _Stretches
+    self, steps: Callable[[Int, int], None], patch: nest.Patch, panel: Int, needed: _Steps
   ) -> None:
     """Runs `steps` over the depth, in stretches that each prefetch a little."""
     fn, unrolled = self.fn, self.depth - self.depth % _UNROLL
     streams = self._streams(patch, panel)
     length = max(1, min(_STRETCH, unrolled) if streams or needed else unrolled)
     stretches = -(-unrolled // length)
-    with fn.loop(*needed or (0, stretches)) as stretch:
+    visited: tuple[Int, Int] = 0, stretches
+    if needed:
+      start, stop = needed
+      visited = self._quotient(start, length), self._quotient(fn.sum(stop, length - 1), length)
+    with fn.loop(*visited) as stretch:
       for view, rows, tile, tiles in streams:
         share = fn.sum(fn.product(tile, stretches), stretch)
         self._prefetch_share(view, rows, share, tiles * max(1, stretches))
       first = i64(fn.product(stretch, length))
       last = fn.binary("add", first, length)
-      if unrolled % length:
+      if needed:
+        first, last = fn.intrinsic("smax", first, start), fn.intrinsic("smin", last, stop)
+      elif unrolled % length:
         last = fn.intrinsic("smin", last, i64(unrolled))
       with fn.loop(first, last, _UNROLL) as k:
         steps(k, _UNROLL)

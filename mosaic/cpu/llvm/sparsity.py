@@ -12,36 +12,38 @@ from smalti.mosaic.cpu.llvm import builder, views
 from smalti.mosaic.cpu.llvm.builder import I1, Function, Type, Val, i64
 from smalti.mosaic.cpu.llvm.views import View
 
+GRAIN = 8  # So many steps of the contraction are left out at a time.
+
 
 class Trimmer:
-  """For one product with `panels`, whose contraction is cut into `count` stretches of `length`."""
+  """For one product with `panels`, whose depth is a multiple of `GRAIN`."""
 
-  def __init__(self, fn: Function, panels: View, length: int, count: int) -> None:
-    self.fn, self.panels, self.length, self.count = fn, panels, length, count
+  def __init__(self, fn: Function, panels: View) -> None:
+    self.fn, self.panels, self.depth = fn, panels, panels.shape[1]
     self.inspected, self.finite = (fn.variable(builder.const(I1, 0)) for _ in range(2))
 
   def needed(self, rows: View, height: int) -> tuple[Val, Val]:
-    """The range of stretches that `height` rows of the left-hand side need."""
+    """The range of steps that `height` rows of the left-hand side need."""
     fn = self.fn
-    start, stop = fn.variable(i64(0)), fn.variable(i64(self.count))
-    for end, step, inside in (stop, -1, -1), (start, 1, 0):
+    start, stop = fn.variable(i64(0)), fn.variable(i64(self.depth))
+    for end, step, inside in (stop, -GRAIN, -GRAIN), (start, GRAIN, 0):
       again, done = fn.label(), fn.label()
       fn.jump(again, then_start=again)
       fn.branch(fn.compare("slt", start.get(), stop.get()), fn.label(), done)
-      stretch = fn.binary("add", end.get(), inside)
-      fn.branch(self._is_zero(rows, height, stretch), fn.label(), done)
+      first = fn.binary("add", end.get(), inside)
+      fn.branch(self._is_zero(rows, height, first), fn.label(), done)
       end.set(fn.binary("add", end.get(), step))
       fn.jump(again, then_start=done)
-    trimmed = fn.compare("slt", fn.binary("sub", stop.get(), start.get()), self.count)
+    trimmed = fn.compare("slt", fn.binary("sub", stop.get(), start.get()), self.depth)
     with fn.when(fn.binary("and", trimmed, fn.binary("xor", self.inspected.get(), 1))):
       self.finite.set(self._are_panels_finite())
       self.inspected.set(builder.const(I1, 1))
     finite = self.finite.get()
-    return fn.select(finite, start.get(), i64(0)), fn.select(finite, stop.get(), i64(self.count))
+    return fn.select(finite, start.get(), i64(0)), fn.select(finite, stop.get(), i64(self.depth))
 
-  def _is_zero(self, rows: View, height: int, stretch: Val) -> Val:
-    corner = rows.moved(self.fn, [0, self.fn.product(stretch, self.length)])
-    window = dataclasses.replace(corner, shape=(height, self.length))
+  def _is_zero(self, rows: View, height: int, first: Val) -> Val:
+    corner = rows.moved(self.fn, [0, first])
+    window = dataclasses.replace(corner, shape=(height, GRAIN))
     if rows.strides[0] == 1:
       window = dataclasses.replace(corner, shape=window.shape[::-1], strides=rows.strides[::-1])
     return self.fn.compare("eq", _largest_magnitude(self.fn, window), 0)
