@@ -26,8 +26,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.mosaic import ir
-from smalti.mosaic.cpu import dot_plans
-from smalti.mosaic.cpu.llvm import matmul, nest, outlining, target
+from smalti.mosaic.cpu import caches, dot_plans
+from smalti.mosaic.cpu.llvm import matmul, nest, outlining, sparsity, target
 from smalti.mosaic.cpu.passes import (
   forward_copies,
   keep_panels,
@@ -72,6 +72,7 @@ class _Eager(target.Target):
 
 
 _LOWERED_THRESHOLDS = (
+  (caches, "_LARGEST_PRIVATE_BYTES", 0),
   (dot_plans, "_FIRST_CACHE_BYTES", 0),
   (forward_copies, "_WORTHWHILE_BYTES", 0),
   (keep_panels, "_ROOM_BYTES", 4096),
@@ -80,7 +81,7 @@ _LOWERED_THRESHOLDS = (
   (lower_dots, "_WORTH_TRIMMING", 1),
   (lower_grid, "_WORK_PER_TASK", 1),
   (lower_grid, "_WORK_PER_THREAD", 1),
-  (matmul, "_STRETCH", 2),
+  (matmul, "_STRETCH", 4),
   (nest, "_MANY_REGISTERS", 1),
   (overlap_copies, "_WORTHWHILE_BYTES", 0),
   (outlining, "_LONGEST", 16),
@@ -91,6 +92,7 @@ _LOWERED_THRESHOLDS = (
   (share_loops, "_WORK_PER_PIECE", 1),
   (skip_masked, "_WORTH_COMPILING", 0),
   (skip_masked, "_WORTH_LOOKING", 0),
+  (sparsity, "GRAIN", 2),
   (stage_sums, "_STREAMED_BYTES", 0),
   (stage_sums, "_STREAMED_ROWS", 2),
   (stage_sums, "_STREAMED_ROW_BYTES", 0),
