@@ -1,1 +1,1 @@
-"""The profiler's accuracy, against timings from real chips. docs/profiling.md has the results."""
+"""The profiler against timings from real chips. docs/timing-accuracy.md has the results."""

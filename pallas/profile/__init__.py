@@ -1,4 +1,4 @@
-"""The time of a function on a chip, from a model of the chip. docs/profiling.md has the method.
+"""The time of a function on a chip, from a model of the chip. docs/timing-model.md has the method.
 
 program   finds the kernels, how often each runs, and what XLA does around them
 skeleton  compiles a kernel's indices, branches, copies and waits, with tasks for its arithmetic
