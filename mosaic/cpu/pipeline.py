@@ -44,7 +44,7 @@ from smalti.mosaic.cpu.passes import (
   tile_nests,
 )
 from smalti.mosaic.ir import errors, printer, verifier
-from smalti.mosaic.passes import bound_accesses, fill_memory, schedule_grid, simplify
+from smalti.mosaic.passes import bound_accesses, bound_carries, fill_memory, schedule_grid, simplify
 from smalti.mosaic.sanitize import trace_invalid
 
 Pass = Callable[[ir.Kernel], None]
@@ -84,6 +84,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
       _of_sanitizer("detect_races"),
       _of_sanitizer("check_parallel_loops"),
     ),
+    ("bound_carries", bound_carries.run),
     *_scheduling(),  # Before checks and staging add effects of their own.
     *if_sanitized(
       _of_sanitizer("track_taint"),  # First, to see the kernel's own operations alone.

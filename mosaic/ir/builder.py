@@ -117,7 +117,10 @@ class Builder:
       return self.broadcast(same, shape)
     bounds = None
     if not dtype.is_float and not any(x.dtype.is_float for x in xs):
-      bounds = intervals.infer(name, [intervals.of(x) for x in xs], dtype)
+      given = [intervals.of(x) for x in xs]
+      if name == "select":
+        given[2] = _where_false(xs[0], xs[2])
+      bounds = intervals.infer(name, given, dtype)
       if bounds and bounds[0] == bounds[1]:
         return self.const(bounds[0], dtype, shape)
     if len(shapes) > 1:
@@ -388,6 +391,14 @@ def _folded(name: str, operands: Sequence[Operand], like: DType, dtype: DType) -
     points.append((known, known))
   result = intervals.infer(name, points, dtype)
   return result[0] if result and result[0] == result[1] else None
+
+
+def _where_false(condition: ir.Value, x: ir.Value) -> intervals.Interval:
+  """The interval of `x`, less an end of it that `condition` tests for."""
+  (low, high), test = intervals.of(x), ops.computing(condition, "eq")
+  if test and test.args[0] is x and low < high:
+    return low + (test.args[1].known == low), high - (test.args[1].known == high)
+  return low, high
 
 
 def _unchanged(name: str, xs: Values, dtype: DType) -> ir.Value | None:

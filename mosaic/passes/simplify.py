@@ -24,6 +24,8 @@ def run(kernel: ir.Kernel) -> None:
 def _fold(b: Builder, op: ir.Op) -> Sequence[ir.Value] | None:
   if isinstance(op, ops.Elementwise):
     return [b.apply(op.kind, *op.args, dtype=op.result.dtype)]
+  if isinstance(op, ops.Annotate):
+    op.result.bounds = op.source.bounds
   if isinstance(op, ops.Check) and op.condition.known == 1:
     return []
   if isinstance(op, ops.If) and op.condition.known is not None:
