@@ -195,8 +195,10 @@ def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
   source = dot_plans.source_of(x)
   if source is None or 1 not in source.strides:
     return None
-  base, outer = memory.locate(source.ref)
-  where = source.where.then(outer)
+  base, where = source.ref, source.where
+  if memory.is_operand(base):  # The other slots of scratch may have copies in flight.
+    base, outer = memory.locate(base)
+    where = where.then(outer)
   indices = [value for start in where.starts for value, _ in start.terms]
   if not indices or not (memory.is_operand(base) or caches.outgrows_a_core(base)):
     return None

@@ -2,7 +2,7 @@
 
 from absl.testing import absltest
 
-from smalti.mosaic.cpu.ops import AwaitCopies, Nest
+from smalti.mosaic.cpu.ops import AwaitCopies, Matmul, Nest
 from smalti.mosaic.ir import dtypes, ops
 from smalti.mosaic.ir_test_util import KernelBuilder
 
@@ -12,13 +12,13 @@ def _start(b, dst, src):
 
 
 def _events(b):
-  """Each copy and nest, and the number of bytes that each wait covers."""
+  """Each copy, nest and matmul, and the number of bytes that each wait covers."""
   b.run_through("overlap_copies")
   events = []
   for op in b.kernel.body.walk():
     if isinstance(op, AwaitCopies):
       events.append(op.end - op.first)
-    elif isinstance(op, (ops.Copy, Nest)):
+    elif isinstance(op, (ops.Copy, Nest, Matmul)):
       events.append("queued" if isinstance(op, ops.Copy) and op.queued else op.mnemonic)
   return events
 
@@ -75,6 +75,22 @@ class OverlapCopiesTest(absltest.TestCase):
     b.fill(stored)
     b.run_through("overlap_copies")
     self.assertEqual(b.kernel.awaited, [self.o.op.index])
+
+  def test_a_dot_on_one_slot_does_not_wait_for_the_other(self):
+    b, size = self.b, 512 * 1024 * 4
+    slots, w, o = (
+      b.scratch("weights", 2, 512, 1024),
+      b.operand("w", 512, 1024),
+      b.operand("y", 64, 1024),
+    )
+    b.fill(w)
+    for i in range(2):
+      _start(b, b.at(slots, i), w)
+    b.store(o, b.dot(b.load(b.operand("rows", 64, 512)), b.load(b.at(slots, 0)), o.dtype))
+    events = _events(b)
+    self.assertEqual(
+      events[events.index("queued") :], ["queued"] * 2 + [size, "nest", "matmul", 2 * size]
+    )
 
   def test_a_buffer_of_scalars_is_copied_at_once(self):
     b = self.b
