@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "jaxlib_ext/runtime/fill.h"
+#include "jaxlib_ext/runtime/system.h"
 
 namespace smalti::runtime {
 namespace {
 
 // Less is filled sooner than it is taken out of the map.
 constexpr int64_t kShortestRun = 2 << 10;
-constexpr uintptr_t kPieceBytes = 2 << 20;  // A huge page.
 
 // The same pattern, as seen from `bytes` further on in little-endian memory.
 uint64_t Advanced(uint64_t word, uintptr_t bytes) {
@@ -19,9 +19,9 @@ uint64_t Advanced(uint64_t word, uintptr_t bytes) {
 
 void FillPiece(void* env, int64_t index, int64_t, char*) {
   const auto& [range, word] = *static_cast<const Fill*>(env);
-  const uintptr_t lo = range.lo + index * kPieceBytes;
+  const uintptr_t lo = range.lo + index * kHugePage;
   FillWithWord(reinterpret_cast<void*>(lo),
-               std::min(kPieceBytes, range.hi - lo), word, 1, nullptr);
+               std::min<size_t>(kHugePage, range.hi - lo), word, 1, nullptr);
 }
 
 }  // namespace
@@ -55,7 +55,7 @@ void DeferredFills::Remove(ByteRange range, Visit visit) {
 void DeferredFills::FillNow(ByteRange range) {
   if (range.lo >= range.hi) return;
   Remove(range, [&](Fill fill) {
-    const int64_t count = (fill.range.hi - fill.range.lo - 1) / kPieceBytes + 1;
+    const int64_t count = (fill.range.hi - fill.range.lo - 1) / kHugePage + 1;
     if (helpers_ && count > 1) return helpers_->Run(FillPiece, &fill, count);
     for (int64_t i = 0; i < count; ++i) FillPiece(&fill, i, -1, nullptr);
   });

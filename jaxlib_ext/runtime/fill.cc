@@ -6,10 +6,10 @@
 #include <memory>
 #include <thread>
 
+#include "jaxlib_ext/runtime/system.h"
+
 namespace smalti::runtime {
 namespace {
-
-constexpr size_t kChunk = 2 << 20;  // A huge page.
 
 void FillChunk(char* data, size_t size, uint64_t word) {
   uint64_t line[8];
@@ -25,15 +25,16 @@ void FillChunk(char* data, size_t size, uint64_t word) {
 void FillWithWord(void* data, size_t size, uint64_t word, int64_t threads,
                   const Schedule& schedule) {
   char* const bytes = static_cast<char*>(data);
-  if (size <= kChunk || threads <= 1) return FillChunk(bytes, size, word);
+  if (size <= kHugePage || threads <= 1) return FillChunk(bytes, size, word);
   struct Progress {
     std::atomic<size_t> taken{0}, done{0};
   };
-  const size_t chunks = (size + kChunk - 1) / kChunk;
+  const size_t chunks = (size + kHugePage - 1) / kHugePage;
   const auto progress = std::make_shared<Progress>();
   const auto work = [=] {
     for (size_t i; (i = progress->taken++) < chunks; ++progress->done) {
-      FillChunk(bytes + i * kChunk, std::min(kChunk, size - i * kChunk), word);
+      FillChunk(bytes + i * kHugePage,
+                std::min(kHugePage, size - i * kHugePage), word);
     }
   };
   for (size_t i = 1; i < std::min<size_t>(threads, chunks); ++i) schedule(work);

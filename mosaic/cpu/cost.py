@@ -4,6 +4,8 @@ from smalti.mosaic import ir
 from smalti.mosaic.cpu.ops import DotElement, Nest
 from smalti.mosaic.ir import intervals, ops
 
+MEMORY_BOUND = 12  # The most work for each element at which a nest still waits for memory.
+
 _LANES = 8
 _ASSUMED_TRIPS = 64  # Of a loop whose count is only known at run time.
 

@@ -70,13 +70,13 @@ class _Matmul:
     self.upcoming = [frame.view(ref) for ref in op.upcoming]
     self.panels, self.depth, self.width = self.rhs.shape
     self.lanes, self.height = self.layout.lanes, self.layout.tile_shape[0]
-    self.runs = layout.tile(self.layout, sink.shape)
     self.trimmer = None
     if op.masked and self.depth % sparsity.GRAIN == 0:
       self.trimmer = sparsity.Trimmer(self.fn, self.rhs)
 
   def emit(self, piece: nest.Piece | None) -> None:
-    nest.for_each_patch(self.fn, self.runs, (0,), nest.Patch((0, 0), (0, 0)), self._rows, piece)
+    runs = layout.tile(self.layout, self.sink.shape)
+    nest.for_each_patch(self.fn, runs, (0,), nest.Patch((0, 0), (0, 0)), self._rows, piece)
 
   def _rows(self, patch: nest.Patch) -> None:
     fn, top, height = self.fn, patch.origin[0], patch.extents[0]

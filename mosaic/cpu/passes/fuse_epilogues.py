@@ -18,8 +18,6 @@ from smalti.mosaic.ir import ops, rewrite
 from smalti.mosaic.ir.builder import Builder
 from smalti.mosaic.passes import simplify
 
-# A longer nest does not wait for memory, and its code would be repeated for each accumulator.
-_MOST_WORK = 12
 _IN_ANY_ORDER = (ops.Constant, ops.Elementwise, Position, Read, Write)
 
 
@@ -66,7 +64,7 @@ def _only_read(
 def _fits_the_tiles(nest: Nest, matmul: Matmul) -> bool:
   return (
     (nest.layout.lane_dim, nest.layout.lanes) == (1, matmul.layout.lanes)
-    and cost.of_element(nest) <= _MOST_WORK
+    and cost.of_element(nest) <= cost.MEMORY_BOUND  # Its code is repeated for each register.
     and all(isinstance(op, _IN_ANY_ORDER) for op in nest.body.ops)
     and all(memory.strides(op.ref)[1] in (0, 1) for op in nest.accesses)
   )

@@ -196,11 +196,13 @@ def _upcoming(b: Builder, x: ir.Value) -> ir.Value | None:
   if source is None or 1 not in source.strides:
     return None
   base, where = source.ref, source.where
-  if memory.is_operand(base):  # The other slots of scratch may have copies in flight.
+  if memory.is_operand(base):  # Not for scratch, whose other slots may have copies in flight.
     base, outer = memory.locate(base)
     where = where.then(outer)
+  elif not caches.outgrows_a_core(base):
+    return None
   indices = [value for start in where.starts for value, _ in start.terms]
-  if not indices or not (memory.is_operand(base) or caches.outgrows_a_core(base)):
+  if not indices:
     return None
   fastest = max(indices, key=lambda value: (value.op is None, value.serial))
   starts = [start + start.factor(fastest) for start in where.starts]

@@ -15,7 +15,6 @@ from smalti.mosaic.cpu.ops import Nest, Read, Write
 from smalti.mosaic.ir import ops, rewrite
 
 _FARTHEST = 4  # Over how many other accesses of memory a nest moves.
-_MOST_WORK = 12  # Of a merged nest. Any more, and it does not wait for memory.
 
 
 def run(kernel: ir.Kernel) -> None:
@@ -61,7 +60,7 @@ def _earlier_update(nest: Nest, recent: list[ir.Op]) -> Nest | None:
   for op in reversed(recent):
     if isinstance(op, Nest) and (other := _update(op)):
       if memory.locate(other.ref) == memory.locate(write.ref):
-        is_short = cost.of_element(op) + cost.of_element(nest) <= _MOST_WORK
+        is_short = cost.of_element(op) + cost.of_element(nest) <= cost.MEMORY_BOUND
         is_unseen = memory.roots(write.ref).isdisjoint(read | written)
         has_its_inputs = written.isdisjoint(memory.read_roots(op.walk()))
         return op if is_short and is_unseen and has_its_inputs else None
