@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.ir import Axes, intervals, ops
@@ -64,7 +64,11 @@ class Linear:
 
   @property
   def bounds(self) -> intervals.Interval:
-    ends = [sorted(end * factor for end in intervals.of(value)) for value, factor in self.terms]
+    return self.interval(intervals.of)
+
+  def interval(self, of: Callable[[ir.Value], intervals.Interval]) -> intervals.Interval:
+    """Its bounds, given those of its values."""
+    ends = [sorted(end * factor for end in of(value)) for value, factor in self.terms]
     return self.constant + sum(e[0] for e in ends), self.constant + sum(e[1] for e in ends)
 
   def is_multiple_of(self, n: int) -> bool:

@@ -39,6 +39,7 @@ from smalti.mosaic.cpu.passes import (
   sink_reshapes,
   skip_masked,
   skip_overwritten,
+  skip_unread,
   stage_sums,
   strip_rows,
   tile_nests,
@@ -101,6 +102,7 @@ def passes(target: Target, sanitized: bool = False) -> list[tuple[str, Pass]]:
     ("skip_overwritten", skip_overwritten.run),
     ("place_blocks", place_blocks.run),
     ("lower_grid", lower_grid.run),
+    ("skip_unread", skip_unread.run),
     # From tiles to buffers.
     ("buffer_carries", buffer_carries.run),  # Before dots, so that they accumulate in a carry.
     ("narrow_uniform", narrow_uniform.run),

@@ -24,6 +24,8 @@ def _truncating_division(a: int, b: int) -> int:
 def _remainder(a: Interval, b: Interval) -> Interval | None:
   if b[0] <= 0:
     return None
+  if a[1] < 0 and (mirrored := _remainder((-a[1], -a[0]), b)):
+    return -mirrored[1], -mirrored[0]
   if b[0] == b[1] and a[0] >= 0 and a[0] // b[0] == a[1] // b[0]:
     return a[0] % b[0], a[1] % b[0]
   return max(min(a[0], 0), 1 - b[1]), min(max(a[1], 0), b[1] - 1)
@@ -56,6 +58,12 @@ def _or(a: Interval, b: Interval) -> Interval | None:
   return _exact(int.__or__, a, b) or (max(a[0], b[0]), (1 << max(a[1], b[1]).bit_length()) - 1)
 
 
+def _select(condition: Interval, a: Interval, b: Interval) -> Interval:
+  if condition[0] == condition[1]:
+    return a if condition[0] else b
+  return min(a[0], b[0]), max(a[1], b[1])
+
+
 def _shift(f: Callable[[int, int], int], a: Interval, b: Interval) -> Interval | None:
   return _corners(f, a, b) if a[0] >= 0 and 0 <= b[0] and b[1] < 64 else None
 
@@ -82,7 +90,7 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
   "le": lambda a, b: _negated(_less(b, a)),
   "eq": _equal,
   "ne": lambda a, b: _negated(_equal(a, b)),
-  "select": lambda _, a, b: (min(a[0], b[0]), max(a[1], b[1])),
+  "select": _select,
   "convert": lambda a: a,
 }
 
