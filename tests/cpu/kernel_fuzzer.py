@@ -83,6 +83,7 @@ _LOWERED_THRESHOLDS = (
   (lower_grid, "_WORK_PER_TASK", 1),
   (lower_grid, "_WORK_PER_THREAD", 1),
   (matmul, "_STRETCH", 4),
+  (matmul, "_UNROLL", 2),
   (nest, "_MANY_REGISTERS", 1),
   (overlap_copies, "_WORTHWHILE_BYTES", 0),
   (outlining, "_LONGEST", 16),

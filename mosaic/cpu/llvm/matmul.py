@@ -14,8 +14,8 @@ from smalti.mosaic.cpu.llvm.views import CACHE_LINE, Int, View
 from smalti.mosaic.cpu.ops import CELL_ROWS, DotElement, Matmul, Nest, Write
 from smalti.mosaic.ir.dtypes import DType
 
-_UNROLL = 2
-_STRETCH = 32  # Steps of the contraction between prefetches, which stall if they come in bursts.
+_UNROLL = 4  # It divides both `_STRETCH` and `sparsity.GRAIN`.
+_STRETCH = 64  # Steps of the contraction between prefetches, which stall if they come in bursts.
 _MAX_PREFETCHES = 6  # Of one operand, for one stretch.
 _CACHED_BYTES = 32 << 10  # An operand this small is not worth prefetching.
 
@@ -142,7 +142,10 @@ class _Matmul:
     self, steps: Callable[[Int, int], None], patch: nest.Patch, panel: Int, needed: _Steps
   ) -> None:
     """Runs `steps` over the depth, in stretches that each prefetch a little."""
-    fn, unrolled = self.fn, self.depth - self.depth % _UNROLL
+    # A tile at an edge is not worth the code, and sums of integers run slower for it.
+    is_hot = patch.extents == self.layout.tile_shape and self.sink.dtype.is_float
+    unroll = _UNROLL if is_hot else _UNROLL // 2
+    fn, unrolled = self.fn, self.depth - self.depth % unroll
     streams = self._streams(patch, panel)
     length = max(1, min(_STRETCH, unrolled) if streams or needed else unrolled)
     stretches = -(-unrolled // length)
@@ -160,8 +163,8 @@ class _Matmul:
         first, last = fn.intrinsic("smax", first, start), fn.intrinsic("smin", last, stop)
       elif unrolled % length:
         last = fn.intrinsic("smin", last, i64(unrolled))
-      with fn.loop(first, last, _UNROLL) as k:
-        steps(k, _UNROLL)
+      with fn.loop(first, last, unroll) as k:
+        steps(k, unroll)
     steps(unrolled, self.depth - unrolled)
 
   def _multiply_add(self, a: Val, b: Val, total: Val) -> Val:
