@@ -25,6 +25,15 @@ class Ranges:
           self._evaluate(x, inputs)
     return self._found[value]
 
+  def assume_anew(
+    self, assumed: Mapping[ir.Value, intervals.Interval], dependents: Sequence[ir.Value]
+  ) -> None:
+    """Forgets only `dependents`, which must include all that follows from `assumed`."""
+    for x in dependents:
+      self._found.pop(x, None)
+    self._from_data.difference_update(dependents)
+    self._found.update(assumed)
+
   def depends_on_data(self, value: ir.Value) -> bool:
     """Whether memory, or arithmetic on floats, has a say in `value`."""
     self(value)

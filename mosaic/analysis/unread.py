@@ -16,9 +16,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from smalti.mosaic import ir
 from smalti.mosaic.analysis import memory, peers
-from smalti.mosaic.analysis.affine import IndexMap, Linear
+from smalti.mosaic.analysis.affine import IndexMap
 from smalti.mosaic.analysis.ranges import Ranges
-from smalti.mosaic.ir import intervals, ops
+from smalti.mosaic.ir import ops
 
 _MOST_OPERATIONS = 30_000  # That unrolling may add. An idle trip matters little in a long loop.
 _MOST_SLOTS = 1 << 16  # Of all buffers together.
@@ -58,7 +58,7 @@ def trips_of_writes(
   if not first_bits:
     return {}
   tracer = _Tracer(kernel.body, first_bits, feeds)
-  _live_before(list(tracer.trace(kernel.body, _Position({}))), 0)
+  _live_before(list(tracer.trace(kernel.body)), 0)
   return tracer.writes
 
 
@@ -113,26 +113,12 @@ def _live_before(events: Sequence[_Event], live: int) -> int:
   return live
 
 
-class _Position:
-  """A trip of the unrolled loops, with what is known there of their counters and carries."""
-
-  def __init__(
-    self,
-    known: Mapping[ir.Value, intervals.Interval],
-    loops: Sequence[ops.For] = (),
-    trip: Trip = (),
-  ) -> None:
-    self.known, self.loops, self.trip, self.ranges = known, loops, trip, Ranges(known)
-
-  def interval(self, index: Linear) -> intervals.Interval:
-    return index.interval(self.ranges)
-
-
 class _Tracer:
   def __init__(
     self, body: ir.Region, first_bits: Mapping[ir.Value, int], feeds: Mapping[ir.Op, ops.Store]
   ) -> None:
     self.first_bits, self.writes = first_bits, dict[ir.Op, Trips]()
+    self.ranges, self.position = Ranges({}), dict[ops.For, int]()  # At the trip being traced.
     self.relevant: dict[ir.Region, list[ir.Op]] = {}
     self._select(body)
     self.unrolled, self.budget = set[ir.Op](), _MOST_OPERATIONS
@@ -160,78 +146,81 @@ class _Tracer:
   def _choose_unrolled(self, region: ir.Region, runs: int) -> None:
     for op in self.relevant[region]:
       count = 1
-      if isinstance(op, ops.For) and (trips := trip_count(op)):
+      if isinstance(op, ops.For) and (trips := len(counter_values(op))):
         if (added := runs * (trips - 1) * sum(1 for _ in op.walk())) <= self.budget:
           count, self.budget = trips, self.budget - added
           self.unrolled.add(op)
       for inner in op.regions:
         self._choose_unrolled(inner, runs * count)
 
-  def trace(self, region: ir.Region, at: _Position) -> Iterator[_Event]:
+  def trace(self, region: ir.Region) -> Iterator[_Event]:
     for op in self.relevant[region]:
       if isinstance(op, ops.For) and op in self.unrolled:
-        yield from self._unroll(op, at)
+        yield from self._unroll(op)
       elif isinstance(op, ops.If):
-        match at.ranges(op.condition):
+        match self.ranges(op.condition):
           case (0, 1):
-            yield _Either([list(self.trace(inner, at)) for inner in op.regions])
+            yield _Either([list(self.trace(inner)) for inner in op.regions])
           case (holds, _):
-            yield from self.trace(op.then if holds else op.otherwise, at)
+            yield from self.trace(op.then if holds else op.otherwise)
       elif op.regions:
-        yield _Repeat([_Repeat(list(self.trace(inner, at))) for inner in op.regions])
+        yield _Repeat([_Repeat(list(self.trace(inner))) for inner in op.regions])
       else:
-        yield self._access(op, at)
+        yield self._access(op)
 
-  def _unroll(self, loop: ops.For, at: _Position) -> Iterator[_Event]:
+  def _unroll(self, loop: ops.For) -> Iterator[_Event]:
     carries = zip(loop.body.args[1:], loop.inits, loop.body.yields)
     integers = [c for c in carries if not (c[0].is_array or c[0].dtype.is_float)]
-    carried = {arg: at.ranges(init) for arg, init, _ in integers}
-    for trip in range(trip_count(loop)):
-      i = at.ranges(loop.start)[0] + trip
-      known = {**at.known, **carried, loop.counter: (i, i)}
-      inside = _Position(known, (*at.loops, loop), (*at.trip, trip))
-      yield from self.trace(loop.body, inside)
-      carried = {arg: inside.ranges(updated) for arg, _, updated in integers}
+    carried = {arg: self.ranges(init) for arg, init, _ in integers}
+    inside = [x for op in loop.body.walk() for x in op.results]
+    for trip, i in enumerate(counter_values(loop)):
+      self.position[loop] = trip
+      self.ranges.assume_anew({**carried, loop.counter: (i, i)}, inside)
+      yield from self.trace(loop.body)
+      carried = {arg: self.ranges(updated) for arg, _, updated in integers}
+    del self.position[loop]
 
-  def _access(self, op: ir.Op, at: _Position) -> _Access:
+  def _access(self, op: ir.Op) -> _Access:
     if isinstance(op, ops.Store) and self._is_followed(op.ref):
       target, most, reads = op.ref, IndexMap.identity(op.ref.shape), self.inputs[op]
       least = most if op.mask is None else None
-    elif isinstance(op, ops.Copy) and self._is_followed(op.dst):
-      sizes = [at.ranges(size) for size in op.sizes]
+    elif isinstance(op, ops.Copy):
+      sizes = [self.ranges(size) for size in op.sizes]
       least, most = (IndexMap.identity([max(0, s[end]) for s in sizes]) for end in (0, 1))
-      target, reads = op.dst, self._touched(op.src, most, at)
+      target, reads = op.dst, self._touched(op.src, most)
+      if not self._is_followed(target):
+        return _Access(reads)
     else:
       slots = 0
       for ref in _refs(op):
-        slots |= self._touched(ref, IndexMap.identity(ref.shape), at)
+        slots |= self._touched(ref, IndexMap.identity(ref.shape))
       if bit := self.loads.get(op):
         return _Access(slots, overwrites=bit, writes=bit)
       return _Access(overwrites=slots) if isinstance(op, ops.Alloc) else _Access(slots)
-    trips = self.writes.setdefault(op, Trips(at.loops))
-    trips.reached.add(at.trip)
-    covered = self._covered(target, least, at) if least else 0
-    return _Access(reads, covered, self._touched(target, most, at), (trips, at.trip))
+    trips = self.writes.setdefault(op, Trips(list(self.position)))
+    trips.reached.add(trip := tuple(self.position.values()))
+    covered = self._covered(target, least) if least else 0
+    return _Access(reads, covered, self._touched(target, most), (trips, trip))
 
-  def _touched(self, ref: ir.Value, where: IndexMap, at: _Position) -> int:
+  def _touched(self, ref: ir.Value, where: IndexMap) -> int:
     """The slots in which `ref` may be accessed through `where`."""
     base, outer = memory.locate(ref)
     where = where.then(outer)
     if choice := base.made_by(ops.Choose):
-      return self._touched(choice.if_true, where, at) | self._touched(choice.if_false, where, at)
+      return self._touched(choice.if_true, where) | self._touched(choice.if_false, where)
     if base in self.first_bits:
-      (low, high), (before, after) = at.interval(where.starts[0]), where.reach(0)
+      (low, high), (before, after) = where.starts[0].interval(self.ranges), where.reach(0)
       return self._mask(base, low + before, high + after + 1)
     roots = memory.roots(base) & self.first_bits.keys()
     return sum(self._mask(root, 0, root.shape[0]) for root in roots)
 
-  def _covered(self, ref: ir.Value, where: IndexMap, at: _Position) -> int:
+  def _covered(self, ref: ir.Value, where: IndexMap) -> int:
     """The slots of which `ref` is sure to have every element, through `where`."""
     base, outer = memory.locate(ref)
     if base not in self.first_bits:
       return 0
     where = where.then(outer)
-    (low, high), *others = map(at.interval, where.starts)
+    (low, high), *others = (start.interval(self.ranges) for start in where.starts)
     walks = [(dim, step, n) for n, (dim, step) in zip(where.shape, where.axes) if dim is not None]
     sizes = {dim: n for dim, step, n in walks if step == 1}
     is_whole = all(
@@ -245,10 +234,12 @@ class _Tracer:
     return ((1 << end) - (1 << first)) << self.first_bits[root] if first < end else 0
 
 
-def trip_count(loop: ops.For) -> int:
-  """0 unless it is known."""
+def counter_values(loop: ops.For) -> range:
+  """None of them, unless both ends are known and near enough to unroll."""
   start, stop = loop.start.known, loop.stop.known
-  return 0 if start is None or stop is None else max(0, stop - start)
+  if start is None or stop is None or stop - start > _MOST_OPERATIONS:
+    return range(0)
+  return range(start, stop)
 
 
 def _refs(op: ir.Op) -> list[ir.Value]:

@@ -70,7 +70,7 @@ def _is_scratch(root: ir.Value) -> bool:
 def _is_read(b: Builder, trips: unread.Trips) -> ir.Value:
   if not trips.read:
     return b.const(False, dtypes.BOOL)
-  flags = np.zeros([unread.trip_count(loop) for loop in trips.loops], bool)
+  flags = np.zeros([len(unread.counter_values(loop)) for loop in trips.loops], bool)
   flags[tuple(zip(*trips.read))] = True
   trip = [b.sub(loop.counter, loop.start) for loop in trips.loops]
   return b.load(b.at(b.table(flags, dtypes.BOOL), *trip))
