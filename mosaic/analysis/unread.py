@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -38,7 +39,7 @@ class Trips:
 def sole_stores(body: ir.Region) -> dict[ir.Op, ops.Store]:
   """For each load or computation whose result is used for nothing but one store, that store."""
   goal: dict[ir.Value, ops.Store | None] = {x: None for r in body.regions() for x in r.yields}
-  found = {}
+  found: dict[ir.Op, ops.Store] = {}
   for op in reversed(list(body.walk())):
     store = op if isinstance(op, ops.Store) else None
     if isinstance(op, (ops.Elementwise, ops.TileOp, ops.Load)) and (store := goal.get(op.result)):
@@ -119,6 +120,7 @@ class _Tracer:
   ) -> None:
     self.first_bits, self.writes = first_bits, dict[ir.Op, Trips]()
     self.ranges, self.position = Ranges({}), dict[ops.For, int]()  # At the trip being traced.
+    self.windows = functools.cache(lambda ref, shape: _windows(ref, IndexMap.identity(shape)))
     self.relevant: dict[ir.Region, list[ir.Op]] = {}
     self._select(body)
     self.unrolled, self.budget = set[ir.Op](), _MOST_OPERATIONS
@@ -182,44 +184,43 @@ class _Tracer:
 
   def _access(self, op: ir.Op) -> _Access:
     if isinstance(op, ops.Store) and self._is_followed(op.ref):
-      target, most, reads = op.ref, IndexMap.identity(op.ref.shape), self.inputs[op]
+      target, most, reads = op.ref, op.ref.shape, self.inputs[op]
       least = most if op.mask is None else None
     elif isinstance(op, ops.Copy):
       sizes = [self.ranges(size) for size in op.sizes]
-      least, most = (IndexMap.identity([max(0, s[end]) for s in sizes]) for end in (0, 1))
+      least, most = (tuple(max(0, size[end]) for size in sizes) for end in (0, 1))
       target, reads = op.dst, self._touched(op.src, most)
       if not self._is_followed(target):
         return _Access(reads)
     else:
       slots = 0
       for ref in _refs(op):
-        slots |= self._touched(ref, IndexMap.identity(ref.shape))
+        slots |= self._touched(ref, ref.shape)
       if bit := self.loads.get(op):
         return _Access(slots, overwrites=bit, writes=bit)
       return _Access(overwrites=slots) if isinstance(op, ops.Alloc) else _Access(slots)
     trips = self.writes.setdefault(op, Trips(list(self.position)))
     trips.reached.add(trip := tuple(self.position.values()))
-    covered = self._covered(target, least) if least else 0
+    covered = 0 if least is None else self._covered(target, least)
     return _Access(reads, covered, self._touched(target, most), (trips, trip))
 
-  def _touched(self, ref: ir.Value, where: IndexMap) -> int:
-    """The slots in which `ref` may be accessed through `where`."""
-    base, outer = memory.locate(ref)
-    where = where.then(outer)
-    if choice := base.made_by(ops.Choose):
-      return self._touched(choice.if_true, where) | self._touched(choice.if_false, where)
-    if base in self.first_bits:
-      (low, high), (before, after) = where.starts[0].interval(self.ranges), where.reach(0)
-      return self._mask(base, low + before, high + after + 1)
-    roots = memory.roots(base) & self.first_bits.keys()
-    return sum(self._mask(root, 0, root.shape[0]) for root in roots)
+  def _touched(self, ref: ir.Value, shape: ir.Shape) -> int:
+    """The slots in which so much of `ref` may lie."""
+    slots = 0
+    for base, where in self.windows(ref, shape):
+      if base in self.first_bits:
+        (low, high), (before, after) = where.starts[0].interval(self.ranges), where.reach(0)
+        slots |= self._mask(base, low + before, high + after + 1)
+      else:
+        for root in memory.roots(base) & self.first_bits.keys():
+          slots |= self._mask(root, 0, root.shape[0])
+    return slots
 
-  def _covered(self, ref: ir.Value, where: IndexMap) -> int:
-    """The slots of which `ref` is sure to have every element, through `where`."""
-    base, outer = memory.locate(ref)
-    if base not in self.first_bits:
+  def _covered(self, ref: ir.Value, shape: ir.Shape) -> int:
+    """The slots of which so much of `ref` is sure to have every element."""
+    (base, where), *alternatives = self.windows(ref, shape)
+    if alternatives or base not in self.first_bits:
       return 0
-    where = where.then(outer)
     (low, high), *others = (start.interval(self.ranges) for start in where.starts)
     walks = [(dim, step, n) for n, (dim, step) in zip(where.shape, where.axes) if dim is not None]
     sizes = {dim: n for dim, step, n in walks if step == 1}
@@ -240,6 +241,15 @@ def counter_values(loop: ops.For) -> range:
   if start is None or stop is None or stop - start > _MOST_OPERATIONS:
     return range(0)
   return range(start, stop)
+
+
+def _windows(ref: ir.Value, where: IndexMap) -> list[tuple[ir.Value, IndexMap]]:
+  """As `memory.locate` of `ref` seen through `where`, for each way that its choices may go."""
+  base, outer = memory.locate(ref)
+  where = where.then(outer)
+  if choice := base.made_by(ops.Choose):
+    return _windows(choice.if_true, where) + _windows(choice.if_false, where)
+  return [(base, where)]
 
 
 def _refs(op: ir.Op) -> list[ir.Value]:

@@ -50,7 +50,7 @@ def run(kernel: ir.Kernel) -> None:
 
 def _large_writes(kernel: ir.Kernel, feeds: dict[ir.Op, ops.Store]) -> dict[ir.Op, list[ir.Op]]:
   """Each with what can be skipped along with it: the computations of its region, and itself."""
-  found = {}
+  found: dict[ir.Op, list[ir.Op]] = {}
   for region in kernel.body.regions():
     parts = collections.defaultdict[ir.Op, list[ir.Op]](list)
     for op in region.ops:

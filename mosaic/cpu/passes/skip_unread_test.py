@@ -128,6 +128,18 @@ class SkipUnreadTest(parameterized.TestCase):
     b.consume(b.slice_dim(b.regroup(b.slots, (256, 128)), 0, 128, 128))
     self.assertEqual(b.dots(), [None])
 
+  @parameterized.parameters("fill", "consume")
+  def test_a_ref_that_data_chooses_may_be_either(self, access):
+    b = _Example()
+    b.produce(b.slot(0))
+    b.produce(b.slot(1))
+    choice = ops.Choose(b.apply("gt", b.unknown(), 0), b.slot(0), b.slot(1))
+    getattr(b, access)(b.value(choice, b.x.type))
+    if access == "fill":
+      b.consume(b.slot(0))
+      b.consume(b.slot(1))
+    self.assertEqual(b.dots(), [None, None])
+
   def test_another_member_may_read_between_two_writes(self):
     b = _Example()
     with b.fork(2):
