@@ -87,9 +87,11 @@ class OverlapCopiesTest(absltest.TestCase):
     for i in range(2):
       _start(b, b.at(slots, i), w)
     b.store(o, b.dot(b.load(b.operand("rows", 64, 512)), b.load(b.at(slots, 0)), o.dtype))
+    b.store(b.operand("later", 512, 1024), b.load(b.at(slots, 1)))
     events = _events(b)
     self.assertEqual(
-      events[events.index("queued") :], ["queued"] * 2 + [size, "nest", "matmul", 2 * size]
+      events[events.index("queued") :],
+      ["queued"] * 2 + [size, "nest", "matmul", size, "nest", 2 * size],
     )
 
   def test_a_buffer_of_scalars_is_copied_at_once(self):
